@@ -1,0 +1,65 @@
+#include "cpu/dispatch.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace pyzsl::cpu {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* float32;
+  const Kernels* bfloat16;  // float32's, which widen while packing, if there are no dot products
+};
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) {
+      sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16});
+    }
+    sets.push_back({"avx512", &kAvx512, &kAvx512});
+  }
+  if (avx2) sets.push_back({"avx2", &kAvx2, &kAvx2});
+#elif defined(__aarch64__)
+  sets.push_back({"neon", &kNeon, &kNeon});
+#endif
+  sets.push_back({"portable", &kPortable, &kPortable});
+  return sets;
+}
+
+const std::vector<InstructionSet> available = detect();
+std::atomic<size_t> chosen = 0;
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : available) names.push_back(set.name);
+  return names;
+}
+
+std::string instruction_set() { return available[chosen].name; }
+
+void set_instruction_set(const std::string& name) {
+  std::string names;
+  for (size_t i = 0; i < available.size(); ++i) {
+    if (name == available[i].name) {
+      chosen = i;
+      return;
+    }
+    names += (i ? ", " : "") + std::string(available[i].name);
+  }
+  throw std::invalid_argument("this CPU runs " + names + ", but not '" + name + "'");
+}
+
+const Kernels& kernels_for(Dtype weight) {
+  const InstructionSet& set = available[chosen];
+  return weight == Dtype::bfloat16 ? *set.bfloat16 : *set.float32;
+}
+
+}  // namespace pyzsl::cpu

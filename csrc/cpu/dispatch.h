@@ -1,0 +1,19 @@
+// Chooses the instruction set at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace pyzsl::cpu {
+
+// The sets that this CPU can run, fastest first.
+std::vector<std::string> instruction_sets();
+
+std::string instruction_set();
+void set_instruction_set(const std::string& name);
+
+const Kernels& kernels_for(Dtype weight);
+
+}  // namespace pyzsl::cpu

@@ -1,0 +1,107 @@
+#include "cpu/generator.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "cpu/dispatch.h"
+
+namespace pyzsl::cpu {
+namespace {
+
+constexpr int64_t kPartialsPerThread = 1 << 16;
+
+// Multiply-adds below which waking another thread costs more than it saves.
+constexpr int64_t kLeastTaskWork = 1 << 20;
+
+}  // namespace
+
+Generator::Generator(const Problem& problem, Team& team)
+    : problem_(problem),
+      team_(team),
+      kernels_(kernels_for(problem.weight.dtype)),
+      weights_(kernels_, problem.weight, problem.packed),
+      blocks_(ceil_div(problem.weight.rows, kernels_.block_columns)) {
+  for (int thread = 0; thread < team.size(); ++thread) workers_.push_back({Product(kernels_), {}});
+}
+
+int64_t Generator::wave_limit() const {
+  return std::max(kTileRows, kPartialsPerThread * team_.size() / std::max<int64_t>(blocks_, 1));
+}
+
+template <class Task>
+void Generator::for_each_task(const Wave& wave, int64_t pairs, Task task) {
+  wave_ = wave;
+  partial_.reserve(blocks_ * wave.size());
+  if (pairs == 0 || blocks_ == 0) return;
+  // Every tile reads all the weights, so take the fewest that share out evenly among the threads.
+  const Matrix& weight = problem_.weight;
+  const int64_t fewest = ceil_div(pairs, tile_rows(weight.columns));
+  const int64_t even = round_up(fewest, team_.size() / std::gcd<int64_t>(team_.size(), blocks_));
+  const int64_t row_work = (weight.columns + 1) * ceil_div(weight.rows, blocks_);
+  const int64_t worthwhile = pairs / std::max<int64_t>(kLeastTaskWork / row_work, kernels_.rows);
+  const int64_t tiles = std::max(fewest, std::min(even, worthwhile));
+  const int64_t rows = round_up(ceil_div(pairs, tiles), kernels_.rows);
+  team_.run(ceil_div(pairs, rows) * blocks_, [&](int64_t index, int thread) {
+    task(piece(index / blocks_, rows, pairs), index % blocks_, thread);
+  });
+}
+
+void Generator::generate(const Wave& wave) {
+  for_each_task(wave, wave.size(), [&](Range tile, int64_t block, int thread) {
+    std::vector<Pair>& pairs = workers_[thread].pairs;
+    wave.list(problem_.slots, tile, pairs);
+    if (!pairs.empty()) run_tile(pairs, block, {}, thread);
+  });
+}
+
+void Generator::generate(const Wave& wave, std::span<const Pair> pairs, View<float> generated) {
+  for_each_task(wave, pairs.size(), [&](Range tile, int64_t block, int thread) {
+    const View<float> rows{generated[tile.first], tile.count, generated.columns, generated.stride};
+    run_tile(pairs.subspan(tile.first, tile.count), block, rows, thread);
+  });
+}
+
+void Generator::run_tile(std::span<const Pair> pairs, int64_t block, View<float> generated,
+                         int thread) {
+  const Problem& p = problem_;
+  const Range outputs = piece(block, kernels_.block_columns, p.weight.rows);
+  float* partial = partial_.data() + block * wave_.size();
+  product(thread).run(
+      pairs.size(), outputs.count, p.weight.columns,
+      [&](int64_t row, Range depth, Word* out) {
+        const Pair& pair = pairs[row];
+        kernels_.encode_hidden(p.sample_hidden[pair.sample] + depth.first,
+                               p.class_hidden.at(pair.klass, depth.first), depth.count,
+                               p.negative_slope, out);
+      },
+      [&](Range depth, Word* scratch, int64_t panel) {
+        return weights_.block(outputs, depth, scratch, panel);
+      },
+      [&](int64_t row, const float* values) {
+        const Pair& pair = pairs[row];
+        partial[wave_.place(pair.sample, pair.slot)] = kernels_.distance(
+            values, p.bias + outputs.first, p.x[pair.sample] + outputs.first, outputs.count,
+            p.activation, generated.data ? generated[row] + outputs.first : nullptr);
+      });
+}
+
+void Generator::distances(int64_t sample, Range slots, float* out) const {
+  const auto add_blocks = [&](int64_t offset, int64_t count) {
+    const int64_t place = wave_.place(sample, slots.first + offset);
+    std::fill_n(out + offset, count, 0.0f);
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const float* partial = partial_.data() + block * wave_.size() + place;
+      for (int64_t i = 0; i < count; ++i) out[offset + i] += partial[i];
+    }
+  };
+  if (!problem_.slots.candidates) return add_blocks(0, slots.count);
+  for (int64_t i = 0; i < slots.count; ++i) {
+    if (problem_.slots.class_at(sample, slots.first + i) < 0) {
+      out[i] = INFINITY;
+    } else {
+      add_blocks(i, 1);
+    }
+  }
+}
+
+}  // namespace pyzsl::cpu

@@ -1,0 +1,23 @@
+#include <immintrin.h>
+
+#include "cpu/isa/table.h"
+
+namespace pyzsl::cpu {
+namespace {
+
+// 12 sums, 2 weights and a broadcast in the 16 registers. A block is half of a 512 KB L2 cache.
+struct Avx2 {
+  using Floats = VectorOf<float, 8>::type;
+  static constexpr int kRows = 6, kVectors = 2, kPerWord = 1, kBlockColumns = 128;
+
+  static PYZSL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static PYZSL_INLINE bool all_less(Floats a, Floats b) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ)) == 0xff;
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2 = kernels_of<Avx2>();
+
+}  // namespace pyzsl::cpu

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/isa/table.h"
+
+namespace pyzsl::cpu {
+namespace {
+
+// 24 sums, 4 weights and a broadcast in the 32 registers. A block is half of a 1 MB L2 cache.
+struct Avx512 {
+  using Floats = VectorOf<float, 16>::type;
+  static constexpr int kRows = 6, kVectors = 4, kPerWord = 1, kBlockColumns = 256;
+
+  static PYZSL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static PYZSL_INLINE bool all_less(Floats a, Floats b) {
+    return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ) == 0xffff;
+  }
+};
+
+}  // namespace
+}  // namespace pyzsl::cpu

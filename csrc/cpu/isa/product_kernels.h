@@ -1,0 +1,150 @@
+// The register-blocked microkernel and the packing of its operands. See kernels.h for each
+// contract.
+#pragma once
+
+#include "cpu/isa/simd.h"
+
+namespace pyzsl::cpu {
+
+// An Isa with kPerWord = 2 also gives `dot`, which multiplies pairs of bfloat16, and `narrow`,
+// which rounds two vectors of float32 into one of such pairs.
+template <class Isa>
+struct ProductKernels {
+  using S = Simd<Isa>;
+  using Floats = typename S::Floats;
+  static constexpr int kLanes = S::kLanes, kRows = Isa::kRows, kVectors = Isa::kVectors;
+  static constexpr int kColumns = kVectors * kLanes, kPerWord = Isa::kPerWord;
+  static constexpr int kPerVector = kPerWord * kLanes;
+
+  static void multiply(const Word* left, const Word* right, int depth, float* out,
+                       int64_t out_stride, bool accumulate) {
+    Floats sums[kRows][kVectors];
+    PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
+      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] = Floats{};
+        __builtin_prefetch(out + row * out_stride + v * kLanes, 1);
+      }
+    }
+    _Pragma("GCC unroll 2") for (int k = 0; k < depth; ++k, ++left, right += kColumns) {
+      Floats weights[kVectors];
+      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+        weights[v] = Floats(S::load(right + v * kLanes));
+      }
+      PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
+        float word;
+        __builtin_memcpy(&word, left + row * kLeftStride, sizeof word);
+        const Floats broadcast = S::splat(word);
+        PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kPerWord == 1) {
+            sums[row][v] = Isa::fma(weights[v], broadcast, sums[row][v]);
+          } else {
+            sums[row][v] = Isa::dot(weights[v], broadcast, sums[row][v]);
+          }
+        }
+      }
+    }
+    PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
+      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* place = out + row * out_stride + v * kLanes;
+        S::store(place, accumulate ? sums[row][v] + S::load(place) : sums[row][v]);
+      }
+    }
+  }
+
+  // One vector of words from `count` numbers, which read(offset, count) gives a vector at a time.
+  template <class Read>
+  static PYZSL_INLINE Floats words(int offset, int count, Read read) {
+    if constexpr (kPerWord == 1) {
+      return read(offset, count);
+    } else {
+      return Isa::narrow(read(offset, count), read(offset + kLanes, count - kLanes));
+    }
+  }
+
+  template <class Read>
+  static PYZSL_INLINE void encode_row(int count, Word* out, Read read) {
+    S::template steps<kPerVector>(count, [&](int offset, int n) PYZSL_LAMBDA {
+      S::store(out + offset / kPerWord, words(offset, n, read));
+    });
+  }
+
+  static void encode(const float* values, int count, Word* out) {
+    encode_row(count, out, [&](int offset, int n) PYZSL_LAMBDA {
+      return S::template read<Dtype::float32>(values, offset, n);
+    });
+  }
+
+  static void encode_hidden(const float* sample, Run klass, int count, float slope, Word* out) {
+    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      encode_row(count, out, [&](int offset, int n) PYZSL_LAMBDA {
+        return leaky_relu(S::template hidden_input<dtype.value>(sample, klass, offset, n), slope);
+      });
+    });
+  }
+
+  static PYZSL_INLINE Word* place(Word* out, int64_t panel, int k, int column) {
+    return out + column / kColumns * panel + k * kColumns + column % kColumns;
+  }
+
+  static void pack(Matrix source, Word* out, int64_t panel) {
+    const int width = source.columns, padded = round_up(width, kColumns);
+    S::with_dtype(source.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      for (int row = 0; row < source.rows; row += kPerWord) {
+        for (int column = 0; column < padded; column += kLanes) {
+          const auto read = [&](int at) PYZSL_LAMBDA {
+            if (at >= source.rows) return Floats{};
+            return S::template read<dtype.value>(source.at(at, 0).data, column, width - column);
+          };
+          Floats vector = read(row);
+          if constexpr (kPerWord == 2) {
+            const Floats next = read(row + 1);
+            vector = Isa::narrow(S::zip_low(vector, next), S::zip_high(vector, next));
+          }
+          S::store(place(out, panel, row / kPerWord, column), vector);
+        }
+      }
+    });
+  }
+
+  template <Dtype kDtype>
+  static PYZSL_INLINE Floats read_words(const void* run, int offset, int count) {
+    if (kPerWord == 2 && kDtype == Dtype::bfloat16 && count == kPerVector) {
+      Floats vector;
+      __builtin_memcpy(&vector, static_cast<const uint16_t*>(run) + offset, sizeof vector);
+      return vector;
+    }
+    return words(offset, count,
+                 [&](int at, int n) PYZSL_LAMBDA { return S::template read<kDtype>(run, at, n); });
+  }
+
+  static void pack_transposed(Matrix source, Word* out, int64_t panel) {
+    const int padded = round_up(source.rows, kColumns);
+    S::with_dtype(source.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      for (int column = 0; column < padded; column += kLanes) {
+        const int live = source.rows - column;
+        for (int offset = 0; offset < source.columns; offset += kPerVector) {
+          const int count = source.columns - offset;
+          Word* first = place(out, panel, offset / kPerWord, column);
+          const auto read = [&](int i, int n) PYZSL_LAMBDA {
+            return read_words<dtype.value>(source.at(column + i, 0).data, offset, n);
+          };
+          if (live >= kLanes && count >= kPerVector) {
+            Floats square[kLanes];
+            PYZSL_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read(i, kPerVector);
+            S::transpose_square(square);
+            PYZSL_UNROLL for (int i = 0; i < kLanes; ++i) S::store(first + i * kColumns, square[i]);
+          } else {
+            Floats square[kLanes] = {};
+            for (int i = 0; i < kLanes && i < live; ++i) square[i] = read(i, count);
+            S::transpose_square(square);
+            for (int i = 0; i < kLanes && i * kPerWord < count; ++i) {
+              S::store(first + i * kColumns, square[i]);
+            }
+          }
+        }
+      }
+    });
+  }
+};
+
+}  // namespace pyzsl::cpu

@@ -1,0 +1,112 @@
+// The work on rows before and after a product. See kernels.h for each contract.
+#pragma once
+
+#include "cpu/isa/simd.h"
+
+namespace pyzsl::cpu {
+
+template <class Isa>
+struct RowKernels {
+  using S = Simd<Isa>;
+  using Floats = typename S::Floats;
+  static constexpr int kLanes = S::kLanes;
+
+  static float distance(const float* product, const float* bias, const float* x, int count,
+                        Activation activation, float* generated) {
+    Floats total{};
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      const Floats output = activate<S>(activation, S::load(product + i, n) + S::load(bias + i, n));
+      if (generated) S::store(generated + i, output, n);
+      const Floats error = S::first(n, output - S::load(x + i, n), 0);
+      total = Isa::fma(error, error, total);
+    });
+    return S::sum(total);
+  }
+
+  static void distance_backward(float* generated, const float* x, int count, Activation activation,
+                                float grad_distance, float* grad_x, float* grad_bias) {
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      const Floats output = S::load(generated + i, n);
+      const Floats grad_output = (output - S::load(x + i, n)) * (2 * grad_distance);
+      const Floats grad_product = activate_backward(activation, output, grad_output);
+      S::store(generated + i, grad_product, n);
+      if (grad_x) S::add_to(grad_x + i, -grad_output, n);
+      S::add_to(grad_bias + i, grad_product, n);
+    });
+  }
+
+  static void hidden(const float* sample, Run klass, int count, float slope, float* out) {
+    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+        const Floats input = S::template hidden_input<dtype.value>(sample, klass, i, n);
+        S::store(out + i, leaky_relu(input, slope), n);
+      });
+    });
+  }
+
+  static void hidden_backward(const float* grad_hidden, const float* sample, Run klass, int count,
+                              float slope, float* grad_sample, float* grad_class) {
+    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+        const Floats input = S::template hidden_input<dtype.value>(sample, klass, i, n);
+        const Floats gradient = leak(S::load(grad_hidden + i, n), input, slope);
+        if (grad_sample) S::add_to(grad_sample + i, gradient, n);
+        if (grad_class) S::add_to(grad_class + i, gradient, n);
+      });
+    });
+  }
+
+  static void widen(Run values, int count, float* out) {
+    S::with_dtype(values.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+        S::store(out + i, S::template read<dtype.value>(values.data, i, n), n);
+      });
+    });
+  }
+
+  static void add(const float* values, int count, float* out) {
+    S::steps(count,
+             [&](int i, int n) PYZSL_LAMBDA { S::add_to(out + i, S::load(values + i, n), n); });
+  }
+
+  static void transpose(View<const float> source, View<float> out) {
+    S::steps(source.rows, [&](int row, int height) PYZSL_LAMBDA {
+      S::steps(source.columns, [&](int column, int width) PYZSL_LAMBDA {
+        Floats square[kLanes] = {};
+        for (int i = 0; i < height; ++i) square[i] = S::load(source[row + i] + column, width);
+        S::transpose_square(square);
+        for (int i = 0; i < width; ++i) S::store(out[column + i] + row, square[i], height);
+      });
+    });
+  }
+
+  static float maximum(const float* values, int count) {
+    Floats peak = S::splat(-__builtin_inff());
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      peak = S::max(peak, S::first(n, S::load(values + i, n), -__builtin_inff()));
+    });
+    return S::fold(peak, [](Floats a, Floats b) PYZSL_LAMBDA { return S::max(a, b); });
+  }
+
+  static float sum_exp(const float* values, int count, float shift) {
+    Floats total{};
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      total += S::first(n, S::exp(S::load(values + i, n) - shift), 0);
+    });
+    return S::sum(total);
+  }
+
+  static int find_contender(const float* logits, const uint8_t* seen, int count, float seen_floor,
+                            float unseen_floor) {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      const auto is_seen = S::extend(S::load(seen + i), typename S::Lanes{}) != 0;
+      const Floats floor = is_seen ? S::splat(seen_floor) : S::splat(unseen_floor);
+      if (!Isa::all_less(S::load(logits + i), floor)) break;
+    }
+    while (i < count && logits[i] < (seen[i] ? seen_floor : unseen_floor)) ++i;
+    return i;
+  }
+};
+
+}  // namespace pyzsl::cpu

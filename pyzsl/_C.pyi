@@ -1,0 +1,49 @@
+"""The CPU kernels. Shapes: `normalizer` is [2, B]; `best_logits` and `best_classes` are [2 B, k]."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pyzsl.ops._problem import Problem
+
+def instruction_sets() -> list[str]: ...
+def instruction_set() -> str: ...
+def set_instruction_set(name: str, /) -> None: ...
+def packed_size(weight: Tensor, /) -> int: ...
+def pack_weight(weight: Tensor, out: Tensor, threads: int, /) -> None: ...
+def distance(problem: Problem, out: Tensor, threads: int, /) -> None: ...
+def distance_backward(
+    problem: Problem, grad: Tensor, out: Sequence[Tensor | None], threads: int, /
+) -> None: ...
+def loss(
+    problem: Problem, target: Tensor, scale: float, out: Tensor, normalizer: Tensor, threads: int, /
+) -> None: ...
+def loss_backward(
+    problem: Problem,
+    target: Tensor,
+    scale: float,
+    normalizer: Tensor,
+    grad: Tensor,
+    out: Sequence[Tensor | None],
+    threads: int,
+    /,
+) -> None: ...
+def rank_counterfactuals(
+    problem: Problem,
+    seen: Tensor,
+    scale: float,
+    best_logits: Tensor,
+    best_classes: Tensor,
+    normalizer: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
+def rank_logits(
+    logits: Tensor,
+    seen: Tensor,
+    best_logits: Tensor,
+    best_classes: Tensor,
+    normalizer: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
