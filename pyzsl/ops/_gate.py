@@ -1,0 +1,58 @@
+"""The seen/unseen decision, taken from the two top-K lists."""
+
+from dataclasses import dataclass
+from math import inf
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class GateOutput:
+    """The gate's answer for a batch. It carries no gradients.
+
+    Attributes:
+        label: [B], the best class of the chosen side; -1 where `log_odds` is NaN.
+        is_seen: [B], whether the seen side was chosen.
+        log_odds: [B], log S - log U, the mean top probabilities of the seen and unseen classes.
+        seen_classes: [B, k], best first, padded with -1. Ties go to the lower index.
+        seen_logits: [B, k], padded with -inf.
+        unseen_classes: [B, k], likewise.
+        unseen_logits: [B, k], likewise.
+        log_normalizer: [B], the log-sum-exp of all logits; None unless `normalize=True`.
+    """
+
+    label: Tensor
+    is_seen: Tensor
+    log_odds: Tensor
+    seen_classes: Tensor
+    seen_logits: Tensor
+    unseen_classes: Tensor
+    unseen_logits: Tensor
+    log_normalizer: Tensor | None = None
+
+
+torch.export.register_dataclass(GateOutput, serialized_type_name="pyzsl.ops.GateOutput")
+
+
+def decide(logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float) -> GateOutput:
+    """Takes the fields of a `Ranking`."""
+    seen_classes, unseen_classes = classes.unbind()
+    # Both sides count the same number of classes, or the smaller one would gain. Each keeps its
+    # best in any case, so an empty side is -inf against something finite.
+    uneven = torch.minimum(seen_classes, unseen_classes) < 0
+    uneven[:, 0] = False
+    log_seen, log_unseen = logits.masked_fill(uneven, -inf).logsumexp(-1).unbind()
+    log_odds = log_seen - log_unseen
+    is_seen = log_odds > margin if margin < inf else log_odds == inf
+    label = torch.where(is_seen, seen_classes[:, 0], unseen_classes[:, 0])
+    return GateOutput(
+        label=label.masked_fill(log_odds.isnan(), -1),
+        is_seen=is_seen,
+        log_odds=log_odds,
+        seen_classes=seen_classes,
+        seen_logits=logits[0],
+        unseen_classes=unseen_classes,
+        unseen_logits=logits[1],
+        log_normalizer=normalizer.sum(0) if normalizer.shape[0] else None,
+    )

@@ -1,0 +1,184 @@
+"""The "torch" back end: the definition in plain PyTorch, tile by tile, on any device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import inf, isqrt
+
+import torch
+from torch import Tensor
+from torch.nn.functional import leaky_relu_
+
+from pyzsl.ops._problem import Problem, Ranking, result_dtype
+from pyzsl.ops._torch_reduce import Block, rank, running_normalizer
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "identity": lambda values: values,
+    "relu": torch.relu,
+}
+
+# Logits that are reduced together.
+_BLOCK_PAIRS = 1 << 18
+
+
+def _tiles(shape: Sequence[int], pairs: int) -> Iterator[tuple[slice, slice]]:
+    """Covers [samples, slots] with tiles of about `pairs`, each sample's slots in rising order."""
+    samples, slots = shape
+    width = max(1, min(slots, pairs // max(1, min(samples, isqrt(pairs) // 4))))
+    height = max(1, pairs // width)
+    for row in range(0, samples, height):
+        for column in range(0, slots, width):
+            yield slice(row, row + height), slice(column, min(column + width, slots))
+
+
+def _product_tiles(problem: Problem) -> Iterator[tuple[slice, slice]]:
+    """Tiles that stay in a CPU's cache or fill a GPU, with enough rows for a fast product."""
+    numbers = 1 << 20 if problem.x.is_cpu else 1 << 26
+    return _tiles(problem.shape, max(512, numbers // max(1, *problem.weight.shape)))
+
+
+def _part(problem: Problem, rows: slice, slots: slice) -> Problem:
+    part = problem._replace(x=problem.x[rows], sample_hidden=problem.sample_hidden[rows])
+    if problem.candidates is None:
+        return part._replace(class_hidden=problem.class_hidden[slots])
+    return part._replace(candidates=problem.candidates[rows, slots])
+
+
+def _classes(problem: Problem, rows: slice, slots: slice) -> Tensor:
+    if problem.candidates is None:
+        return torch.arange(slots.start, slots.stop, device=problem.x.device)
+    return problem.candidates[rows, slots]
+
+
+def _class_terms(problem: Problem) -> Tensor:
+    """[C, H], or [B, M, H] for candidates, where an empty slot's term is arbitrary."""
+    if problem.candidates is None:
+        return problem.class_hidden
+    if len(problem.class_hidden) == 0:
+        return problem.class_hidden.new_zeros(*problem.shape, problem.weight.shape[1])
+    return problem.class_hidden[problem.candidates.clamp(min=0)]
+
+
+def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    """`left @ right` in the dtype of `like`, whatever autocast would choose."""
+    with torch.autocast(like.device.type, enabled=False):
+        return left.to(like.dtype) @ right.to(like.dtype)
+
+
+def _generate(problem: Problem, hidden_input: Tensor) -> tuple[Tensor, Tensor]:
+    """The hidden layer [B, M, H], which may overwrite its input, and the output [B, M, D]."""
+    hidden = leaky_relu_(hidden_input, problem.negative_slope).to(problem.weight.dtype)
+    output = _product(hidden, problem.weight.T, problem.weight).to(result_dtype(problem.x))
+    if problem.bias is not None:
+        output += problem.bias
+    return hidden, ACTIVATIONS[problem.activation](output)
+
+
+def _hidden_input(problem: Problem) -> Tensor:
+    return problem.sample_hidden.to(result_dtype(problem.x))[:, None] + _class_terms(problem)
+
+
+def generate(problem: Problem) -> Tensor:
+    """Every counterfactual at once, [B, M, D]."""
+    return _generate(problem, _hidden_input(problem))[1]
+
+
+def distance(problem: Problem, out: Tensor) -> None:
+    for rows, slots in _product_tiles(problem):
+        tile = _part(problem, rows, slots)
+        out[rows, slots] = generate(tile).sub_(tile.x[:, None]).square_().sum(-1)
+    if problem.candidates is not None:
+        out.masked_fill_(problem.candidates < 0, inf)
+
+
+def _logit_blocks(problem: Problem, scale: float) -> Iterator[Block]:
+    for rows, slots in _tiles(problem.shape, _BLOCK_PAIRS):
+        part = _part(problem, rows, slots)
+        distances = part.new_result(*part.shape)
+        distance(part, distances)
+        yield Block(rows, _classes(problem, rows, slots), distances.mul_(-scale))
+
+
+def loss(problem: Problem, target: Tensor, scale: float, out: Tensor, normalizer: Tensor) -> None:
+    target_logit = out.zero_()
+    for rows, classes, logits in running_normalizer(_logit_blocks(problem, scale), normalizer):
+        target_logit[rows] += logits.where(classes == target[rows, None], 0).sum(1)
+    out.copy_((normalizer[0] - target_logit) + normalizer[1])
+
+
+def _backward(
+    problem: Problem,
+    grad_of: Callable[[slice, slice, Tensor], Tensor],
+    out: Sequence[Tensor | None],
+) -> None:
+    """Recomputes each tile. `grad_of(rows, slots, error)` is the gradient of its distances."""
+    grad_x, grad_sample, grad_class, grad_weight, grad_bias = out
+    if len(problem.class_hidden) == 0:
+        return
+    weight = problem.weight
+    for rows, slots in _product_tiles(problem):
+        tile = _part(problem, rows, slots)
+        hidden_input = _hidden_input(tile)
+        positive = hidden_input > 0
+        hidden, generated = _generate(tile, hidden_input)
+        error = generated - tile.x[:, None]
+        grad = 2 * grad_of(rows, slots, error)[..., None] * error
+        if tile.candidates is not None:
+            # Filled, not multiplied by zero: the stand-in for an empty slot may hold NaN.
+            for values in (hidden, generated, grad):
+                values.masked_fill_(tile.candidates[..., None] < 0, 0)
+
+        if grad_x is not None:
+            grad_x[rows] -= grad.sum(1)
+        if problem.activation == "sigmoid":
+            grad *= generated * (1 - generated)
+        elif problem.activation == "relu":
+            grad.masked_fill_(generated <= 0, 0)
+        if grad_bias is not None:
+            grad_bias += grad.sum((0, 1))
+        if grad_weight is not None:
+            grad_weight += _product(grad.flatten(0, 1).T, hidden.flatten(0, 1), weight)
+        if grad_sample is None and grad_class is None:
+            continue
+
+        grad = _product(grad, weight, weight).to(grad.dtype)
+        grad = grad.where(positive, grad * problem.negative_slope)
+        if grad_sample is not None:
+            grad_sample[rows] += grad.sum(1)
+        if grad_class is not None and tile.candidates is None:
+            grad_class[slots] += grad.sum(0)
+        elif grad_class is not None and tile.candidates is not None:
+            grad_class.index_add_(0, tile.candidates.clamp(min=0).flatten(), grad.flatten(0, 1))
+
+
+def distance_backward(problem: Problem, grad: Tensor, out: Sequence[Tensor | None]) -> None:
+    _backward(problem, lambda rows, slots, _: grad[rows, slots], out)
+
+
+def loss_backward(
+    problem: Problem,
+    target: Tensor,
+    scale: float,
+    normalizer: Tensor,
+    grad: Tensor,
+    out: Sequence[Tensor | None],
+) -> None:
+    def grad_of(rows: slice, slots: slice, error: Tensor) -> Tensor:
+        peak, log_sum = normalizer[:, rows, None]
+        probability = ((-scale * error.square().sum(-1) - peak) - log_sum).exp()
+        is_target = _classes(problem, rows, slots) == target[rows, None]
+        return scale * grad[rows, None] * (is_target.to(probability.dtype) - probability)
+
+    _backward(problem, grad_of, out)
+
+
+def rank_counterfactuals(problem: Problem, seen: Tensor, scale: float, out: Ranking) -> None:
+    rank(_logit_blocks(problem, scale), seen, out)
+
+
+def rank_logits(logits: Tensor, seen: Tensor, out: Ranking) -> None:
+    classes = torch.arange(logits.shape[1], device=logits.device)
+    blocks = (
+        Block(rows, classes[slots], logits[rows, slots].to(out.logits.dtype))
+        for rows, slots in _tiles(logits.shape, 16 * _BLOCK_PAIRS)
+    )
+    rank(blocks, seen, out)
