@@ -1,0 +1,17 @@
+"""Progress bars, on standard error."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+
+def track(
+    iterable: Iterable[T], description: str, *, show: bool = True, total: int | None = None
+) -> Iterable[T]:
+    if not show:
+        return iterable
+    return progress.track(iterable, description, total=total, console=Console(stderr=True))
