@@ -1,0 +1,110 @@
+"""Checked conversions of a user's arrays. Each error starts with the array's `name`."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.int64]
+
+
+def as_array(name: str, values: Any) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+        # pandas keeps text, and columns of mixed types, as objects.
+        return np.asarray(array.tolist()) if array.dtype == object else array
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from error
+
+
+def as_vector(name: str, values: Any) -> NDArray[Any]:
+    """A 1-D array, from a row or a column too."""
+    array = as_array(name, values)
+    if sum(length > 1 for length in array.shape) > 1:
+        raise ValueError(f"{name} must be a vector, got shape {array.shape}")
+    return array.ravel()
+
+
+def as_matrix(name: str, values: ArrayLike, *, allow_nan: bool = False) -> Floats:
+    array = as_array(name, values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    if array.ndim != 2 or array.size == 0:
+        raise ValueError(f"{name} must be a non-empty matrix, got shape {array.shape}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        matrix = np.ascontiguousarray(array, dtype=np.float32)
+    bad = np.isinf(matrix) if allow_nan else ~np.isfinite(matrix)
+    if bad.any():
+        row, column = np.unravel_index(bad.argmax(), bad.shape)
+        raise ValueError(
+            f"{name} must be finite in float32, got {array[row, column]} "
+            f"at row {row}, column {column} (counting from 0)"
+        )
+    return matrix
+
+
+def as_indices(name: str, values: ArrayLike, count: int, of: str, *, first: int = 0) -> Indices:
+    """0-based positions among `count` things, from numbers that start at `first`."""
+    array = as_vector(name, values)
+    if array.size == 0:
+        return np.empty(0, np.int64)
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold whole numbers, got dtype {array.dtype}")
+    # float64 cannot wrap round as uint8 does, and is exact for every valid index.
+    numbers = array.astype(np.float64) - first
+    bad = (numbers != np.floor(numbers)) | (numbers < 0) | (numbers >= count)
+    if bad.any():
+        raise ValueError(
+            f"{name} must hold whole numbers from {first} to {count - 1 + first} "
+            f"(there are {count} {of}), got {array[bad][0]}"
+        )
+    return numbers.astype(np.int64)
+
+
+def as_rows(name: str, values: ArrayLike, samples: int, *, first: int = 0) -> Indices:
+    """Distinct 0-based sample numbers, from numbers or a boolean mask."""
+    array = as_vector(name, values)
+    if array.dtype == bool:
+        check_length(name, len(array), samples, "samples")
+        return np.flatnonzero(array).astype(np.int64)
+    rows = as_indices(name, array, samples, "samples", first=first)
+    repeated = np.flatnonzero(np.bincount(rows) > 1)
+    if repeated.size:
+        raise ValueError(
+            f"{name} must list each sample once, got {repeated[0] + first} more than once"
+        )
+    return rows
+
+
+def as_text(name: str, values: Any, count: int, of: str) -> tuple[str, ...]:
+    """One string for each of `count` things."""
+    array = as_vector(name, values)
+    check_length(name, len(array), count, of)
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8", "backslashreplace")
+    if array.dtype.kind not in "UT":
+        raise ValueError(f"{name} must hold strings, got dtype {array.dtype}")
+    return tuple(array.tolist())
+
+
+def check_length(name: str, length: int, count: int, of: str) -> None:
+    if length != count:
+        raise ValueError(f"{name} must have one entry for each of the {count} {of}, got {length}")
+
+
+def check_distinct(name: str, values: Iterable[str]) -> None:
+    for value, times in Counter(values).items():
+        if times > 1:
+            raise ValueError(f"{name} must be distinct, got {value!r} {times} times")
+
+
+def check_no_leak(name: str, train: Indices, test: Indices, *, first: int = 0) -> None:
+    shared = np.intersect1d(train, test)
+    if shared.size:
+        raise ValueError(
+            f"{name} must share no sample with the test set, got {shared.size} in both "
+            f"(the first is {shared[0] + first}): test data would leak into training"
+        )

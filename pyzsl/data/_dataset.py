@@ -1,0 +1,136 @@
+"""Samples, their classes' attributes, and a split into training and test rows."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pyzsl._files import replacing
+from pyzsl.data import _convert as convert
+from pyzsl.data._convert import Floats, Indices
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, init=False, repr=False)
+class Dataset:
+    """N samples of D features, in C classes described by A attributes.
+
+    Args:
+        features: `[N, D]`, finite.
+        labels: `[N]`: 0-based rows of `attributes`, or entries of `class_names`.
+        attributes: `[C, A]`, finite.
+        train: 0-based rows of `features`, or a boolean mask. By default, all rows not in `test`.
+        test: likewise, sharing no row with `train`. By default, none.
+        class_names: C distinct strings.
+        sample_names: N strings.
+    """
+
+    features: Floats
+    labels: Indices
+    attributes: Floats
+    train: Indices
+    test: Indices
+    class_names: tuple[str, ...] | None
+    sample_names: tuple[str, ...] | None
+
+    # Written out because it accepts more types than the fields hold.
+    def __init__(
+        self,
+        *,
+        features: ArrayLike,
+        labels: ArrayLike,
+        attributes: ArrayLike,
+        train: ArrayLike | None = None,
+        test: ArrayLike | None = None,
+        class_names: Sequence[str] | NDArray[np.str_] | None = None,
+        sample_names: Sequence[str] | NDArray[np.str_] | None = None,
+    ) -> None:
+        features = convert.as_matrix("features", features)
+        attributes = convert.as_matrix("attributes", attributes)
+        samples, classes = len(features), len(attributes)
+        if class_names is not None:
+            class_names = convert.as_text("class_names", class_names, classes, "rows of attributes")
+            convert.check_distinct("class_names", class_names)
+        if sample_names is not None:
+            sample_names = convert.as_text("sample_names", sample_names, samples, "samples")
+        train, test = _split(train, test, samples)
+        vars(self).update(
+            features=features,
+            labels=_labels(labels, samples, classes, class_names),
+            attributes=attributes,
+            train=train,
+            test=test,
+            class_names=class_names,
+            sample_names=sample_names,
+        )
+
+    @property
+    def train_features(self) -> Floats:
+        return self.features[self.train]
+
+    @property
+    def train_labels(self) -> Indices:
+        return self.labels[self.train]
+
+    @property
+    def test_features(self) -> Floats:
+        return self.features[self.test]
+
+    @property
+    def test_labels(self) -> Indices:
+        return self.labels[self.test]
+
+    @property
+    def seen(self) -> NDArray[np.bool_]:
+        """`[C]`: whether each class has a training sample."""
+        return np.bincount(self.train_labels, minlength=len(self.attributes)) > 0
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an `.npz` file that `load_dataset` reads. An earlier file is replaced at once."""
+        if Path(path).suffix.lower() != ".npz":
+            raise ValueError(f"{path}: the name of a dataset file must end in .npz")
+        arrays = {name: value for name, value in vars(self).items() if value is not None}
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            np.savez(file, format_version=FORMAT_VERSION, **arrays)
+
+    def __repr__(self) -> str:
+        seen = self.seen
+        return (
+            f"Dataset({len(self.train)} train and {len(self.test)} test samples, "
+            f"{self.features.shape[1]} features, {seen.sum()} seen and {(~seen).sum()} unseen "
+            f"classes, {self.attributes.shape[1]} attributes)"
+        )
+
+
+def _labels(
+    labels: ArrayLike, samples: int, classes: int, class_names: Sequence[str] | None
+) -> Indices:
+    labels = convert.as_vector("labels", labels)
+    convert.check_length("labels", len(labels), samples, "rows of features")
+    if labels.dtype.kind not in "SUT":
+        return convert.as_indices("labels", labels, classes, "rows of attributes")
+    if class_names is None:
+        raise ValueError("labels are names, so class_names must name each row of attributes")
+    rows = {name: row for row, name in enumerate(class_names)}
+    names = convert.as_text("labels", labels, samples, "samples")
+    try:
+        return np.array([rows[name] for name in names], np.int64)
+    except KeyError as error:
+        raise ValueError(f"labels must be among class_names, got {error}") from None
+
+
+def _split(
+    train: ArrayLike | None, test: ArrayLike | None, samples: int
+) -> tuple[Indices, Indices]:
+    test = convert.as_rows("test", [] if test is None else test, samples)
+    if train is None:
+        train = np.setdiff1d(np.arange(samples), test)
+    train = convert.as_rows("train", train, samples)
+    if train.size == 0:
+        raise ValueError("train must hold at least one sample, got none")
+    convert.check_no_leak("train", train, test)
+    return train, test

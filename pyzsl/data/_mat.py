@@ -1,0 +1,75 @@
+"""Arrays from MATLAB's `.mat` files."""
+
+import struct
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import scipy.io
+from numpy.typing import NDArray
+
+from pyzsl.data._reading import MAX_COMPRESSION, FileError, check_size, parsing, select
+
+_KIND = "a MATLAB .mat file"
+_HEADER_BYTES = 128
+
+
+def variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
+    """Each variable's shape and MATLAB class, from the headers alone."""
+    with parsing(path, _KIND) as file:
+        start = file.read(8)
+        major = 2 if start == b"\x89HDF\r\n\x1a\n" else scipy.io.matlab.matfile_version(file)[0]
+        if major == 2:
+            raise FileError(
+                path,
+                "MATLAB v7.3 (HDF5) files are not supported; re-save it in MATLAB with "
+                f"s = load('{path.name}'); save('{path.name}', '-struct', 's', '-v7')",
+            )
+        if major == 1:
+            _check_whole(path, file)
+        return {name: (shape, kind) for name, shape, kind in scipy.io.whosmat(file)}
+
+
+def read_mat(
+    path: Path, required: Collection[str], optional: Collection[str]
+) -> dict[str, NDArray[Any]]:
+    """The named variables. Text, in cells or padded rows, becomes an array of strings."""
+    declared = variables(path)
+    found = select(path, declared, required, optional)
+    for name in found.values():
+        shape, kind = declared[name]
+        if kind in ("sparse", "struct"):
+            raise FileError(path, f"{name} must be a full array, got a {kind} one")
+        check_size(path, name, shape, MAX_COMPRESSION * path.stat().st_size)
+    with parsing(path, _KIND) as file:
+        loaded = scipy.io.loadmat(file, variable_names=list(found.values()))
+        return {
+            name: _plain(path, stored, loaded[stored], declared[stored][1])
+            for name, stored in found.items()
+        }
+
+
+def _plain(path: Path, name: str, array: NDArray[Any], kind: str) -> NDArray[Any]:
+    if kind == "logical":
+        return array.astype(bool)
+    if kind == "char":
+        return np.char.rstrip(array, " ")
+    if kind == "cell":
+        cells = [np.ravel(cell) for cell in array.flat]
+        if any(cell.size > 1 or cell.dtype.kind != "U" for cell in cells):
+            raise FileError(path, f"{name} is a cell array, so each cell must hold one string")
+        return np.array(["".join(cell) for cell in cells], str).reshape(array.shape)
+    return array
+
+
+def _check_whole(path: Path, file: BinaryIO) -> None:
+    # SciPy takes a cut inside a variable that it skips for the end of the file, and the later
+    # variables would then seem absent.
+    file.seek(_HEADER_BYTES - 2)
+    tag = struct.Struct("<II" if file.read(2) == b"IM" else ">II")
+    size = path.stat().st_size
+    while file.tell() < size:
+        _, length = tag.unpack(file.read(tag.size))
+        if length == 0 or file.seek(length, 1) > size:
+            raise FileError(path, "truncated or damaged: a variable runs past the end of the file")

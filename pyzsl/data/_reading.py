@@ -1,0 +1,88 @@
+"""What the readers of every format share: finding files, size limits and one-line errors."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+MAX_NUMBERS = 2**34
+# No deflate stream expands by more than this.
+MAX_COMPRESSION = 1032
+
+
+class FileError(ValueError):
+    """A mistake in a file, as one line that starts with the file's name."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(path, " ".join(str(cause).split()))
+
+    def __str__(self) -> str:
+        return "{}: {}".format(*self.args)
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name `path` in the errors of checks on its content."""
+    try:
+        yield
+    except FileError:
+        raise
+    except ValueError as error:
+        raise FileError(path, error) from error
+    except MemoryError as error:
+        raise FileError(path, "does not fit in memory") from error
+
+
+@contextmanager
+def parsing(path: Path, kind: str) -> Iterator[BinaryIO]:
+    """Open `path` for a library's parser, which may raise anything on damaged input."""
+    with path.open("rb") as file, blaming(path):
+        if path.stat().st_size == 0:
+            raise FileError(path, "the file is empty")
+        try:
+            yield file
+        except (FileError, MemoryError):
+            raise
+        except Exception as error:
+            raise FileError(path, f"truncated, damaged or not {kind} ({error})") from error
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    """The folder's files of one kind, without hidden ones such as macOS's `._` companions."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() == suffix and not path.name.startswith(".") and not path.is_dir()
+    )
+
+
+def check_size(path: Path, name: str, shape: tuple[int, ...], capacity: int) -> None:
+    """Refuse an array before it is allocated. The file has room for `capacity` of its entries."""
+    count = math.prod(shape)
+    if count > MAX_NUMBERS:
+        raise FileError(path, f"{name} has shape {shape}, over the limit of {MAX_NUMBERS} numbers")
+    if count > capacity:
+        raise FileError(path, f"truncated or damaged: too short for {name} of shape {shape}")
+
+
+def select(
+    path: Path, stored: Iterable[str], required: Collection[str], optional: Collection[str]
+) -> dict[str, str]:
+    """Map each wanted name to the file's own spelling, which may differ in letter case."""
+    stored = list(stored)
+    wanted = [*required, *optional]
+    found: dict[str, str] = {}
+    for name in stored:
+        if name.lower() in wanted and found.setdefault(name.lower(), name) != name:
+            raise FileError(path, f"holds both {found[name.lower()]!r} and {name!r}; keep one")
+    for name in required:
+        if name not in found:
+            raise FileError(path, f"has no {name!r}; it holds {', '.join(stored) or 'nothing'}")
+    absent = [name for name in optional if name not in found]
+    for name in stored:
+        if name.lower() not in wanted:
+            for meant in difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.75):
+                raise FileError(path, f"holds {name!r} but no {meant!r}; rename or remove it")
+    return found
