@@ -1,0 +1,184 @@
+"""The ways to compute a case, each as a call without arguments."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyzsl import ops
+from pyzsl._bench import chunked, clock, eager, inputs, memory, search
+from pyzsl._bench.cases import DTYPES, Case
+from pyzsl._bench.inputs import NEGATIVE_SLOPE, K, Operands
+
+# distance: (distances,). loss: (losses, five gradients). gate and topk: as `masked_topk`.
+Answer = tuple[Tensor, ...]
+
+# With bfloat16 hardware the ratio is below one; without, it is 10 to 100.
+_MOST_BFLOAT16_SLOWDOWN = 5
+
+
+class Unavailable(Exception):
+    """A contender cannot run here, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    call: Callable[[], Answer]
+    tiling: chunked.Chunked | None = None
+
+    @property
+    def setting(self) -> str | None:
+        """What the search chose."""
+        return f"{self.tiling.rows} rows, {self.tiling.layout}" if self.tiling else None
+
+
+def names(case: Case) -> list[str]:
+    if case.op == "topk":
+        return ["pyzsl", "pyzsl-torch", "masked-topk", "compiled"]
+    onednn = [] if case.op == "loss" else ["chunked-onednn"]
+    widened = [] if case.dtype == "float32" else ["chunked-float32"]
+    return ["pyzsl", "pyzsl-torch", "eager", "compiled", "chunked", *onednn, *widened, "mm"]
+
+
+@cache
+def _bfloat16_slowdown() -> float:
+    matrices = {dtype: torch.ones(256, 256, dtype=dtype) for dtype in DTYPES.values()}
+    calls = {dtype: partial(torch.mm, matrix, matrix) for dtype, matrix in matrices.items()}
+    times = clock.interleave(calls, rounds=5, least_seconds=0.002)
+    return min(times[torch.bfloat16]) / min(times[torch.float32])
+
+
+def _has_onednn(dtype: torch.dtype) -> bool:
+    ones = torch.ones(2, 2, dtype=dtype)
+    try:
+        chunked.Distance(Operands(ones, ones, ones, ones, ones[0]), 4, chunked.ONEDNN)()
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def _require_room(case: Case, samples: int) -> None:
+    """For a contender that stores both layers of every class, for so many samples."""
+    _, classes, hidden, features = case.shape
+    copies = 5 if case.op == "loss" else 3
+    if shortage := memory.shortage(copies * 4 * samples * classes * (hidden + features)):
+        raise Unavailable(shortage)
+
+
+def _lists(gate: ops.GateOutput) -> Answer:
+    return gate.seen_logits, gate.seen_classes, gate.unseen_logits, gate.unseen_classes
+
+
+def _with_gradients(losses_of: Callable[..., Tensor], operands: Operands) -> Answer:
+    leaves = [tensor.detach().requires_grad_() for tensor in operands]
+    losses = losses_of(*leaves)
+    return (losses.detach(), *torch.autograd.grad(losses.sum(), leaves))
+
+
+def _compiling(call: Callable[[], Answer]) -> Callable[[], Answer]:
+    """Compilation happens in the first call, and that is where it can fail."""
+    from torch._dynamo.exc import ShortenTraceback
+
+    # Past a few shapes, torch refuses to compile the same function again.
+    torch.compiler.reset()
+
+    def guarded() -> Answer:
+        try:
+            return call()
+        except ShortenTraceback as error:
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            raise Unavailable(f"torch.compile failed: {cause}") from error
+
+    return guarded
+
+
+class Field:
+    """The inputs of one case, and the contenders that share them."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.seen, self.target = inputs.seen(case), inputs.target(case)
+        if case.op == "topk":
+            self.logits = inputs.logits(case)
+        else:
+            self.operands = inputs.operands(case)
+
+    def contender(self, name: str) -> Contender:
+        """Raises `Unavailable`, as may the contender's first call."""
+        case = self.case
+        multiplies_in_torch = case.op != "topk" and name not in ("pyzsl", "chunked-float32")
+        if (
+            multiplies_in_torch
+            and case.dtype == "bfloat16"
+            and _bfloat16_slowdown() > _MOST_BFLOAT16_SLOWDOWN
+        ):
+            raise Unavailable(
+                f"torch multiplies bfloat16 {_bfloat16_slowdown():.0f} times slower than float32 "
+                "on this CPU"
+            )
+        if name in ("pyzsl", "pyzsl-torch"):
+            return Contender(self._ours("auto" if name == "pyzsl" else "torch"))
+        if name in ("eager", "masked-topk"):
+            return Contender(self._plain(lambda function: function))
+        if name == "compiled":
+            compiler = partial(torch.compile, fullgraph=True, dynamic=False)
+            return Contender(_compiling(self._plain(compiler)))
+        return self._chunked(name)
+
+    def _ours(self, backend: str) -> Callable[[], Answer]:
+        if self.case.op == "topk":
+            return lambda: _lists(ops.topk_gate(self.logits, self.seen, k=K, backend=backend))
+        operands, scale = self.operands, self.operands.scale
+        if self.case.op == "distance":
+            distance = partial(ops.counterfactual_distance, negative_slope=NEGATIVE_SLOPE)
+            return lambda: (distance(*operands, backend=backend),)
+        if self.case.op == "gate":
+            gate = partial(ops.counterfactual_gate, k=K, negative_slope=NEGATIVE_SLOPE)
+            return lambda: _lists(gate(*operands, self.seen, scale=scale, backend=backend))
+        losses = partial(
+            ops.counterfactual_loss,
+            target=self.target,
+            scale=scale,
+            reduction="none",
+            negative_slope=NEGATIVE_SLOPE,
+            backend=backend,
+        )
+        return partial(_with_gradients, losses, operands)
+
+    def _plain(self, wrap: Callable[..., Callable[..., Any]]) -> Callable[[], Answer]:
+        if self.case.op == "topk":
+            return partial(wrap(eager.masked_topk), self.logits, self.seen)
+        _require_room(self.case, self.case.shape.samples)
+        if self.case.op == "loss":
+            target, scale = self.target, self.operands.scale
+            losses = wrap(lambda *five: eager.losses(eager.distance(*five), target, scale))
+            return partial(_with_gradients, losses, self.operands)
+        return partial(wrap(lambda *five: self._answer(eager.distance(*five))), *self.operands)
+
+    def _answer(self, distances: Tensor) -> Answer:
+        if self.case.op == "distance":
+            return (distances,)
+        return eager.masked_topk(distances.mul_(-self.operands.scale), self.seen)
+
+    def _chunked(self, name: str) -> Contender:
+        operands, layouts = self.operands, [chunked.AS_STORED, chunked.TRANSPOSED]
+        if name == "chunked-float32":
+            operands = operands.to(torch.float32)
+        if name == "mm":
+            rival = search.fastest(chunked.Product, operands, layouts)
+            return Contender(rival, rival)
+        if self.case.op == "loss":
+            _require_room(self.case, samples=1)
+            rival = search.fastest(partial(chunked.Loss, target=self.target), operands, layouts)
+            return Contender(rival, rival)
+        if name == "chunked-onednn":
+            layouts = []
+        if name != "chunked" and _has_onednn(operands.x.dtype):
+            layouts.append(chunked.ONEDNN)
+        if not layouts:
+            raise Unavailable(f"this torch has no oneDNN product for {self.case.dtype} on this CPU")
+        rival = search.fastest(chunked.Distance, operands, layouts)
+        return Contender(lambda: self._answer(*rival()), rival)

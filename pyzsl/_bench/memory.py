@@ -1,0 +1,51 @@
+"""Memory as the operating system sees it. Torch's profiler misses what native code allocates."""
+
+import ctypes
+import gc
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_STATUS = Path("/proc/self/status")
+_CLEAR_REFS = Path("/proc/self/clear_refs")
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def _read_bytes(path: Path, field: str) -> int:
+    return 1024 * int(path.read_text().partition(f"{field}:")[2].split()[0])
+
+
+def available() -> int:
+    """The bytes that this process can still take."""
+    try:
+        room = _read_bytes(Path("/proc/meminfo"), "MemAvailable")
+    except (OSError, IndexError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    for limit in _CGROUP_LIMITS:
+        # In a container, meminfo describes the host.
+        with suppress(OSError, ValueError):
+            room = min(room, int(Path(limit).read_text()) - _read_bytes(_STATUS, "VmRSS"))
+    return room
+
+
+def shortage(needed: int) -> str | None:
+    """Why so many bytes cannot be had, or None if they can."""
+    room = available()
+    if needed <= room:
+        return None
+    return f"needs about {needed >> 20:,} MiB of memory, and {room >> 20:,} MiB is free"
+
+
+def peak_extra(call: Callable[[], object]) -> int | None:
+    """How far resident memory rises during a call, in bytes; None without Linux and glibc."""
+    gc.collect()
+    try:
+        # Freed blocks stay resident, and a call that reused them would seem to need nothing.
+        ctypes.CDLL(None).malloc_trim(0)
+        _CLEAR_REFS.write_text("5")  # Resets the high-water mark.
+        before = _read_bytes(_STATUS, "VmRSS")
+    except (AttributeError, OSError):
+        return None
+    call()
+    return max(0, _read_bytes(_STATUS, "VmHWM") - before)
