@@ -28,14 +28,17 @@ def as_vector(name: str, values: Any) -> NDArray[Any]:
     return array.ravel()
 
 
-def as_matrix(name: str, values: ArrayLike, *, allow_nan: bool = False) -> Floats:
+def as_matrix(
+    name: str, values: ArrayLike, *, allow_nan: bool = False, transpose: bool = False
+) -> Floats:
+    """C-contiguous float32. Errors give shapes and positions as they are before `transpose`."""
     array = as_array(name, values)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}")
     if array.ndim != 2 or array.size == 0:
         raise ValueError(f"{name} must be a non-empty matrix, got shape {array.shape}")
     with np.errstate(over="ignore", invalid="ignore"):
-        matrix = np.ascontiguousarray(array, dtype=np.float32)
+        matrix = array.astype(np.float32, order="F" if transpose else "C", copy=False)
     bad = np.isinf(matrix) if allow_nan else ~np.isfinite(matrix)
     if bad.any():
         row, column = np.unravel_index(bad.argmax(), bad.shape)
@@ -43,7 +46,7 @@ def as_matrix(name: str, values: ArrayLike, *, allow_nan: bool = False) -> Float
             f"{name} must be finite in float32, got {array[row, column]} "
             f"at row {row}, column {column} (counting from 0)"
         )
-    return matrix
+    return matrix.T if transpose else matrix
 
 
 def as_indices(name: str, values: ArrayLike, count: int, of: str, *, first: int = 0) -> Indices:

@@ -22,6 +22,8 @@ _TEST_SHARE = 0.2
 _OVERSAMPLING = 2
 # The middle of the advance, on the baseline: a mark then leaves its base letter in place.
 _ANCHOR = "ms"
+# As a share of the height: two marks over a capital take four times the room of a descender.
+_BASELINE = 0.8
 
 
 def accented_letters(seed: int = 0) -> Dataset:
@@ -72,13 +74,14 @@ def part_attributes(characters: Sequence[str]) -> Floats:
 def render(characters: Sequence[str], font: Path, shape: tuple[int, int]) -> Floats:
     """`[C, height, width]`, on one baseline and at the largest one scale that clips nothing."""
     height, width = shape
+    baseline = int(_BASELINE * height)
     # The basic layout is the one that every build of Pillow has.
     face = ImageFont.truetype(font, _OVERSAMPLING * height, layout_engine=ImageFont.Layout.BASIC)
     boxes = np.array([face.getbbox(character, anchor=_ANCHOR) for character in characters])
     (left, top), (right, bottom) = boxes[:, :2].min(0), boxes[:, 2:].max(0)
-    scale = max((right - left) / width, (bottom - top) / height)
+    scale = max((right - left) / width, -top / baseline, bottom / (height - baseline))
     size = math.ceil(scale * width), math.ceil(scale * height)
-    origin = (size[0] - left - right) // 2, (size[1] - top - bottom) // 2
+    origin = (size[0] - left - right) // 2, round(scale * baseline)
     images = np.empty((len(characters), height, width), np.float32)
     for image, character in zip(images, characters, strict=True):
         canvas = Image.new("L", size)

@@ -19,7 +19,7 @@ def variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
     """Each variable's shape and MATLAB class, from the headers alone."""
     with parsing(path, _KIND) as file:
         start = file.read(8)
-        major = 2 if start == b"\x89HDF\r\n\x1a\n" else scipy.io.matlab.matfile_version(file)[0]
+        major = 2 if start == b"\x89HDF\r\n\x1a\n" else scipy.io.matlab.matfile_version(path)[0]
         if major == 2:
             raise FileError(
                 path,
@@ -28,7 +28,7 @@ def variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
             )
         if major == 1:
             _check_whole(path, file)
-        return {name: (shape, kind) for name, shape, kind in scipy.io.whosmat(file)}
+        return {name: (shape, kind) for name, shape, kind in scipy.io.whosmat(path)}
 
 
 def read_mat(
@@ -42,8 +42,8 @@ def read_mat(
         if kind in ("sparse", "struct"):
             raise FileError(path, f"{name} must be a full array, got a {kind} one")
         check_size(path, name, shape, MAX_COMPRESSION * path.stat().st_size)
-    with parsing(path, _KIND) as file:
-        loaded = scipy.io.loadmat(file, variable_names=list(found.values()))
+    with parsing(path, _KIND):
+        loaded = scipy.io.loadmat(path, variable_names=list(found.values()))
         return {
             name: _plain(path, stored, loaded[stored], declared[stored][1])
             for name, stored in found.items()

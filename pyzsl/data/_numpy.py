@@ -5,7 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 

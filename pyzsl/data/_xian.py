@@ -71,22 +71,19 @@ def samples_of(
                 f"got shape {features.shape}"
             )
         by_row = features.shape[-1] != count
-    features = _matrix("features", features, by_row=by_row, allow_nan=allow_nan)
+    features = convert.as_matrix("features", features, transpose=not by_row, allow_nan=allow_nan)
     if "image_files" not in stored:
         return features, None
     return features, convert.as_text("image_files", stored["image_files"], len(features), "samples")
 
 
-def _matrix(name: str, array: NDArray[Any], *, by_row: bool, allow_nan: bool = False) -> Floats:
-    # Checked before it is turned, so that an error gives a position in the file's own matrix.
-    matrix = convert.as_matrix(name, array, allow_nan=allow_nan)
-    return matrix if by_row else np.ascontiguousarray(array.T, np.float32)
-
-
 def _find_splits(folder: Path, splits: str | os.PathLike[str] | None) -> Path:
     name = "att_splits.mat" if splits is None else os.fspath(splits)
     beside = files_in(folder, ".mat")
-    choices = [folder / name] if splits is None else [folder / name, Path(name)]
+    choices = [folder / name]
+    if splits is not None:
+        # A bare name is looked for beside the features first; `./name` is not.
+        choices.insert(1 if Path(name).name == name else 0, Path(name))
     choices += [path for path in beside if name.lower() in (path.name.lower(), path.stem.lower())]
     for path in choices:
         if path.is_file():
@@ -102,7 +99,7 @@ def _classes(split: Arrays, labelled: int, source: Path) -> tuple[Floats, tuple[
     count = labelled if names is None else names.size
     rows, columns = att.shape[0], att.shape[-1]
     by_row = columns != count and (rows == count or columns < count < rows)
-    attributes = _matrix("att", att, by_row=by_row)
+    attributes = convert.as_matrix("att", att, transpose=not by_row)
     if len(attributes) < labelled:
         raise ValueError(
             f"att of shape {att.shape} describes {len(attributes)} classes, "
