@@ -22,8 +22,8 @@ _TEST_SHARE = 0.2
 _OVERSAMPLING = 2
 # The middle of the advance, on the baseline: a mark then leaves its base letter in place.
 _ANCHOR = "ms"
-# As a share of the height: two marks over a capital take four times the room of a descender.
-_BASELINE = 0.8
+# As a share of the height: two marks over a capital take three times the room of a descender.
+_BASELINE = 0.75
 
 
 def accented_letters(seed: int = 0) -> Dataset:

@@ -28,7 +28,15 @@ def variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
             )
         if major == 1:
             _check_whole(path, file)
-        return {name: (shape, kind) for name, shape, kind in scipy.io.whosmat(path)}
+        try:
+            return {name: (shape, kind) for name, shape, kind in scipy.io.whosmat(path)}
+        except TypeError as error:
+            # An object's header has no shape, and SciPy lists no variable of such a file.
+            raise FileError(
+                path,
+                "is damaged, or holds a MATLAB object such as a string array or a table; "
+                "re-save it with numeric arrays and cellstr only",
+            ) from error
 
 
 def read_mat(

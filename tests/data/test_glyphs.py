@@ -63,8 +63,8 @@ def test_pixels_are_ink_on_a_blank_ground(letters):
 
 def test_fonts_share_a_baseline_and_keep_case_and_marks(letters):
     for font in fonts_of(letters, letters.train):
-        small, capital, accented = (inked_rows(letters, f"{c} in {font}") for c in "zZŽ")
-        assert {small[-1], capital[-1], accented[-1]} <= {24, 25}
+        small, capital, accented = (inked_rows(letters, f"{c} in {font}") for c in "nNŇ")
+        assert small[-1] == capital[-1] == accented[-1] == 23
         assert small[0] > capital[0] > accented[0]
 
 

@@ -157,6 +157,15 @@ def test_other_kinds_of_file_are_refused(tmp_path, content, cause):
         load_dataset(tmp_path)
 
 
+def test_matlab_objects_are_refused_with_a_remedy(tmp_path):
+    # A matrix element whose flags give class 17, an object, and then three empty names.
+    element = struct.pack("12I", 14, 40, 6, 8, 17, 0, 1, 0, 1, 0, 1, 0)
+    path = write_folder(tmp_path) / "att_splits.mat"
+    path.write_bytes(path.read_bytes() + element)
+    with refused("att_splits.mat", "string array.*cellstr"):
+        load_dataset(tmp_path)
+
+
 def test_cut_in_an_unused_variable_does_not_hide_later_ones(tmp_path):
     variables = SPLITS_FILE | {"unused": np.ones(100)}
     variables["test_seen_loc"] = variables.pop("test_seen_loc")
