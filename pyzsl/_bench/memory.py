@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _STATUS = Path("/proc/self/status")
-_CLEAR_REFS = Path("/proc/self/clear_refs")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _read_bytes(path: Path, field: str) -> int:
@@ -37,15 +37,31 @@ def shortage(needed: int) -> str | None:
     return f"needs about {needed >> 20:,} MiB of memory, and {room >> 20:,} MiB is free"
 
 
+def _reset_peak() -> bool:
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
 def peak_extra(call: Callable[[], object]) -> int | None:
     """How far resident memory rises during a call, in bytes; None without Linux and glibc."""
-    gc.collect()
-    try:
-        # Freed blocks stay resident, and a call that reused them would seem to need nothing.
-        ctypes.CDLL(None).malloc_trim(0)
-        _CLEAR_REFS.write_text("5")  # Resets the high-water mark.
-        before = _read_bytes(_STATUS, "VmRSS")
-    except (AttributeError, OSError):
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim") or not _reset_peak():
         return None
-    call()
-    return max(0, _read_bytes(_STATUS, "VmHWM") - before)
+    # Freed blocks stay resident, and a call that reused them would seem to need nothing.
+    # malloc_trim misses the top of a worker thread's heap: only that thread's next free trims it.
+    libc.mallopt(_M_TRIM_THRESHOLD, 0)
+    try:
+        call()
+        gc.collect()
+        libc.malloc_trim(0)
+        _reset_peak()
+        before = _read_bytes(_STATUS, "VmRSS")
+        call()
+        return max(0, _read_bytes(_STATUS, "VmHWM") - before)
+    finally:
+        # Once told a threshold, glibc stops raising its own. These are where they would end.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -80,7 +80,7 @@ def _draw(axes: Axes, result: Result) -> None:
         axes.text(slowest, row, note, va="center", fontsize=8)
     if share := result.share_of_mm("pyzsl"):
         at_mm_rate = 1e3 * result.timings["pyzsl"].seconds * share
-        axes.axvline(at_mm_rate, color="grey", linestyle=":", linewidth=1, zorder=0)
+        axes.axvline(at_mm_rate, color="dimgrey", linestyle=":", linewidth=1)
     axes.set_yticks(range(len(timings)), list(timings))
     axes.invert_yaxis()
     # Room for the notes.
