@@ -25,4 +25,8 @@ def losses(distances: Tensor, target: Tensor, scale: float) -> Tensor:
 def masked_topk(logits: Tensor, seen: Tensor) -> tuple[Tensor, ...]:
     """The best logits and their classes, among the seen classes and then among the unseen."""
     k = min(K, len(seen))
-    return (*logits.where(seen, -inf).topk(k), *logits.where(~seen, -inf).topk(k))
+    zeros = logits.new_zeros(len(seen))
+    # Added, because on a CPU `masked_fill` and `where` over the logits take longer than `topk`.
+    masked = logits + zeros.where(seen, -inf)
+    best_seen = masked.topk(k)
+    return (*best_seen, *torch.add(logits, zeros.where(~seen, -inf), out=masked).topk(k))
