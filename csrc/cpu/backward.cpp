@@ -21,6 +21,34 @@ float* cell(View<float> gradient, int64_t row, int64_t column) {
   return gradient.data ? gradient[row] + column : nullptr;
 }
 
+// A gradient with a row for each sample. When a sample's slots span many waves, each wave's share
+// is summed apart: added one by one, the terms of 100,000 classes would be lost to rounding.
+class SampleGradient {
+ public:
+  explicit SampleGradient(View<float> total) : total_(total) {}
+
+  void start(Range samples, bool apart) {
+    samples_ = samples;
+    share_.assign(apart && total_.data ? samples.count * total_.columns : 0, 0);
+  }
+
+  float* at(int64_t sample, int64_t column) {
+    if (share_.empty()) return cell(total_, sample, column);
+    return &share_[(sample - samples_.first) * total_.columns + column];
+  }
+
+  void finish(const Kernels& kernels) {
+    for (int64_t i = 0; !share_.empty() && i < samples_.count; ++i) {
+      kernels.add(&share_[i * total_.columns], total_.columns, total_[samples_.first + i]);
+    }
+  }
+
+ private:
+  View<float> total_;
+  Range samples_{};
+  std::vector<float> share_;
+};
+
 class Backward {
  public:
   Backward(const Problem& problem, const Gradients& out, Team& team)
@@ -32,7 +60,9 @@ class Backward {
         outputs_(problem.weight.rows),
         hidden_(problem.weight.columns),
         block_(std::clamp<int64_t>(round_up(ceil_div(hidden_, team.size()), k_.columns), k_.columns,
-                                   k_.block_columns)) {}
+                                   k_.block_columns)),
+        grad_x_(out.x),
+        grad_sample_(out.sample_hidden) {}
 
   // grad_of(pair, distance) is the gradient of that pair's distance.
   template <class GradOf>
@@ -53,9 +83,14 @@ class Backward {
         generator_.distances(pair.sample, {pair.slot, 1}, &distance);
         grad_distance_.push_back(grad_of(pair, distance));
       }
+      const bool partial = wave.slots.count < p_.slots.count;
+      grad_x_.start(wave.samples, partial);
+      grad_sample_.start(wave.samples, partial);
       team_.run(ceil_div(outputs_, kStripWidth),
                 [&](int64_t strip, int) { through_output(piece(strip, kStripWidth, outputs_)); });
       through_product();
+      grad_x_.finish(k_);
+      grad_sample_.finish(k_);
     });
   }
 
@@ -74,7 +109,7 @@ class Backward {
       for (int64_t row = first; row < first + rows; ++row) {
         const int64_t sample = pairs_[row].sample;
         k_.distance_backward(by_pair_[row] + strip.first, p_.x[sample] + strip.first, strip.count,
-                             p_.activation, grad_distance_[row], cell(out_.x, sample, strip.first),
+                             p_.activation, grad_distance_[row], grad_x_.at(sample, strip.first),
                              grad_bias);
       }
       if (out_.weight.data) {
@@ -117,8 +152,7 @@ class Backward {
             const Pair& pair = pairs_[tile.first + row];
             k_.hidden_backward(grad_hidden, p_.sample_hidden[pair.sample] + units.first,
                                p_.class_hidden.at(pair.klass, units.first), units.count,
-                               p_.negative_slope,
-                               cell(out_.sample_hidden, pair.sample, units.first),
+                               p_.negative_slope, grad_sample_.at(pair.sample, units.first),
                                cell(out_.class_hidden, pair.klass, units.first));
           });
     }
@@ -159,6 +193,7 @@ class Backward {
   const Kernels& k_;
   const int64_t outputs_, hidden_;
   const int64_t block_;  // hidden units in one task
+  SampleGradient grad_x_, grad_sample_;
   std::vector<Pair> pairs_;
   std::vector<float> grad_distance_;
   Buffer<float> by_pair_memory_, by_output_memory_;
