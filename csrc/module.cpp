@@ -13,11 +13,20 @@ namespace {
 
 using namespace cpu;
 
+bool on_main_thread() {
+  const py::object main = py::module_::import("threading").attr("main_thread")();
+  return main.attr("ident").cast<unsigned long>() == PyThread_get_thread_ident();
+}
+
 // Runs without the GIL, and stops with the exception of any Python signal handler.
 template <class Call>
 void run(int threads, Call call) {
+  const bool polls = on_main_thread();
   const py::gil_scoped_release release;
-  Team team(threads, [] {
+  Team team(threads, [polls] {
+    // Only the main thread handles signals, and a daemon thread that asked for the GIL while Python
+    // shuts down would abort the process.
+    if (!polls) return;
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals()) throw py::error_already_set();
   });
