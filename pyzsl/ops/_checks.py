@@ -52,7 +52,7 @@ def choice(name: str, value: object, options: Collection[str]) -> None:
 def number(name: str, value: float, low: float, high: float, expected: str) -> float:
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
-    if not low <= value <= high:
+    if not low <= float(value) <= high:
         raise ValueError(f"{name} must be {expected}, not {value}")
     return float(value)
 

@@ -35,7 +35,7 @@ def _buffers(out: Ranking) -> tuple[Tensor, Tensor, Tensor | None]:
 
 def pack_weight(weight: Tensor) -> Tensor:
     """`weight` in the layout of this CPU's kernels, for callers that use it many times."""
-    weight = _rows(weight)
+    weight = _rows(weight.resolve_neg())  # the dispatcher does this for the operators
     packed = weight.new_empty(native.packed_size(weight), dtype=torch.int32)
     native.pack_weight(weight, packed, torch.get_num_threads())
     return packed

@@ -53,7 +53,8 @@ def counterfactual_distance(
 ) -> Tensor:
     """The squared distance from each sample to its counterfactual for each class.
 
-        generated[b, c] = activation(leaky_relu(sample_hidden[b] + class_hidden[c]) @ weight.T + bias)
+        hidden[b, c] = leaky_relu(sample_hidden[b] + class_hidden[c])
+        generated[b, c] = activation(hidden[b, c] @ weight.T + bias)
         distance[b, c] = sum((x[b] - generated[b, c]) ** 2)
 
     It is differentiable in all five tensors, and stores no counterfactual.

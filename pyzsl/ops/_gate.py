@@ -44,7 +44,8 @@ def decide(logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float) -
     uneven[:, 0] = False
     log_seen, log_unseen = logits.masked_fill(uneven, -inf).logsumexp(-1).unbind()
     log_odds = log_seen - log_unseen
-    is_seen = log_odds > margin if margin < inf else log_odds == inf
+    # An empty unseen side loses even to a margin that is infinite in float32.
+    is_seen = (log_odds > margin) | (log_odds == inf)
     label = torch.where(is_seen, seen_classes[:, 0], unseen_classes[:, 0])
     return GateOutput(
         label=label.masked_fill(log_odds.isnan(), -1),

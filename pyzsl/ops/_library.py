@@ -122,7 +122,8 @@ def _rank_logits(
 
 _operator(
     "rank_logits",
-    "(str backend, Tensor logits, Tensor seen, SymInt k, bool normalize) -> (Tensor, Tensor, Tensor)",
+    "(str backend, Tensor logits, Tensor seen, SymInt k, bool normalize) "
+    "-> (Tensor, Tensor, Tensor)",
     _rank_logits,
     lambda backend, logits, seen, k, normalize: tuple(Ranking.empty(logits, k, normalize)),
 )
