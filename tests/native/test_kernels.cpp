@@ -1,0 +1,244 @@
+// Checks every operation of cpu/ops.h on every instruction set that this CPU runs, without Python,
+// so that it can run under sanitizers and emulators. Prints one line for each set.
+#include <cstdio>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "cpu/dispatch.h"
+#include "reference.h"
+
+namespace pyzsl::test {
+namespace {
+
+constexpr Dtype kDtypes[] = {Dtype::float32, Dtype::bfloat16, Dtype::float16};
+constexpr Activation kActivations[] = {Activation::sigmoid, Activation::identity, Activation::relu};
+
+struct Tally {
+  int64_t checks = 0, failures = 0;
+};
+
+std::map<std::string, Tally> tallies;
+std::string context;
+
+// Runs `body` on each instruction set, with one thread and with three.
+void everywhere(const std::string& name, const std::function<void(cpu::Team&)>& body) {
+  for (const std::string& set : cpu::instruction_sets()) {
+    cpu::set_instruction_set(set);
+    for (const int threads : {1, 3}) {
+      context = name + ", " + set + ", " + std::to_string(threads) + " threads";
+      cpu::Team team(threads);
+      body(team);
+    }
+  }
+}
+
+template <class T>
+void check(const std::string& name, const Table<T>& found, const Table<Expected>& expected) {
+  Tally& tally = tallies[cpu::instruction_set()];
+  ++tally.checks;
+  for (int64_t row = 0; row < expected.rows; ++row) {
+    for (int64_t column = 0; column < expected.columns; ++column) {
+      const double value = found[row][column];
+      const auto [answer, slack] = expected[row][column];
+      if (value == answer || std::abs(value - answer) <= slack) continue;
+      if (std::isnan(value) && std::isnan(answer)) continue;
+      std::fprintf(stderr, "%s: %s[%ld, %ld] is %.9g, not %.9g +- %.2g\n", context.c_str(),
+                   name.c_str(), long(row), long(column), value, answer, slack);
+      ++tally.failures;
+      return;
+    }
+  }
+}
+
+Table<Expected> exactly(const Table<float>& values) {
+  Table<Expected> out(values.rows, values.columns);
+  for (int64_t row = 0; row < out.rows; ++row) {
+    for (int64_t column = 0; column < out.columns; ++column) {
+      out[row][column].value = values[row][column];
+    }
+  }
+  return out;
+}
+
+void check_ranking(const Lists& expected, bool normalize,
+                   const std::function<void(const cpu::Ranking&)>& rank) {
+  const int64_t samples = expected.normalizer.columns, k = expected.logits.columns;
+  const Table<float> logits(2 * samples, k, 0, 7), peak(1, samples), log_sum(1, samples);
+  const Table<int64_t> classes(2 * samples, k, 0, 7);
+  cpu::Ranking out{logits.view(), classes.view(), {}};
+  if (normalize) out.normalizer = {peak[0], log_sum[0]};
+  rank(out);
+  check("best logits", logits, expected.logits);
+  check("best classes", classes, expected.classes);
+  if (!normalize) return;
+  const Table<double> normalizer(1, samples);
+  for (int64_t b = 0; b < samples; ++b) normalizer[0][b] = double{peak[0][b]} + log_sum[0][b];
+  check("normalizer", normalizer, expected.normalizer);
+}
+
+// The gradients of one backward pass. Kernels that multiply in bfloat16 are allowed more error.
+class ExpectedGradients {
+ public:
+  ExpectedGradients(const Example& example, const Table<Expected>& grad)
+      : example_(example), grad_(grad) {}
+
+  // Bit i of `wanted` asks for gradient i.
+  void check_pass(const std::string& name, int wanted,
+                  const std::function<void(const cpu::Gradients&)>& backward) {
+    const bool rounds = cpu::kernels_for(example_.spec.weight).per_word == 2;
+    auto& expected = cache_[rounds];
+    if (!expected) expected.emplace(gradients(example_, grad_, rounds ? 0x1p-8 : 0));
+    std::vector<Table<float>> found;
+    cpu::View<float> views[5];
+    for (int i = 0; i < 5; ++i) {
+      found.emplace_back((*expected)[i].rows, (*expected)[i].columns, example_.gap);
+      if (wanted >> i & 1) views[i] = found[i].view();
+    }
+    backward({views[0], views[1], views[2], views[3], views[4]});
+    for (int i = 0; i < 5; ++i) {
+      if (wanted >> i & 1) check(name + " gradient " + std::to_string(i), found[i], (*expected)[i]);
+    }
+  }
+
+ private:
+  const Example& example_;
+  const Table<Expected>& grad_;
+  std::optional<std::array<Table<Expected>, 5>> cache_[2];
+};
+
+std::string describe(const Spec& s) {
+  char text[200];
+  std::snprintf(text, sizeof text, "B %ld C %ld H %ld D %ld M %ld, activation %d, dtypes %d %d",
+                long(s.samples), long(s.classes), long(s.hidden), long(s.outputs),
+                long(s.candidates), int(s.activation), int(s.weight), int(s.class_hidden));
+  return text;
+}
+
+void test_generating_operations(const Spec& spec, Random& random) {
+  const Example e(spec, random);
+  const cpu::Problem problem = e.problem();
+  const Table<Expected> distance = distances(e), grad_distance = exactly(e.grad_distance.values);
+  const Loss loss = cross_entropy(e, distance);
+  ExpectedGradients of_distance(e, grad_distance), of_loss(e, loss.grad_distance);
+  const int64_t k = between(random, 1, 12);
+  const int some = between(random, 1, 30);
+
+  everywhere(describe(spec), [&](cpu::Team& team) {
+    const bool alone = team.size() == 1;
+    const Table<float> found(spec.samples, e.slots, e.gap, NAN);
+    cpu::distance(problem, found.view(), team);
+    check("distance", found, distance);
+    of_distance.check_pass("distance", alone ? 31 : some, [&](const cpu::Gradients& out) {
+      cpu::distance_backward(problem, e.grad_distance.values.input(), out, team);
+    });
+
+    const Table<cpu::Word> words(1, cpu::packed_size(problem.weight), 0, 0xffffffff);
+    cpu::pack_weight(problem.weight, {words[0], size_t(words.columns)}, team);
+    cpu::Problem packed = problem;
+    packed.packed = {words[0], size_t(words.columns)};
+
+    // A distance is the same to the bit in every operation, packed or not, so the lists are exact.
+    const Table<float> logits(spec.samples, e.slots);
+    for (int64_t b = 0; b < spec.samples; ++b) {
+      for (int64_t m = 0; m < e.slots; ++m) logits[b][m] = found[b][m] * -loss.scale;
+    }
+    check_ranking(ranking(logits, problem.slots, e.seen[0], k), alone == (k % 2 == 0),
+                  [&](const cpu::Ranking& out) {
+                    cpu::rank_counterfactuals(packed, e.seen[0], loss.scale, out, team);
+                  });
+
+    if (e.slots == 0) return;  // there is no target
+    const Table<float> losses(1, spec.samples, 0, NAN), parts(2, spec.samples, 0, NAN);
+    cpu::loss(problem, e.target[0], loss.scale, losses[0], {parts[0], parts[1]}, team);
+    check("loss", losses, loss.values);
+    of_loss.check_pass("loss", alone ? some : 31, [&](const cpu::Gradients& out) {
+      cpu::loss_backward(packed, e.target[0], loss.scale, {parts[0], parts[1]},
+                         e.grad_loss.values[0], out, team);
+    });
+  });
+}
+
+void test_shapes(Random& random) {
+  constexpr int64_t kAll = -1;
+  // Samples, classes, hidden units, outputs and candidates. Each runs with every type of weight.
+  constexpr int64_t kShapes[][5] = {
+      {1, 1, 1, 1, kAll},    {2, 3, 64, 64, kAll},  // no remainder in any vector
+      {1, 5, 1031, 7, kAll},                        // several blocks of depth
+      {1, 5, 9, 1031, kAll},  // several blocks of outputs, which are the backward pass's depth
+      {19, 59, 5, 3, kAll},   // several tiles and groups of samples
+      {35, 120, 3, 2, 97},    // several waves of the backward pass
+      {0, 3, 5, 7, kAll},    {3, 0, 5, 7, kAll},   {3, 4, 0, 7, kAll},
+      {3, 4, 5, 0, kAll},    {3, 4, 5, 7, 0},
+  };
+  int turn = 0;
+  const auto test = [&](const int64_t (&s)[5], Dtype weight) {
+    const Activation activation = kActivations[between(random, 0, 2)];
+    test_generating_operations(
+        {s[0], s[1], s[2], s[3], s[4], activation, weight, kDtypes[turn++ / 2 % 3]}, random);
+  };
+  for (const auto& shape : kShapes) {
+    for (const Dtype weight : kDtypes) test(shape, weight);
+  }
+  test({1, 2, 1027, 259, kAll}, Dtype::bfloat16);  // packed blocks in both directions
+  test({1, 66001, 1, 1, kAll}, Dtype::float32);    // lanes, and several waves of the forward pass
+  for (int i = 0; i < 36; ++i) {
+    test({between(random, 1, 5), between(random, 1, 9), between(random, 1, 70),
+          between(random, 1, 70), i % 2 ? kAll : between(random, 1, 7)},
+         kDtypes[i % 3]);
+  }
+}
+
+void test_rank_logits(const std::string& name, const Input& logits, int64_t k, Random& random) {
+  const cpu::Slots all{logits.values.rows, logits.values.columns};
+  const Table<uint8_t> seen(1, all.count);
+  for (int64_t c = 0; c < all.count; ++c) seen[0][c] = between(random, 0, 1);
+  const Lists expected = ranking(logits.values, all, seen[0], k);
+  everywhere(name, [&](cpu::Team& team) {
+    for (const bool normalize : {false, true}) {
+      check_ranking(expected, normalize, [&](const cpu::Ranking& out) {
+        cpu::rank_logits(logits.matrix(), seen[0], out, team);
+      });
+    }
+  });
+}
+
+void test_logits_with_ties_absent_classes_and_nan(Dtype dtype, Random& random) {
+  constexpr int64_t kShapes[][3] = {{0, 5, 2},   {2, 0, 2},     {3, 1, 1},     {5, 37, 40},
+                                    {40, 67, 3}, {3, 2051, 10}, {1, 12301, 7}, {2, 8209, 300}};
+  for (const auto& [samples, classes, k] : kShapes) {
+    Input logits(samples, classes, classes ? 5 : 0, dtype);
+    for (int64_t b = 0; b < samples; ++b) {
+      for (int64_t c = 0; c < classes; ++c) {
+        logits.set(b, c, between(random, 0, 4) ? between(random, -200, 200) / 8.0f : -INFINITY);
+      }
+      if (b % 3 == 1 && classes) logits.set(b, between(random, classes / 2, classes - 1), NAN);
+    }
+    test_rank_logits(std::to_string(classes) + " logits", logits, k, random);
+  }
+}
+
+void test_every_narrow_logit(Dtype dtype, Random& random) {
+  Input logits(2048, 32, 0, dtype);
+  for (int bits = 0; bits < 1 << 16; ++bits) logits.set_bits(bits / 32, bits % 32, bits);
+  test_rank_logits("every 16-bit number", logits, 32, random);
+}
+
+}  // namespace
+}  // namespace pyzsl::test
+
+int main() {
+  using namespace pyzsl::test;
+  Random random(1);
+  test_shapes(random);
+  for (const Dtype dtype : kDtypes) test_logits_with_ties_absent_classes_and_nan(dtype, random);
+  test_every_narrow_logit(Dtype::float16, random);
+
+  bool failed = false;
+  for (const auto& [set, tally] : tallies) {
+    std::printf("%s: %ld checks, %ld failures\n", set.c_str(), long(tally.checks),
+                long(tally.failures));
+    failed |= tally.failures > 0;
+  }
+  return failed;
+}
