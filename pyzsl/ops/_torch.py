@@ -164,7 +164,7 @@ def loss_backward(
 ) -> None:
     def grad_of(rows: slice, slots: slice, error: Tensor) -> Tensor:
         peak, log_sum = normalizer[:, rows, None]
-        probability = ((-scale * error.square().sum(-1) - peak) - log_sum).exp()
+        probability: Tensor = ((-scale * error.square().sum(-1) - peak) - log_sum).exp()
         is_target = _classes(problem, rows, slots) == target[rows, None]
         return scale * grad[rows, None] * (is_target.to(probability.dtype) - probability)
 
