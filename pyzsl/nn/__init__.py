@@ -1,0 +1,6 @@
+"""PyTorch modules: the networks of the generative model, and the gate for inference."""
+
+from pyzsl.nn._gate import CounterfactualGate
+from pyzsl.nn._networks import Encoder, Generator
+
+__all__ = ["CounterfactualGate", "Encoder", "Generator"]
