@@ -1,4 +1,4 @@
-"""The CPU kernels. Shapes: `normalizer` is [2, B]; `best_logits` and `best_classes` are [2 B, k]."""
+"""The CPU kernels. `normalizer` is [2, B]; `best_logits` and `best_classes` are [2 B, k]."""
 
 from collections.abc import Sequence
 

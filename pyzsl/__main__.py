@@ -1,0 +1,3 @@
+from pyzsl.cli import main
+
+main()

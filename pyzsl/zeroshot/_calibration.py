@@ -1,0 +1,113 @@
+"""Turns the gate's distances into a decision and into probabilities."""
+
+from dataclasses import dataclass, replace
+from math import inf, log
+
+import numpy as np
+import torch
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import expit, log_expit, logsumexp
+from torch import Tensor
+
+from pyzsl.metrics._gzsl import Array, ausuc, best_margin, class_weights
+from pyzsl.nn._outputs import outcome_of
+from pyzsl.ops import GateOutput
+from pyzsl.ops._gate import decide
+
+# The range of a fitted scale. Distances have unit variance in each dimension, so 0.5 would be
+# right if the generator were exact.
+_LEAST_SCALE, _MOST_SCALE = 1e-3, 1.0
+# The gate's own. A large one leaves the decision to each side's nearest class, as k = 1 would.
+_GATE_SCALES = (0.1, 0.03, 0.3, 1.0)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """P(seen side) is sigmoid(slope * log_odds + intercept). Each side has a softmax scale."""
+
+    scale: float = 0.1  # of the gate
+    margin: float = 0.0
+    slope: float = 1.0
+    intercept: float = 0.0
+    seen_scale: float = 0.1
+    unseen_scale: float = 0.1
+
+    def probabilities(
+        self, log_odds: Tensor, seen: Tensor, unseen: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """P(side) P(class | side), for the gate's logits of some classes on each side."""
+        odds = (self.slope * log_odds + self.intercept).where(log_odds.isfinite(), log_odds)[
+            :, None
+        ]
+
+        def within(logits: Tensor, scale: float) -> Tensor:
+            return (logits * (scale / self.scale)).softmax(1).masked_fill(logits == -inf, 0)
+
+        return (
+            odds.sigmoid() * within(seen, self.seen_scale),
+            (-odds).sigmoid() * within(unseen, self.unseen_scale),
+        )
+
+
+def rescaled(out: GateOutput, factor: float) -> GateOutput:
+    logits = torch.stack([out.seen_logits, out.unseen_logits]) * factor
+    return decide(logits, torch.stack([out.seen_classes, out.unseen_classes]), torch.empty(0), 0)
+
+
+def _softmax_scale(logits: Tensor, classes: Tensor, labels: Tensor, otherwise: float) -> float:
+    """The most likely scale of -distance, among the samples whose class is in their list."""
+    is_label = classes == labels[:, None]
+    rows = is_label.any(1) & ((classes >= 0).sum(1) > 1)
+    if not rows.any():
+        return otherwise
+    values = logits[rows].double().numpy()
+    values -= values[is_label[rows].numpy()][:, None]
+    fit = minimize_scalar(
+        lambda log_scale: logsumexp(np.exp(log_scale) * values, axis=1).mean(),
+        bounds=(log(_LEAST_SCALE), log(_MOST_SCALE)),
+        method="bounded",
+    )
+    return float(np.exp(fit.x))
+
+
+def _platt(log_odds: Array, is_seen: Array, weights: Array) -> tuple[float, float]:
+    """Logistic regression with Platt's softened targets, which keep it finite on separable data."""
+    seen, unseen = is_seen.sum(), (~is_seen).sum()
+    targets = np.where(is_seen, (seen + 1) / (seen + 2), 1 / (unseen + 2))
+    centre, spread = log_odds.mean(), log_odds.std() or 1.0
+    inputs = np.stack([(log_odds - centre) / spread, np.ones_like(log_odds)], axis=1)
+
+    def loss(parameters: Array) -> tuple[float, Array]:
+        odds = inputs @ parameters
+        value = -weights @ (targets * log_expit(odds) + (1 - targets) * log_expit(-odds))
+        return value, (weights * (expit(odds) - targets)) @ inputs
+
+    slope, intercept = minimize(loss, np.zeros(2), jac=True, bounds=[(0, None), (None, None)]).x
+    return float(slope / spread), float(intercept - slope * centre / spread)
+
+
+def fit_calibration(
+    start: Calibration, out: GateOutput, labels: Tensor, seen: Tensor, *, balance: bool
+) -> Calibration:
+    """`out` was gated at `start.scale`. With `balance`, both sides are taken as equally likely."""
+    seen_scale, unseen_scale = (
+        _softmax_scale(logits / start.scale, classes, labels, otherwise)
+        for logits, classes, otherwise in [
+            (out.seen_logits, out.seen_classes, start.seen_scale),
+            (out.unseen_logits, out.unseen_classes, start.unseen_scale),
+        ]
+    )
+    fitted = replace(start, seen_scale=seen_scale, unseen_scale=unseen_scale)
+    if seen.all():
+        return fitted
+
+    outcomes = {
+        scale: outcome_of(rescaled(out, scale / start.scale), labels, seen)
+        for scale in _GATE_SCALES
+    }
+    scale, outcome = max(outcomes.items(), key=lambda item: ausuc(item[1]))
+    margin, is_seen = best_margin(outcome), outcome.is_seen
+    everyone = np.ones_like(is_seen)
+    weights = class_weights(is_seen, everyone) if balance else everyone / len(is_seen)
+    slope, intercept = _platt(outcome.log_odds, is_seen, weights)
+    return replace(fitted, scale=scale, margin=margin, slope=slope, intercept=intercept)

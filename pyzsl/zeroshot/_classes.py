@@ -1,0 +1,137 @@
+"""A model's classes: their attributes, their names, and the labels that users give and get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyzsl.data import _convert as convert
+from pyzsl.metrics._gzsl import Array
+
+Name = str | int
+
+
+def _on_host(values: Any) -> Any:
+    if not isinstance(values, Tensor):
+        return values
+    return (values.float() if values.is_floating_point() else values).numpy(force=True)
+
+
+def as_matrix(name: str, values: Any, *, allow_nan: bool = False) -> Tensor:
+    array = convert.as_matrix(name, _on_host(values), allow_nan=allow_nan)
+    # torch has no read-only tensors.
+    return torch.from_numpy(np.require(array, requirements="W"))
+
+
+def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
+    array = convert.as_vector(name, _on_host(values))
+    convert.check_length(name, len(array), count, "rows of attributes")
+    if array.dtype.kind not in "UTiu":
+        raise ValueError(f"{name} must be strings or integers, got dtype {array.dtype}")
+    convert.check_distinct(name, array.tolist())
+    return tuple(array.tolist())
+
+
+def _is_frame(values: Any) -> bool:
+    return hasattr(values, "columns") and hasattr(values, "index")
+
+
+def _names_of(attributes: Any, names: Any, argument: str, count: int) -> tuple[Name, ...] | None:
+    if names is not None:
+        return _as_names(argument, names, count)
+    if _is_frame(attributes) and list(attributes.index) != list(range(count)):
+        return _as_names("the index of attributes", attributes.index, count)
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    attributes: Tensor
+    seen: Tensor
+    names: tuple[Name, ...] | None
+    columns: tuple[str, ...] | None  # the attributes' names
+    by_name: bool  # whether labels are names, and not row numbers
+
+    @classmethod
+    def read(
+        cls, attributes: Any, labels: Any, names: Any, samples: int
+    ) -> tuple["Classes", Tensor]:
+        """The classes of a training set, and each sample's row."""
+        matrix = as_matrix("attributes", attributes).clone()
+        names = _names_of(attributes, names, "class_names", len(matrix))
+        labels = convert.as_vector("labels", _on_host(labels))
+        by_name = names is not None and (labels.dtype.kind in "SUT" or isinstance(names[0], int))
+        columns = tuple(map(str, attributes.columns)) if _is_frame(attributes) else None
+        seen = torch.zeros(len(matrix), dtype=torch.bool)
+        classes = cls(matrix, seen, names, columns, by_name)
+        rows = classes.rows("labels", labels, samples)
+        seen[rows] = True
+        return classes, rows
+
+    def __len__(self) -> int:
+        return len(self.attributes)
+
+    def rows(self, name: str, labels: Any, samples: int | None = None) -> Tensor:
+        array = convert.as_vector(name, _on_host(labels))
+        if samples is not None:
+            convert.check_length(name, len(array), samples, "rows of features")
+        is_text = array.dtype.kind in "SUT"
+        if self.names is None and is_text:
+            raise ValueError(
+                f"{name} are names, but the classes have none: give attributes as a DataFrame "
+                "indexed by name, or give class_names"
+            )
+        if self.names is None or not (is_text or self.by_name):
+            return torch.from_numpy(convert.as_indices(name, array, len(self), "classes"))
+        row_of = {known: row for row, known in enumerate(self.names)}
+        try:
+            return torch.tensor([row_of[label] for label in array.tolist()], dtype=torch.int64)
+        except KeyError as error:
+            raise ValueError(f"{name} holds {error}, which is not the name of a class") from None
+
+    def labels(self, rows: Tensor) -> Array:
+        """The row -1 has the label -1, or None among strings."""
+        if self.names is None or not self.by_name:
+            return rows.numpy()
+        missing = -1 if isinstance(self.names[0], int) else None
+        return np.array([*self.names, missing]).take(rows.numpy())
+
+    def extended(self, attributes: Any, names: Sequence[Name] | None) -> "Classes":
+        """With more unseen classes at the end."""
+        if _is_frame(attributes) and self.columns is not None:
+            given = list(map(str, attributes.columns))
+            if odd := sorted(set(given) ^ set(self.columns)):
+                raise ValueError(
+                    f"attributes must have the model's columns; {odd[0]!r} is in only one"
+                )
+            if tuple(given) != self.columns:
+                attributes = attributes.iloc[:, [given.index(column) for column in self.columns]]
+        matrix = as_matrix("attributes", attributes)
+        if matrix.shape[1] != self.attributes.shape[1]:
+            raise ValueError(
+                f"attributes has {matrix.shape[1]} columns but the model was trained with "
+                f"{self.attributes.shape[1]}"
+            )
+        new = _names_of(attributes, names, "names", len(matrix))
+        return replace(
+            self,
+            attributes=torch.cat([self.attributes, matrix]),
+            seen=torch.cat([self.seen, self.seen.new_zeros(len(matrix))]),
+            names=self._joined_names(new, len(matrix)),
+        )
+
+    def _joined_names(self, new: tuple[Name, ...] | None, count: int) -> tuple[Name, ...] | None:
+        if new is None and self.names is None:
+            return None
+        if self.by_name and new is None:
+            raise ValueError("names must be given, since the model's labels are names")
+        # Where labels are row numbers, a class without a name goes by its number.
+        old, added = self.names or range(len(self)), new or range(len(self), len(self) + count)
+        if not self.by_name:
+            return _as_names("names", [*map(str, old), *map(str, added)], len(self) + count)
+        if type(old[0]) is not type(added[0]):
+            raise ValueError(f"names must be like the model's {old[0]!r}, got {added[0]!r}")
+        return _as_names("names", [*old, *added], len(self) + count)

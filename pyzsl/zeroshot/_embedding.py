@@ -1,0 +1,66 @@
+"""Kernel ridge regression from a class's attributes to its mean sample."""
+
+import torch
+from torch import Tensor, nn
+
+from pyzsl.zeroshot._space import signed_power, spread
+
+# "soft" evens out large and small values with a signed power; "standard" gives every attribute the
+# same spread; "plain" leaves them be.
+SCALINGS = ("soft", "standard", "plain")
+_SOFT_POWER = 0.7
+
+# With more seen classes, the kernel is expanded over a sample of them (Nyström's method).
+_MOST_LANDMARKS = 1024
+_ROWS = 4096
+
+
+class ClassEmbedding(nn.Module):
+    """Gives any class a prototype. It works in float64, as a wide kernel is nearly singular."""
+
+    divisor: Tensor
+    landmarks: Tensor
+    sharpness: Tensor
+    coefficients: Tensor
+
+    def __init__(self, scaling: str, attributes: int, landmarks: int, outputs: int) -> None:
+        super().__init__()
+        self.scaling = scaling
+        self.register_buffer("divisor", torch.ones(attributes).double())
+        self.register_buffer("landmarks", torch.zeros(landmarks, attributes).double())
+        self.register_buffer("sharpness", torch.ones(()).double())
+        self.register_buffer("coefficients", torch.zeros(landmarks, outputs).double())
+
+    def scaled(self, attributes: Tensor) -> Tensor:
+        values = attributes.double() / self.divisor
+        return signed_power(values, _SOFT_POWER) if self.scaling == "soft" else values
+
+    def kernel(self, scaled: Tensor) -> Tensor:
+        return torch.exp(-self.sharpness * torch.cdist(scaled, self.landmarks).square())
+
+    def forward(self, attributes: Tensor) -> Tensor:
+        parts = (self.kernel(self.scaled(rows)) for rows in attributes.split(_ROWS))
+        return torch.cat([(kernel @ self.coefficients).float() for kernel in parts])
+
+
+def fit_embedding(
+    attributes: Tensor, means: Tensor, scaling: str, sharpness: float, ridge: float
+) -> ClassEmbedding:
+    """Takes the seen classes. `sharpness` is relative to their mean squared distance."""
+    count = min(len(attributes), _MOST_LANDMARKS)
+    embedding = ClassEmbedding(scaling, attributes.shape[1], count, means.shape[1])
+    embedding.divisor = spread(attributes.double(), by_column=scaling == "standard")
+    scaled = embedding.scaled(attributes)
+    embedding.landmarks = scaled[torch.randperm(len(scaled))[:count].sort().values]
+    embedding.sharpness = sharpness / (2 * scaled.var(0, correction=0).sum()).clamp(min=1e-12)
+
+    # Ridge regression on features whose inner products are the kernel. The penalty follows the
+    # sharpness, so that a wide kernel tends to a linear fit and not to a constant.
+    jitter = 1e-9 * torch.eye(count, dtype=torch.float64)
+    root = torch.linalg.cholesky(embedding.kernel(embedding.landmarks) + jitter)
+    features = torch.linalg.solve_triangular(root, embedding.kernel(scaled).T, upper=False)
+    gram = features @ features.T
+    gram.diagonal().add_(ridge * sharpness)
+    weights = torch.linalg.solve(gram, features @ means.double())
+    embedding.coefficients = torch.linalg.solve_triangular(root.T, weights, upper=True)
+    return embedding

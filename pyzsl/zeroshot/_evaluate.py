@@ -1,0 +1,65 @@
+"""Scores a model on a dataset's test samples."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyzsl.data import Dataset
+from pyzsl.metrics._gzsl import scores
+from pyzsl.nn._outputs import outcome_of
+from pyzsl.zeroshot._baselines import baseline_scores
+from pyzsl.zeroshot._classes import Classes
+from pyzsl.zeroshot._fit import plain_torch
+from pyzsl.zeroshot._gcmcf import GCMCF
+from pyzsl.zeroshot._holdout import Task
+
+
+def _model_rows(classes: Classes, data: Dataset) -> Tensor:
+    """The model's class for each sample: by name if both have names, or else by row."""
+    if data.class_names is None or classes.names is None:
+        if data.labels.max() >= len(classes):
+            raise ValueError(
+                f"the dataset has {len(data.attributes)} classes but the model has {len(classes)}"
+            )
+        return torch.tensor(data.labels)
+    row_of = {str(name): row for row, name in enumerate(classes.names)}
+    rows = np.array([row_of.get(name, -1) for name in data.class_names])[data.labels]
+    if rows.min() < 0:
+        name = data.class_names[data.labels[rows.argmin()]]
+        raise ValueError(f"the dataset has the class {name!r}, and the model does not")
+    return torch.from_numpy(rows)
+
+
+def evaluate(
+    model: GCMCF, data: Dataset, *, baselines: bool = True, progress: bool = False
+) -> dict[str, Any]:
+    """Scores in percent on `data.test`. Accuracies are means over classes.
+
+    Returns:
+        `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`, each None if it needs a
+        side that has no test sample. Unless `baselines` is false, `baselines` holds the same for
+        `eszsl` and `kernel_ridge`. These are tuned and trained on `data.train` first, with the
+        model's attributes.
+    """
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
+    if len(data.test) == 0:
+        raise ValueError("the dataset has no test samples")
+    predictor, x = model._predictor, model._samples(data.test_features)
+    classes = predictor.classes
+    rows = _model_rows(classes, data)
+    labels = rows[data.test]
+    task = Task(torch.from_numpy(data.train_features), rows[data.train], classes.attributes)
+    if leaked := len(labels[classes.seen[labels] & ~task.seen[labels]].unique()):
+        raise ValueError(
+            f"the model was trained on {leaked} of this split's unseen classes; evaluate it on the "
+            "split that it was trained with"
+        )
+    outcome = outcome_of(predictor.gate(x), labels, classes.seen)
+    result: dict[str, Any] = scores(outcome, model.margin_)
+    if baselines:
+        with plain_torch(model.seed):
+            result["baselines"] = baseline_scores(task, x, labels, model.seed, progress=progress)
+    return result

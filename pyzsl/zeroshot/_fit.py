@@ -1,0 +1,149 @@
+"""Chooses a recipe and a calibration on held-out classes, then trains on all of them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from pyzsl.metrics._gzsl import ausuc, scores
+from pyzsl.nn._outputs import concatenate, outcome_of
+from pyzsl.ops import GateOutput
+from pyzsl.zeroshot._calibration import Calibration, fit_calibration, rescaled
+from pyzsl.zeroshot._holdout import Fold, Task, make_folds
+from pyzsl.zeroshot._model import GenerativeModel
+from pyzsl.zeroshot._preprocessing import LEAST_GAIN, Preparer, Settings, search
+from pyzsl.zeroshot._training import Recipe, train
+
+# Features of a pretrained network have had most nuisance removed, and few classes are there to
+# learn from: the generator does best when it stays near the prototypes.
+_GENTLE = Recipe(
+    name="gentle",
+    epochs=8,
+    least_steps=100,
+    encoder_rate=1e-3,
+    generator_rate=2e-4,
+    weight_decay=0.0,
+    kl_weight=1.0,
+    contrastive_weight=300.0,
+    scale=0.02,
+    negatives=64,
+    whitened=True,
+)
+# In pixels, style changes how a class looks. The latent models it, so it is not whitened away.
+_FREE = Recipe(
+    name="free",
+    epochs=30,
+    least_steps=400,
+    encoder_rate=5e-3,
+    generator_rate=5e-3,
+    weight_decay=0.1,
+    kl_weight=0.25,
+    contrastive_weight=100.0,
+    scale=0.1,
+    negatives=32,
+    whitened=False,
+)
+
+
+class Options(NamedTuple):
+    seed: int
+    epochs: int | None
+    latent_size: int
+    k: int
+    progress: bool
+
+
+class Fitted(NamedTuple):
+    model: GenerativeModel
+    calibration: Calibration
+    record: dict[str, Any]  # what was chosen, and how it did on the held-out classes
+
+
+@contextmanager
+def plain_torch(seed: int) -> Iterator[None]:
+    """Seeds torch and sets aside the caller's random state, autocast and gradient mode."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.autocast("cpu", enabled=False),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def fit(task: Task, options: Options) -> Fitted:
+    recipes = [
+        recipe if options.epochs is None else replace(recipe, epochs=options.epochs, least_steps=0)
+        for recipe in (_GENTLE, _FREE)
+    ]
+    if folds := make_folds(task, options.seed):
+        settings, recipe, outs = _select(folds, recipes, options)
+        calibration, held_out = _calibrate(folds, outs)
+    else:
+        warnings.warn(
+            "too few classes or samples to hold some out: the model has default settings, no "
+            "margin and uncalibrated probabilities. `calibrate` can fit the last two.",
+            stacklevel=3,
+        )
+        settings, recipe, calibration, held_out = Settings(), recipes[0], Calibration(), None
+    settings = _suited(settings, recipe)
+    prepared = Preparer(task)(settings)
+    model = train(prepared, recipe, options.latent_size, "Training", progress=options.progress)
+    record = {"preprocessing": asdict(settings), "recipe": asdict(recipe), "held_out": held_out}
+    return Fitted(model, calibration, record)
+
+
+def _suited(settings: Settings, recipe: Recipe) -> Settings:
+    return settings if recipe.whitened else replace(settings, shrinkage=1.0, width=Settings.width)
+
+
+def _select(
+    folds: list[Fold], recipes: list[Recipe], options: Options
+) -> tuple[Settings, Recipe, list[GateOutput]]:
+    """Chooses on the first fold, and gates every fold's samples at the default scale."""
+    first, prepare = folds[0], Preparer(folds[0].task)
+    settings = search(prepare, first, progress=options.progress)
+
+    def trial(prepare: Preparer, fold: Fold, recipe: Recipe, description: str) -> GateOutput:
+        prepared = prepare(_suited(settings, recipe))
+        model = train(prepared, recipe, options.latent_size, description, progress=options.progress)
+        gate = model.build_gate(fold.task.attributes, fold.task.seen, options.k)
+        gate.scale = Calibration.scale
+        return model.run(gate, fold.x)
+
+    def merit(recipe: Recipe) -> float:
+        area = ausuc(outcome_of(outs[recipe], first.labels, first.task.seen))
+        return area + LEAST_GAIN * (recipe is recipes[0])
+
+    outs = {r: trial(prepare, first, r, f"Trying the {r.name} recipe") for r in recipes}
+    best = max(recipes, key=merit)
+    others = [
+        trial(Preparer(fold.task), fold, best, f"Calibrating, fold {number} of {len(folds)}")
+        for number, fold in enumerate(folds[1:], start=2)
+    ]
+    return settings, best, [outs[best], *others]
+
+
+def _calibrate(folds: list[Fold], outs: list[GateOutput]) -> tuple[Calibration, dict[str, Any]]:
+    """Pools the folds as one task, in which each fold's classes have numbers of their own."""
+    shifted, labels, offset = [], [], 0
+    for fold, out in zip(folds, outs, strict=True):
+        seen_classes, unseen_classes = (
+            classes.where(classes < 0, classes + offset)
+            for classes in (out.seen_classes, out.unseen_classes)
+        )
+        shifted.append(replace(out, seen_classes=seen_classes, unseen_classes=unseen_classes))
+        labels.append(fold.labels + offset)
+        offset += len(fold.task.attributes)
+    out, truth, seen = (
+        concatenate(shifted),
+        torch.cat(labels),
+        torch.cat([f.task.seen for f in folds]),
+    )
+    fitted = fit_calibration(Calibration(), out, truth, seen, balance=True)
+    outcome = outcome_of(rescaled(out, fitted.scale / Calibration.scale), truth, seen)
+    return fitted, scores(outcome, fitted.margin)

@@ -1,0 +1,236 @@
+"""The estimator that users hold: it converts and checks, and hands the work on."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import pyzsl
+from pyzsl.data._reading import blaming
+from pyzsl.metrics._gzsl import Array
+from pyzsl.ops import GateOutput
+from pyzsl.zeroshot import _storage
+from pyzsl.zeroshot._classes import Classes, Name, as_matrix
+from pyzsl.zeroshot._fit import Options, fit, plain_torch
+from pyzsl.zeroshot._holdout import Task
+from pyzsl.zeroshot._predictor import Predictor
+
+_METHOD = "gcm-cf"
+
+
+class NotFittedError(ValueError, AttributeError):
+    """Also an AttributeError, so that `hasattr(model, "classes_")` tells a fitted model."""
+
+
+def _integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return int(value)
+
+
+def _digest(task: Task) -> str:
+    digest = hashlib.sha256()
+    for tensor in (task.x, task.labels, task.attributes):
+        digest.update(str(list(tensor.shape)).encode())
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+class GCMCF:
+    """Generative causal model with counterfactual faithfulness (Yue et al., CVPR 2021).
+
+    It learns to redraw a sample as any class, and labels the sample by its nearest redrawings.
+    Inputs are NumPy arrays, tensors or DataFrames, and results are NumPy arrays.
+
+    Args:
+        seed: fixes the result, for one machine and number of threads.
+        epochs: of each training run. By default, each recipe has its own number.
+        latent_size: of the class-free latent.
+        k: the length of each of the gate's two lists.
+        progress: whether `fit` draws progress bars on standard error.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        epochs: int | None = None,
+        latent_size: int = 32,
+        k: int = 10,
+        progress: bool = False,
+    ) -> None:
+        self.seed = seed
+        self.epochs = epochs
+        self.latent_size = latent_size
+        self.k = k
+        self.progress = progress
+        self._fitted: Predictor | None = None
+        self._record: dict[str, Any] = {}
+
+    def fit(self, features: Any, labels: Any, attributes: Any, *, class_names: Any = None) -> Self:
+        """Trains on the seen classes. Those with no sample in `labels` are the unseen ones.
+
+        Args:
+            features: [N, D].
+            labels: [N], row numbers of `attributes` or names. Predictions are of the same kind.
+            attributes: [C, A], a row for every class. A DataFrame's index names the classes.
+            class_names: another way to name them.
+        """
+        options = Options(
+            _integer("seed", self.seed, 0, 2**63 - 1),
+            None if self.epochs is None else _integer("epochs", self.epochs, 1, 10**6),
+            _integer("latent_size", self.latent_size, 1, 4096),
+            _integer("k", self.k, 1, 4096),
+            bool(self.progress),
+        )
+        with plain_torch(options.seed):
+            x = as_matrix("features", features)
+            classes, rows = Classes.read(attributes, labels, class_names, len(x))
+            if classes.seen.sum() < 2:
+                raise ValueError("labels must cover at least two classes, got one")
+            task = Task(x, rows, classes.attributes)
+            model, calibration, record = fit(task, options)
+        parameters = options._asdict()
+        del parameters["progress"]
+        self._fitted = Predictor(model, classes, calibration, options.k)
+        self._record = {
+            "method": _METHOD,
+            "parameters": parameters,
+            "versions": {
+                "pyzsl": pyzsl.__version__,
+                "torch": torch.__version__,
+                "numpy": np.__version__,
+            },
+            "training_data_sha256": _digest(task),
+            **record,
+        }
+        return self
+
+    @property
+    def classes_(self) -> Array:
+        """[C], each class's label."""
+        classes = self._predictor.classes
+        return classes.labels(torch.arange(len(classes)))
+
+    @property
+    def seen_(self) -> Array:
+        """bool [C], whether each class had training samples."""
+        return self._predictor.classes.seen.numpy().copy()
+
+    @property
+    def margin_(self) -> float:
+        """A sample is seen when its log-odds exceed this."""
+        return self._predictor.calibration.margin
+
+    def predict(self, features: Any) -> Array:
+        """[N], the gate's labels. A sample with NaN gets -1, or None if labels are strings."""
+        return self._predictor.classes.labels(self._predictor.gate(self._samples(features)).label)
+
+    @overload
+    def predict_top(
+        self, features: Any, n: int, *, return_probability: Literal[False] = False
+    ) -> Array: ...
+
+    @overload
+    def predict_top(
+        self, features: Any, n: int, *, return_probability: Literal[True]
+    ) -> tuple[Array, Array]: ...
+
+    def predict_top(
+        self, features: Any, n: int, *, return_probability: bool = False
+    ) -> Array | tuple[Array, Array]:
+        """[N, n]: the label of `predict`, then the most probable other classes.
+
+        A probability is P(side) P(class | that side's top k). With n above k, it is that of
+        `predict_proba`.
+        """
+        classes = self._predictor.classes
+        rows, probability = self._predictor.top(
+            self._samples(features), _integer("n", n, 1, len(classes))
+        )
+        labels = classes.labels(rows)
+        return (labels, probability.numpy()) if return_probability else labels
+
+    def predict_proba(self, features: Any) -> Array:
+        """[N, C] in `classes_` order: P(side) P(class | side)."""
+        return self._predictor.probabilities(self._samples(features)).numpy()
+
+    def gate(self, features: Any) -> GateOutput:
+        """The gate's full answer, with NumPy arrays as fields. Its classes index `classes_`."""
+        out = self._predictor.gate(self._samples(features))
+        return replace(out, **{name: t.numpy() for name, t in vars(out).items() if t is not None})
+
+    def counterfactuals(self, features: Any, classes: Any) -> Array:
+        """[N, len(classes), D]: each sample as it would be in each class, in the input's space."""
+        rows = self._predictor.classes.rows("classes", classes)
+        return self._predictor.counterfactuals(self._samples(features), rows).numpy()
+
+    def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
+        """Appends unseen classes, without training. Earlier classes keep their labels."""
+        classes = self._predictor.classes.extended(attributes, names)
+        self._fitted = replace(self._predictor, classes=classes)
+        return self
+
+    def calibrate(self, features: Any, labels: Any) -> Self:
+        """Refits the margin and the probabilities on samples that training has not met.
+
+        They must include seen and unseen classes, if the model has both. Their shares of the two
+        sides become the prior of the probabilities.
+        """
+        x = self._samples(features, allow_nan=False)
+        rows = self._predictor.classes.rows("labels", labels, len(x))
+        self._fitted = self._predictor.calibrated(x, rows)
+        return self
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the folder that `pyzsl.load` reads. A failure leaves an earlier model whole."""
+        tensors, config = self._predictor.state()
+        _storage.write(Path(folder), tensors, self._record | config)
+
+    @property
+    def _predictor(self) -> Predictor:
+        if self._fitted is None:
+            raise NotFittedError("this model is not trained yet; call fit, or use pyzsl.load")
+        return self._fitted
+
+    def _samples(self, features: Any, *, allow_nan: bool = True) -> Tensor:
+        width = self._predictor.model.architecture.feature_size
+        if allow_nan and getattr(features, "shape", None) == (0, width):
+            return torch.empty(0, width, dtype=torch.float32)
+        x = as_matrix("features", features, allow_nan=allow_nan)
+        if x.shape[1] != width:
+            raise ValueError(
+                f"features has {x.shape[1]} columns but the model was trained on {width}"
+            )
+        return x
+
+    def __repr__(self) -> str:
+        shown = ("seed", "epochs", "latent_size", "k")
+        return f"GCMCF({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
+
+
+def load(folder: str | os.PathLike[str]) -> GCMCF:
+    """Opens a model that `save` wrote. Nothing is unpickled."""
+    file = _storage.locate(Path(folder))
+    with blaming(file):
+        tensors, config = _storage.read(file)
+        try:
+            if config["method"] != _METHOD:
+                raise ValueError(f"holds a {config['method']!r} model; upgrade pyzsl to open it")
+            model = GCMCF(**config["parameters"])
+            model._fitted = Predictor.from_state(tensors, config, model.k)
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise ValueError(
+                f"damaged: its configuration and tensors do not fit ({error})"
+            ) from error
+    model._record = config
+    return model

@@ -1,0 +1,89 @@
+"""The generative model: its preprocessing and its networks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from pyzsl.nn import CounterfactualGate, Encoder, Generator
+from pyzsl.nn._outputs import concatenate
+from pyzsl.ops import GateOutput
+from pyzsl.zeroshot._embedding import ClassEmbedding
+from pyzsl.zeroshot._preprocessing import Prepared
+from pyzsl.zeroshot._space import FeatureSpace
+
+# Samples that are encoded together.
+BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a model for saved weights."""
+
+    feature_scaling: str
+    attribute_scaling: str
+    feature_size: int
+    attribute_size: int
+    landmarks: int
+    width: int
+    latent_size: int
+    hidden_size: int
+
+
+class GenerativeModel(nn.Module):
+    """The generator reads a class as its embedding, and generates points of the feature space."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = a = architecture
+        self.space = FeatureSpace(a.feature_scaling, a.feature_size, a.width)
+        self.embedding = ClassEmbedding(a.attribute_scaling, a.attribute_size, a.landmarks, a.width)
+        self.encoder = Encoder(a.width, a.latent_size, hidden_size=a.hidden_size).float()
+        self.generator = Generator(
+            a.latent_size, a.width, a.width, hidden_size=a.hidden_size, activation="identity"
+        ).float()
+
+    @classmethod
+    def starting_from(cls, prepared: Prepared, latent_size: int) -> "GenerativeModel":
+        """A model that generates each class's prototype, which training then has to improve on."""
+        space, embedding = prepared.space, prepared.embedding
+        (features, width), (landmarks, attributes) = (
+            space.projection.shape,
+            embedding.landmarks.shape,
+        )
+        half = max(width, 128)
+        sizes = features, attributes, landmarks, width, latent_size, 2 * half
+        model = cls(Architecture(space.scaling, embedding.scaling, *sizes))
+        model.space, model.embedding = space, embedding
+
+        # leaky_relu(u) - leaky_relu(-u) = (1 + slope) u, so mirrored units pass u on unchanged.
+        generator = model.generator
+        rotation = nn.init.orthogonal_(torch.empty(half, width, dtype=torch.float32))
+        mirrored = torch.cat([rotation, -rotation])
+        with torch.no_grad():
+            generator.fc1.weight[:, :latent_size].normal_(std=0.02)
+            generator.fc1.weight[:, latent_size:] = mirrored
+            generator.fc2.weight.copy_(mirrored.T / (1 + generator.negative_slope))
+            generator.fc1.bias.zero_()
+            generator.fc2.bias.zero_()
+        return model
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's point in the feature space, and its most likely latent."""
+        points = self.space(x)
+        return points, self.encoder(points)[0]
+
+    def build_gate(self, attributes: Tensor, seen: Tensor, k: int) -> CounterfactualGate:
+        g = self.generator
+        return CounterfactualGate(
+            g.fc1,
+            g.fc2,
+            self.embedding(attributes),
+            seen,
+            activation=g.activation,
+            negative_slope=g.negative_slope,
+            k=k,
+        )
+
+    def run(self, gate: CounterfactualGate, x: Tensor) -> GateOutput:
+        return concatenate([gate(*self.encode(rows)) for rows in x.split(BATCH)])

@@ -1,0 +1,147 @@
+"""A trained model with its classes and calibration: everything that inference needs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from math import inf, nan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyzsl.nn import CounterfactualGate
+from pyzsl.ops import GateOutput, counterfactual_distance, topk_gate
+from pyzsl.zeroshot._calibration import Calibration, fit_calibration
+from pyzsl.zeroshot._classes import Classes
+from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel
+
+# Numbers in the dense results of one batch.
+_DENSE = 1 << 24
+
+
+@contextmanager
+def _float32() -> Iterator[None]:
+    """The margin was fitted in float32, whatever autocast the caller is under."""
+    with torch.autocast("cpu", enabled=False):
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """Immutable, so a change of classes or calibration is all or nothing. Labels are rows."""
+
+    model: GenerativeModel
+    classes: Classes
+    calibration: Calibration
+    k: int
+
+    @cached_property
+    def _gate(self) -> CounterfactualGate:
+        gate = self.model.build_gate(self.classes.attributes, self.classes.seen, self.k)
+        gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
+        return gate
+
+    @_float32()
+    def gate(self, x: Tensor) -> GateOutput:
+        return self.model.run(self._gate, x)
+
+    def calibrated(self, x: Tensor, labels: Tensor) -> "Predictor":
+        seen = self.classes.seen
+        fitted = fit_calibration(self.calibration, self.gate(x), labels, seen, balance=False)
+        return replace(self, calibration=fitted)
+
+    @_float32()
+    def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
+        """The gate's answer, and the probability of every class."""
+        gate, generator, seen = self._gate, self.model.generator, self.classes.seen
+        points, z = self.model.encode(x)
+        logits = -gate.scale * counterfactual_distance(
+            points,
+            generator.sample_hidden(z),
+            generator.class_hidden(gate.attributes),
+            generator.fc2.weight,
+            generator.fc2.bias,
+            activation=generator.activation,
+            negative_slope=generator.negative_slope,
+        )
+        out = topk_gate(logits, seen, k=gate.k, margin=gate.margin)
+        sides = logits.where(seen, -inf), logits.where(~seen, -inf)
+        return out, torch.add(*self.calibration.probabilities(out.log_odds, *sides))
+
+    def _dense_batches(self, x: Tensor, width: int) -> tuple[Tensor, ...]:
+        return torch.split(x, max(1, min(BATCH, _DENSE // max(width, 1))))
+
+    def probabilities(self, x: Tensor) -> Tensor:
+        return torch.cat(
+            [self._dense(rows)[1] for rows in self._dense_batches(x, len(self.classes))]
+        )
+
+    def top(self, x: Tensor, n: int) -> tuple[Tensor, Tensor]:
+        """[N, n] classes and their probabilities: the gate's label, then the most probable."""
+        if n <= self.k:
+            out = self.gate(x)
+            sides = self.calibration.probabilities(out.log_odds, out.seen_logits, out.unseen_logits)
+            classes = torch.cat([out.seen_classes, out.unseen_classes], dim=1)
+            return _best(out.label, classes, torch.cat(sides, dim=1), n)
+        everything = torch.arange(len(self.classes))
+        parts = [
+            _best(out.label, everything.expand_as(dense), dense, n)
+            for out, dense in map(self._dense, self._dense_batches(x, len(self.classes)))
+        ]
+        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+
+    @_float32()
+    def counterfactuals(self, x: Tensor, classes: Tensor) -> Tensor:
+        model, embedded = self.model, self._gate.attributes[classes]
+        sizes = model.architecture
+        parts = [
+            model.space.restore(model.generator(model.encode(rows)[1][:, None], embedded), rows)
+            for rows in self._dense_batches(
+                x, len(classes) * max(sizes.feature_size, sizes.hidden_size)
+            )
+        ]
+        return torch.cat(parts)
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        classes = self.classes
+        tensors = {
+            **self.model.state_dict(),
+            "attributes": classes.attributes,
+            "seen": classes.seen,
+        }
+        return tensors, {
+            "architecture": asdict(self.model.architecture),
+            "calibration": asdict(self.calibration),
+            "classes": {
+                "by_name": classes.by_name,
+                "columns": classes.columns,
+                "names": classes.names,
+            },
+        }
+
+    @classmethod
+    def from_state(cls, tensors: dict[str, Tensor], config: dict[str, Any], k: int) -> "Predictor":
+        names, columns = (config["classes"][key] for key in ("names", "columns"))
+        classes = Classes(
+            tensors.pop("attributes"),
+            tensors.pop("seen"),
+            names and tuple(names),
+            columns and tuple(columns),
+            config["classes"]["by_name"],
+        )
+        # Built without memory: the file's tensors decide what is allocated, not its metadata.
+        with torch.device("meta"):
+            model = GenerativeModel(Architecture(**config["architecture"]))
+        model.load_state_dict(tensors, assign=True)
+        return cls(model.requires_grad_(False), classes, Calibration(**config["calibration"]), k)
+
+
+def _best(label: Tensor, classes: Tensor, probability: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    priority = probability.masked_fill(classes == label[:, None], inf).masked_fill(classes < 0, -1)
+    places = priority.argsort(dim=1, descending=True, stable=True)[:, :n]
+    failed = label[:, None] < 0
+    return (
+        classes.gather(1, places).masked_fill(failed, -1),
+        probability.gather(1, places).masked_fill(failed, nan),
+    )

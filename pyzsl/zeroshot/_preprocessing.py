@@ -1,0 +1,97 @@
+"""Chooses how features and attributes are prepared, by how well plain prototypes then do."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pyzsl._progress import track
+from pyzsl.metrics._gzsl import Outcome, ausuc
+from pyzsl.nn._outputs import outcome_of
+from pyzsl.nn._prototypes import Prototypes
+from pyzsl.zeroshot import _embedding, _space
+from pyzsl.zeroshot._embedding import ClassEmbedding, fit_embedding
+from pyzsl.zeroshot._holdout import Fold, Task, class_means
+from pyzsl.zeroshot._space import FeatureSpace, Scatter
+
+# A default gives way only to a gain in held-out AUSUC that is unlikely to be noise.
+LEAST_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Settings:
+    feature_scaling: str = "root"
+    shrinkage: float = 0.4
+    width: int = 128
+    attribute_scaling: str = "soft"
+    sharpness: float = 0.5
+    ridge: float = 0.06
+
+
+# In the order of the search: the kernel, which is cheap to vary, comes first.
+_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "sharpness": (0.01, 0.1, 0.5, 1.5),
+    "ridge": (0.002, 0.015, 0.06, 0.25, 1.0),
+    "attribute_scaling": _embedding.SCALINGS,
+    "feature_scaling": _space.SCALINGS,
+    "shrinkage": (0.05, 0.4, 1.0),
+    "width": (32, 64, 128, 256),
+}
+
+
+class Prepared(NamedTuple):
+    """A task's samples and classes, as points of one space."""
+
+    task: Task
+    space: FeatureSpace
+    embedding: ClassEmbedding
+    points: Tensor
+    prototypes: Tensor
+
+    def nearest_prototype(self, x: Tensor, labels: Tensor) -> Outcome:
+        seen = self.task.seen
+        out = Prototypes.of(self.prototypes).gate(self.space(x), seen, k=1, scale=1, margin=0)
+        return outcome_of(out, labels, seen)
+
+
+class Preparer:
+    """Prepares one task under any settings, and keeps the costly parts."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        scatter = cache(lambda scaling: Scatter(task, scaling))
+
+        @cache
+        def project(scaling: str, shrinkage: float, width: int) -> tuple[FeatureSpace, Tensor]:
+            space = scatter(scaling).space(shrinkage, width)
+            return space, space(task.x)
+
+        self._project = project
+
+    def __call__(self, settings: Settings) -> Prepared:
+        task = self.task
+        space, points = self._project(settings.feature_scaling, settings.shrinkage, settings.width)
+        embedding = fit_embedding(
+            task.attributes[task.seen],
+            class_means(points, task.seen_labels),
+            settings.attribute_scaling,
+            settings.sharpness,
+            settings.ridge,
+        )
+        return Prepared(task, space, embedding, points, embedding(task.attributes))
+
+
+def search(prepare: Preparer, fold: Fold, *, progress: bool) -> Settings:
+    """Varies one setting at a time, in two passes. `prepare` holds the fold's task."""
+
+    @cache
+    def merit(settings: Settings) -> float:
+        return ausuc(prepare(settings).nearest_prototype(fold.x, fold.labels))
+
+    best = Settings()
+    for name in track(2 * list(_OPTIONS), "Choosing preprocessing", show=progress):
+        rival = max((replace(best, **{name: value}) for value in _OPTIONS[name]), key=merit)
+        if merit(rival) > merit(best) + LEAST_GAIN:
+            best = rival
+    return best

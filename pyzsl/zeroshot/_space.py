@@ -1,0 +1,128 @@
+"""The space in which distances are measured, and the way back from it."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from pyzsl.zeroshot._holdout import Task, class_means
+
+# "root" takes signed square roots and then unit length; "unit" only the length; "standard" gives
+# every feature the same spread; "plain" leaves them be.
+SCALINGS = ("root", "unit", "standard", "plain")
+
+# Wider inputs are first cut to this many principal components, since whitening is cubic.
+_WIDEST = 2048
+# Scatter within classes counts as at least this share of the whole, so noiseless data has a scale.
+_LEAST_SCATTER = 1e-3
+_TINY = 1e-12
+
+
+def signed_power(values: Tensor, power: float) -> Tensor:
+    return values.abs().pow(power).copysign(values)
+
+
+def spread(values: Tensor, *, by_column: bool) -> Tensor:
+    """A divisor for each column that brings `values` to a moderate size."""
+    largest = values.abs().max().clamp(min=torch.finfo(values.dtype).tiny)
+    relative = (values / largest).std(0, correction=0)
+    return largest * (relative.where(relative > 0, 1) if by_column else torch.ones_like(relative))
+
+
+class FeatureSpace(nn.Module):
+    """Scales features, whitens their scatter within classes and keeps the leading components."""
+
+    divisor: Tensor
+    mean: Tensor
+    projection: Tensor
+    inverse: Tensor
+    gain: Tensor
+    bounds: Tensor
+
+    def __init__(self, scaling: str, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.scaling, self.spherical = scaling, scaling in ("root", "unit")
+        self.register_buffer("divisor", torch.ones(inputs))
+        self.register_buffer("mean", torch.zeros(inputs))
+        self.register_buffer("projection", torch.zeros(inputs, outputs))
+        self.register_buffer("inverse", torch.zeros(outputs, inputs))
+        self.register_buffer("gain", torch.ones(()))
+        self.register_buffer("bounds", torch.zeros(2))
+
+    def _scale(self, x: Tensor) -> Tensor:
+        x = x / self.divisor
+        return signed_power(x, 0.5) if self.scaling == "root" else x
+
+    def _unit(self, x: Tensor) -> Tensor:
+        return normalize(x, dim=-1) if self.spherical else x
+
+    def centred(self, x: Tensor) -> Tensor:
+        return self._unit(self._scale(x)) - self.mean
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._unit(self.centred(x) @ self.projection) * self.gain
+
+    def restore(self, points: Tensor, x: Tensor) -> Tensor:
+        """Maps [N, M, d] to the input's space, with the lengths that were taken from `x` [N, D]."""
+        points = points / self.gain
+        if self.spherical:
+            points = points * (self.centred(x) @ self.projection).norm(dim=1)[:, None, None]
+        restored = points @ self.inverse + self.mean
+        if self.spherical:
+            restored = restored * self._scale(x).norm(dim=1)[:, None, None]
+        if self.scaling == "root":
+            restored = signed_power(restored, 2)
+        return (restored * self.divisor).clamp(*self.bounds)
+
+
+class Scatter:
+    """A task's covariances under one scaling. Spaces of any shrinkage and width follow from it."""
+
+    def __init__(self, task: Task, scaling: str) -> None:
+        self._task, self._labels = task, task.seen_labels
+        self._start = start = FeatureSpace(scaling, task.x.shape[1], 0)
+        start.divisor = spread(task.x, by_column=scaling == "standard")
+        start.mean = start.centred(task.x).mean(0)
+        start.bounds = torch.stack(task.x.aminmax())
+        self._components: dict[float, tuple[Tensor, Tensor]] = {}
+
+    @cached_property
+    def _decomposition(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The axes and variances of the scatter within classes, and that between them."""
+        x = self._start.centred(self._task.x)
+        basis = None
+        if x.shape[1] > min(_WIDEST, len(x)):
+            basis = torch.svd_lowrank(x, min(_WIDEST, len(x)))[2]
+            x = x @ basis
+        means = class_means(x, self._labels)
+        residual = x - means[self._labels]
+        within, axes = torch.linalg.eigh(residual.T @ residual / len(x))
+        weighted = means @ axes * (torch.bincount(self._labels)[:, None] / len(x)).sqrt()
+        within = within.clamp(min=0) + _LEAST_SCATTER * x.square().mean() + _TINY**2
+        return axes if basis is None else basis @ axes, within, weighted.T @ weighted
+
+    def space(self, shrinkage: float, width: int) -> FeatureSpace:
+        """`shrinkage` runs from 0, which whitens fully, to 1, which is plain PCA."""
+        axes, within, between = self._decomposition
+        if shrinkage not in self._components:
+            deviation = within.lerp(within.mean(), shrinkage).sqrt()
+            total = (between + within.diag()) / deviation / deviation[:, None]
+            self._components[shrinkage] = deviation, torch.linalg.eigh(total)[1].flip(1)
+        deviation, components = self._components[shrinkage]
+        components = components[:, :width]
+
+        space = FeatureSpace(self._start.scaling, len(axes), components.shape[1])
+        space.divisor, space.mean, space.bounds = (
+            self._start.divisor,
+            self._start.mean,
+            self._start.bounds,
+        )
+        space.projection = axes @ (components / deviation[:, None])
+        space.inverse = (components.T * deviation) @ axes.T
+        # Unit variance within classes gives the losses' weights the same meaning on any data.
+        points = space(self._task.x)
+        residual = points - class_means(points, self._labels)[self._labels]
+        variance = residual.square().mean() + _LEAST_SCATTER * points.square().mean()
+        space.gain = variance.clamp(min=_TINY).rsqrt()
+        return space

@@ -1,0 +1,80 @@
+"""The saved form of a model: one safetensors file, whose metadata holds the configuration."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from pyzsl._files import replacing
+
+FORMAT_VERSION = 1
+MODEL_FILE = "model.safetensors"
+_COPY = "config.json"
+
+
+def _is_ours(file: Path) -> bool:
+    if file.name == _COPY:
+        return b'"training_data_sha256"' in file.read_bytes()
+    try:
+        with safe_open(file, "pt") as stored:
+            return "format_version" in (stored.metadata() or {})
+    except SafetensorError:
+        return False
+
+
+def prepare_folder(folder: Path) -> None:
+    """Other libraries use the same two file names, and their files are never replaced."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder}: is a file, and a model is saved as a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    present = [file for file in (folder / MODEL_FILE, folder / _COPY) if file.exists()]
+    if present and not any(map(_is_ours, present)):
+        raise FileExistsError(f"{present[0]}: is not part of a pyzsl model; choose another folder")
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"{folder}: cannot be written to")
+
+
+def write(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+    metadata = {"format_version": str(FORMAT_VERSION), "config": json.dumps(config)}
+    content = save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
+    readable = json.dumps(
+        {"format_version": FORMAT_VERSION, **config}, indent=2, ensure_ascii=False
+    )
+    prepare_folder(folder)
+    # Both are written before either replaces anything, and the model is renamed first.
+    with replacing(folder / _COPY) as copy, replacing(folder / MODEL_FILE) as model:
+        model.write_bytes(content)
+        copy.write_text(readable + "\n", encoding="utf-8")
+
+
+def locate(path: Path) -> Path:
+    """`path` is a model's folder, or the file in it."""
+    file = path / MODEL_FILE if path.is_dir() else path
+    if not file.is_file():
+        cause = f"holds no {MODEL_FILE}" if path.is_dir() else "there is no such model folder"
+        raise FileNotFoundError(f"{path}: {cause}")
+    return file
+
+
+def read(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(file, "pt") as stored:
+            metadata = stored.metadata() or {}
+            version = metadata.get("format_version", "")
+            if not version.isdecimal() or "config" not in metadata:
+                raise ValueError("not a pyzsl model")
+            if int(version) > FORMAT_VERSION:
+                raise ValueError(
+                    f"saved in format {version}, and this pyzsl reads up to {FORMAT_VERSION}; "
+                    "upgrade pyzsl"
+                )
+            # Copied, so that nothing stays mapped to a file that may be overwritten.
+            tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"truncated, damaged or not a pyzsl model ({error})") from error
+    return tensors, json.loads(metadata["config"])
