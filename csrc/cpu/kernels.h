@@ -19,9 +19,9 @@ struct Kernels {
   int per_word;       // numbers in a word
   int block_columns;  // kBlockDepth x block_columns words of the right operand stay in the L2 cache
 
-  // out[rows, columns] (+)= left[rows, depth] * right[depth, columns]
-  void (*multiply)(const Word* left, const Word* right, int depth, float* out, int64_t out_stride,
-                   bool accumulate);
+  // out[rows, columns] (+)= left[rows, depth] * right[depth, columns], for one panel
+  void (*multiply)(const Word* left, const Word* right, int depth, int columns, float* out,
+                   int64_t out_stride, bool accumulate);
 
   // One row of the left operand.
   void (*encode)(const float* values, int count, Word* out);

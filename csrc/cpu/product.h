@@ -57,7 +57,8 @@ class Product {
         for (int64_t i = height; i < k.rows; ++i) std::fill_n(strip + i * kLeftStride, words, 0);
         float* out = sums + carry * row * width;
         for (int64_t column = 0; column < width; column += k.columns) {
-          k.multiply(strip, packed + column * words, words, out + column, width, block > 0);
+          k.multiply(strip, packed + column * words, words, columns - column, out + column, width,
+                     block > 0);
         }
         if (block == blocks - 1) {
           for (int64_t i = 0; i < height; ++i) finish(row + i, out + i * width);

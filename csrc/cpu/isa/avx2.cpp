@@ -14,6 +14,12 @@ struct Avx2 {
   static PYZSL_INLINE bool all_less(Floats a, Floats b) {
     return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ)) == 0xff;
   }
+
+  // There is no masked store to match: AMD's is slower than a copy.
+  static PYZSL_INLINE Floats load_first(const float* source, int count) {
+    const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    return _mm256_maskload_ps(source, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
+  }
 };
 
 }  // namespace

@@ -16,6 +16,16 @@ struct Avx512 {
   static PYZSL_INLINE bool all_less(Floats a, Floats b) {
     return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ) == 0xffff;
   }
+
+  static PYZSL_INLINE Floats load_first(const float* source, int count) {
+    return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+  }
+  static PYZSL_INLINE __m256i load_first(const uint16_t* source, int count) {
+    return _mm256_maskz_loadu_epi16((1u << count) - 1, source);
+  }
+  static PYZSL_INLINE void store_first(void* out, Floats vector, int count) {
+    _mm512_mask_storeu_ps(out, (1u << count) - 1, vector);
+  }
 };
 
 }  // namespace

@@ -16,25 +16,32 @@ struct ProductKernels {
   static constexpr int kColumns = kVectors * kLanes, kPerWord = Isa::kPerWord;
   static constexpr int kPerVector = kPerWord * kLanes;
 
-  static void multiply(const Word* left, const Word* right, int depth, float* out,
+  // Uses the fewest vectors that cover `columns`, so that a narrow panel costs less.
+  template <int kUsed = kVectors>
+  static void multiply(const Word* left, const Word* right, int depth, int columns, float* out,
                        int64_t out_stride, bool accumulate) {
-    Floats sums[kRows][kVectors];
+    if constexpr (kUsed > 1) {
+      if (columns <= (kUsed - 1) * kLanes) {
+        return multiply<kUsed - 1>(left, right, depth, columns, out, out_stride, accumulate);
+      }
+    }
+    Floats sums[kRows][kUsed];
     PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
-      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+      PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
         sums[row][v] = Floats{};
         __builtin_prefetch(out + row * out_stride + v * kLanes, 1);
       }
     }
     _Pragma("GCC unroll 2") for (int k = 0; k < depth; ++k, ++left, right += kColumns) {
-      Floats weights[kVectors];
-      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+      Floats weights[kUsed];
+      PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
         weights[v] = Floats(S::load(right + v * kLanes));
       }
       PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
         float word;
         __builtin_memcpy(&word, left + row * kLeftStride, sizeof word);
         const Floats broadcast = S::splat(word);
-        PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+        PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
           if constexpr (kPerWord == 1) {
             sums[row][v] = Isa::fma(weights[v], broadcast, sums[row][v]);
           } else {
@@ -44,7 +51,7 @@ struct ProductKernels {
       }
     }
     PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
-      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+      PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
         float* place = out + row * out_stride + v * kLanes;
         S::store(place, accumulate ? sums[row][v] + S::load(place) : sums[row][v]);
       }

@@ -1,9 +1,9 @@
 // Vector arithmetic for any instruction set, on the compiler's vector types.
 //
 // An `Isa` gives the vector type `Floats`, `fma`, `all_less`, its register tile and its block
-// width. Files in this folder are compiled with that set's flags. They declare their Isa in an
-// unnamed namespace and call no library function, so that none of their code can be shared by the
-// linker.
+// width, and may give masked `load_first` and `store_first`. Files in this folder are compiled with
+// that set's flags. They declare their Isa in an unnamed namespace and call no library function, so
+// that none of their code can be shared by the linker.
 #pragma once
 
 #include <type_traits>
@@ -46,6 +46,9 @@ struct Simd : Isa {
       __builtin_memcpy(&vector, source, sizeof vector);
       return vector;
     }
+    if constexpr (requires { Isa::load_first(source, count); }) {
+      return Vector<T>(Isa::load_first(source, count));
+    }
     T padded[kLanes] = {};
     for (int i = 0; i < count; ++i) padded[i] = source[i];
     __builtin_memcpy(&vector, padded, sizeof vector);
@@ -55,6 +58,8 @@ struct Simd : Isa {
   static PYZSL_INLINE void store(void* out, Floats vector, int count = kLanes) {
     if (count >= kLanes) {
       __builtin_memcpy(out, &vector, sizeof vector);
+    } else if constexpr (requires { Isa::store_first(out, vector, count); }) {
+      Isa::store_first(out, vector, count);
     } else {
       const Floats copy = vector;
       __builtin_memcpy(out, &copy, count * sizeof(float));

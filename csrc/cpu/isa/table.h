@@ -15,7 +15,7 @@ constexpr Kernels kernels_of() {
           .columns = Product::kColumns,
           .per_word = Isa::kPerWord,
           .block_columns = Isa::kBlockColumns,
-          .multiply = Product::multiply,
+          .multiply = Product::template multiply<>,
           .encode = Product::encode,
           .encode_hidden = Product::encode_hidden,
           .pack = Product::pack,
