@@ -66,14 +66,18 @@ def _matrix_unit_dtypes() -> frozenset[torch.dtype]:
     return frozenset(dtype for dtype, names in units.items() if any(map(flags.get, names)))
 
 
-def _vendor_is_faster(weight: Tensor) -> bool:
-    return weight.dtype in _matrix_unit_dtypes() or native.instruction_set() == "portable"
+def _torch_is_faster(problem: Problem) -> bool:
+    weight, (samples, slots) = problem.weight, problem.shape
+    # The kernels vectorise along a pair's rows, and these would not fill one vector.
+    narrow = sum(weight.shape) < 16 and samples * slots > 8192 and weight.dtype == torch.float32
+    return narrow or weight.dtype in _matrix_unit_dtypes() or native.instruction_set() == "portable"
 
 
-def choose(name: str, tensor: Tensor, *, multiplies: bool) -> Backend:
-    """The back end for a call that multiplies by `tensor`, or that only ranks it."""
+def choose(name: str, work: Problem | Tensor) -> Backend:
+    """The back end for a problem, or for logits that are only to be ranked."""
+    tensor = work.weight if isinstance(work, Problem) else work
     if name == "auto":
-        slower = obstacle("cpu", tensor) or (multiplies and _vendor_is_faster(tensor))
+        slower = obstacle("cpu", tensor) or (isinstance(work, Problem) and _torch_is_faster(work))
         name = "torch" if slower else "cpu"
     elif reason := obstacle(name, tensor):
         raise RuntimeError(f'backend="{name}" cannot run: {reason}. Use "auto" or "torch".')

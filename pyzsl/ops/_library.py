@@ -35,7 +35,7 @@ def _generating(arguments: str, returns: str) -> Callable[[Callable[..., Any]], 
     def register(body: Callable[..., Any]) -> None:
         def real(backend: str, *rest: Any) -> Any:
             problem = Problem(*rest[-_FIELDS:])
-            return body(choose(backend, problem.weight, multiplies=True), problem, *rest[:-_FIELDS])
+            return body(choose(backend, problem), problem, *rest[:-_FIELDS])
 
         def fake(backend: str, *rest: Any) -> Any:
             return body(None, Problem(*rest[-_FIELDS:]), *rest[:-_FIELDS])
@@ -116,7 +116,7 @@ def _rank_logits(
     backend: str, logits: Tensor, seen: Tensor, k: int, normalize: bool
 ) -> tuple[Tensor, ...]:
     out = Ranking.empty(logits, k, normalize)
-    choose(backend, logits, multiplies=False).rank_logits(logits, seen, out)
+    choose(backend, logits).rank_logits(logits, seen, out)
     return tuple(out)
 
 

@@ -79,17 +79,26 @@ def test_unknown_set_is_refused_and_the_choice_kept():
     assert native.instruction_set() == before
 
 
+def square_problem(count, width):
+    rows = normal(count, width)
+    return Problem(rows, rows, rows, normal(width, width), None, None, None, "relu", 0.2)
+
+
 @pytest.mark.parametrize("name", SETS)
 def test_auto_multiplies_in_the_kernels_unless_they_are_portable(name):
     with instruction_set(name):
-        chosen = _backends.choose("auto", normal(2, 2), multiplies=True)
+        chosen = _backends.choose("auto", square_problem(200, 8))
         assert chosen is (_torch if name == "portable" else _cpu)
-        assert _backends.choose("auto", normal(2, 2), multiplies=False) is _cpu
+        assert _backends.choose("auto", normal(2, 2)) is _cpu
+
+
+def test_auto_leaves_many_very_narrow_pairs_to_torch():
+    assert _backends.choose("auto", square_problem(200, 2)) is _torch
 
 
 def test_cpu_back_end_refuses_another_device():
     with pytest.raises(RuntimeError, match="the tensors are on meta"):
-        _backends.choose("cpu", torch.empty(2, 2, device="meta"), multiplies=True)
+        _backends.choose("cpu", torch.empty(2, 2, device="meta"))
 
 
 @pytest.mark.parametrize(
