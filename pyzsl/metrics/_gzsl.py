@@ -97,7 +97,7 @@ def scores(outcome: Outcome, margin: float) -> dict[str, float | None]:
         found["ausuc"] = ausuc(outcome)
         found["gate_auroc"] = _area(log_odds, is_seen / is_seen.sum(), ~is_seen / (~is_seen).sum())
     names = ("zsl_top1", "unseen", "seen", "harmonic", "ausuc", "gate_auroc")
-    return {name: 100 * float(found[name]) if name in found else None for name in names}
+    return {name: round(100 * float(found[name]), 9) if name in found else None for name in names}
 
 
 def _area(log_odds: Array, on_seen: Array, on_unseen: Array) -> Any:

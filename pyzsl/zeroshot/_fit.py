@@ -14,7 +14,7 @@ from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration, rescaled
 from pyzsl.zeroshot._holdout import Fold, Task, make_folds
 from pyzsl.zeroshot._model import GenerativeModel
-from pyzsl.zeroshot._preprocessing import LEAST_GAIN, Preparer, Settings, search
+from pyzsl.zeroshot._preprocessing import Preparer, Settings, clearly_beats, search
 from pyzsl.zeroshot._training import Recipe, train
 
 # Features of a pretrained network have had most nuisance removed, and few classes are there to
@@ -116,11 +116,12 @@ def _select(
         return model.run(gate, fold.x)
 
     def merit(recipe: Recipe) -> float:
-        area = ausuc(outcome_of(outs[recipe], first.labels, first.task.seen))
-        return area + LEAST_GAIN * (recipe is recipes[0])
+        return ausuc(outcome_of(outs[recipe], first.labels, first.task.seen))
 
     outs = {r: trial(prepare, first, r, f"Trying the {r.name} recipe") for r in recipes}
     best = max(recipes, key=merit)
+    if not clearly_beats(merit(best), merit(recipes[0])):
+        best = recipes[0]
     others = [
         trial(Preparer(fold.task), fold, best, f"Calibrating, fold {number} of {len(folds)}")
         for number, fold in enumerate(folds[1:], start=2)

@@ -15,8 +15,13 @@ from pyzsl.zeroshot._embedding import ClassEmbedding, fit_embedding
 from pyzsl.zeroshot._holdout import Fold, Task, class_means
 from pyzsl.zeroshot._space import FeatureSpace, Scatter
 
-# A default gives way only to a gain in held-out AUSUC that is unlikely to be noise.
-LEAST_GAIN = 0.01
+
+def clearly_beats(rival: float, default: float) -> bool:
+    """A default gives way only to a gain in held-out AUSUC that is unlikely to be noise.
+
+    That is one point, or a tenth of the way to a perfect score if that is less.
+    """
+    return rival > default + max(min(0.01, (1 - default) / 10), 1e-4)
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,6 @@ def search(prepare: Preparer, fold: Fold, *, progress: bool) -> Settings:
     best = Settings()
     for name in track(2 * list(_OPTIONS), "Choosing preprocessing", show=progress):
         rival = max((replace(best, **{name: value}) for value in _OPTIONS[name]), key=merit)
-        if merit(rival) > merit(best) + LEAST_GAIN:
+        if clearly_beats(merit(rival), merit(best)):
             best = rival
     return best

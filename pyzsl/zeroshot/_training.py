@@ -21,6 +21,7 @@ from pyzsl.zeroshot._preprocessing import Prepared
 _BATCH_SIZE = 128
 # Half of a sample's negatives are drawn from this many classes nearest to its own.
 _NEIGHBOURS = 30
+_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Recipe:
     generator_rate: float
     weight_decay: float
     kl_weight: float  # β
-    contrastive_weight: float
+    contrastive_weight: float  # of L_Y; this and its scale are for a space of _WIDTH dimensions
     scale: float
     negatives: int
     whitened: bool  # whether it keeps the whitening that suits prototypes
@@ -49,10 +50,13 @@ def _faithfulness(model: GenerativeModel, recipe: Recipe, batch: Batch) -> Tenso
     """L_Z + L_Y."""
     mean, log_var = model.encoder(batch.x)
     z = _losses.sample_latent(mean, log_var)
+    # Distances and the reconstruction term grow with the width, and L_Y keeps in step.
+    growth = batch.x.shape[1] / _WIDTH
+    contrastive = _losses.contrastive(model.generator, batch, z, recipe.scale / growth)
     return (
         _losses.reconstruction(model.generator, batch, z)
         + recipe.kl_weight * _losses.kl_to_standard_normal(mean, log_var)
-        + recipe.contrastive_weight * _losses.contrastive(model.generator, batch, z, recipe.scale)
+        + recipe.contrastive_weight * growth * contrastive
     )
 
 

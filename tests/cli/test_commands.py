@@ -1,0 +1,140 @@
+import csv
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import pyzsl
+from pyzsl.cli import main
+from tests.synthetic import make_dataset
+
+SCORES = ["zsl_top1", "unseen", "seen", "harmonic", "ausuc", "gate_auroc"]
+
+
+def in_subprocess(*arguments):
+    command = [sys.executable, "-m", "pyzsl", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pyzsl", *map(str, arguments)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def data():
+    plain = make_dataset(names=True)
+    return pyzsl.Dataset(
+        **vars(plain) | {"class_names": ["=1+1", 'é, "x"', *plain.class_names[2:]]}
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, data):
+    folder = tmp_path_factory.mktemp("cli")
+    data.save(folder / "data.npz")
+    done = in_subprocess(
+        "train", folder / "data.npz", "--out", folder / "model", "--epochs", 2, "--seed", 3
+    )
+    assert "Training" in done.stderr
+    assert "Saved the model" in done.stdout
+    return folder
+
+
+def read_table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_evaluate_prints_one_json_object(run, folder, data):
+    status, out, _ = run("evaluate", folder / "model", folder / "data.npz", "--json")
+    found, model = json.loads(out), pyzsl.load(folder / "model")
+    assert (status, model.seed) == (0, 3)
+    assert list(found) == [*SCORES, "baselines"]
+    assert [list(scores) for scores in found["baselines"].values()] == [SCORES, SCORES]
+    assert found == pyzsl.evaluate(model, data)
+
+
+def test_evaluate_prints_a_table(run, folder, data):
+    _, out, _ = run("evaluate", folder / "model", folder / "data.npz", "--no-baselines")
+    found = pyzsl.evaluate(pyzsl.load(folder / "model"), data, baselines=False)
+    assert ["GCM-CF", *(f"{found[name]:.1f}" for name in SCORES)] in map(
+        str.split, out.splitlines()
+    )
+
+
+def test_predict_writes_names_as_text_and_leaves_nan_empty(run, folder, data, tmp_path):
+    x = data.features.copy()
+    x[4] = np.nan
+    np.save(tmp_path / "x.npy", x)
+    status, _, err = run(
+        "predict", folder / "model", tmp_path / "x.npy", "--out", tmp_path / "p.csv"
+    )
+    header, *rows = read_table(tmp_path / "p.csv")
+    assert (status, header) == (0, ["sample", "label", "is_seen", "probability"])
+    assert "1 samples hold NaN" in err
+    assert rows.pop(4) == ["4", "", "", ""]
+
+    top = pyzsl.load(folder / "model").predict_top(np.delete(x, 4, 0), 1, return_probability=True)
+    labels, names = top[0][:, 0], ["'=1+1", *data.class_names[1:]]
+    assert {0, 1} <= set(labels)
+    assert [row[1:3] for row in rows] == [[names[c], str(data.seen[c])] for c in labels]
+    np.testing.assert_allclose([float(row[3]) for row in rows], top[1][:, 0], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train {t}/none --out {t}/m", "none: "),
+        ("train {f}/data.npz --out {t}/narrow.npy", "narrow.npy: is a file"),
+        ("evaluate {t}/none {f}/data.npz", "none: there is no such model folder"),
+        ("evaluate {f} {f}/data.npz", "holds no model.safetensors"),
+        ("evaluate {f}/data.npz {f}/model", "data.npz: truncated, damaged or not a pyzsl model"),
+        ("predict {f}/model {t}/narrow.npy --out {t}/p.csv", "narrow.npy: features has 3 columns"),
+        ("predict {f}/model {f}/data.npz --out {t}/narrow.npy", "narrow.npy: --out is a CSV"),
+        ("predict {f}/model {f}/data.npz --out {t}", "is a folder"),
+        ("demo --out {t}/narrow.npy", "narrow.npy"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(run, folder, tmp_path, arguments, message):
+    np.save(tmp_path / "narrow.npy", np.ones((2, 3)))
+    status, out, err = run(*(part.format(t=tmp_path, f=folder) for part in arguments.split()))
+    assert (status, out, len(err.splitlines())) == (1, "", 1)
+    assert message in err
+    assert [file.name for file in tmp_path.iterdir()] == ["narrow.npy"]
+    assert np.load(tmp_path / "narrow.npy").shape == (2, 3)
+
+
+def test_info_names_the_versions_and_back_ends(run):
+    facts = json.loads(run("info", "--json")[1])
+    assert (facts["pyzsl"], facts["backends"]["cpu"]) == (pyzsl.__version__, "available")
+    assert facts["instruction_set"] in run("info")[1]
+
+
+@pytest.mark.slow
+def test_demo_beats_prototypes_and_keeps_the_font(tmp_path):
+    out = in_subprocess("demo", "--out", tmp_path).stdout
+    ours, prototypes = (
+        [float(value) for value in re.search(rf"{name}((?: +[\d.]+){{6}})", out)[1].split()]
+        for name in ("GCM-CF", "prototypes")
+    )
+    assert ours[3] > max(70, prototypes[3] + 10)
+    assert re.search(r"[\d.]+x as fast as hand-chunked", out)
+    assert Image.open(tmp_path / "counterfactuals.png").convert("L").getextrema() == (0, 255)
+
+    # Redrawn as another letter, a sample is nearer to that letter in its own font than to its mean.
+    model, data = pyzsl.load(tmp_path / "model"), pyzsl.load_dataset(tmp_path / "letters.npz")
+    rows = {letter: data.labels == data.class_names.index(letter) for letter in "nb"}
+    redrawn = model.counterfactuals(data.features[rows["n"]], [data.class_names.index("b")])[:, 0]
+    real = data.features[rows["b"]]
+    assert np.square(redrawn - real).sum() < 0.7 * np.square(real.mean(0) - real).sum()

@@ -1,0 +1,95 @@
+"""The pieces of the model, each against something worked out another way."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit
+from sklearn.kernel_ridge import KernelRidge
+from torch.distributions import Normal, kl_divergence
+from torch.nn.functional import cross_entropy
+
+from pyzsl.nn import Generator
+from pyzsl.zeroshot import _embedding, _losses
+from pyzsl.zeroshot._calibration import _platt, _softmax_scale
+from pyzsl.zeroshot._holdout import Task, class_means
+from pyzsl.zeroshot._model import GenerativeModel
+from pyzsl.zeroshot._preprocessing import Preparer, Settings
+from pyzsl.zeroshot._space import SCALINGS, Scatter
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def task(data):
+    return Task(*map(torch.tensor, (data.train_features, data.train_labels, data.attributes)))
+
+
+def test_kl_matches_torch_distributions():
+    mean, log_var = torch.randn(2, 6, 4)
+    expected = kl_divergence(Normal(mean, (log_var / 2).exp()), Normal(0, 1)).sum(1).mean()
+    torch.testing.assert_close(_losses.kl_to_standard_normal(mean, log_var), expected)
+
+
+def test_losses_match_the_generator_run_class_by_class():
+    generator = Generator(3, 4, 5, hidden_size=8, activation="identity")
+    batch = _losses.Batch(torch.randn(6, 5), torch.arange(6) % 4, torch.randn(4, 4), None)
+    z = torch.randn(6, 3)
+    distance = (generator(z[:, None], batch.classes) - batch.x[:, None]).square().sum(-1)
+    torch.testing.assert_close(
+        _losses.contrastive(generator, batch, z, 0.3), cross_entropy(-0.3 * distance, batch.labels)
+    )
+    torch.testing.assert_close(
+        _losses.reconstruction(generator, batch, z), distance[range(6), batch.labels].mean() / 2
+    )
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_a_full_width_space_can_be_undone(task, scaling):
+    space = Scatter(task, scaling).space(0.4, 999)
+    restored = space.restore(space(task.x)[:, None], task.x)[:, 0]
+    torch.testing.assert_close(restored, task.x, rtol=1e-3, atol=1e-3)
+
+
+def test_no_shrinkage_whitens_the_scatter_within_classes():
+    labels = torch.arange(600) % 3
+    x = torch.randn(600, 4) @ (torch.eye(4) + 0.5) + torch.randn(3, 4)[labels]
+    points = Scatter(Task(x, labels, torch.eye(3)), "plain").space(0, 4)(x)
+    residual = points - class_means(points, labels)[labels]
+    torch.testing.assert_close(residual.T.cov(), torch.eye(4), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize(("landmarks", "tolerance"), [(1024, 1e-5), (150, 0.02)])
+def test_embedding_is_kernel_ridge_regression(monkeypatch, landmarks, tolerance):
+    monkeypatch.setattr(_embedding, "_MOST_LANDMARKS", landmarks)
+    known, new = torch.rand(200, 3).double(), torch.rand(9, 3).double()
+    means = (3 * known).sin()
+    gamma = 0.5 / torch.cdist(known, known).square().mean().item()
+    expected = KernelRidge(kernel="rbf", gamma=gamma, alpha=0.05).fit(known, means).predict(new)
+    found = _embedding.fit_embedding(known, means, "plain", 0.5, 0.1)(new)
+    np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+def test_an_untrained_generator_gives_the_prototypes(task):
+    prepared = Preparer(task)(Settings())
+    generator = GenerativeModel.starting_from(prepared, 4).generator
+    generated = generator(torch.zeros(4), prepared.prototypes)
+    torch.testing.assert_close(generated, prepared.prototypes, rtol=0, atol=1e-4)
+
+
+def test_platt_recovers_a_known_curve():
+    rng = np.random.default_rng(0)
+    log_odds = rng.normal(5, 10, size=20000)
+    is_seen = rng.random(20000) < expit(0.3 * log_odds - 1)
+    assert _platt(log_odds, is_seen, np.full(20000, 1 / 20000)) == pytest.approx(
+        (0.3, -1), rel=0.06
+    )
+
+
+def test_softmax_scale_recovers_a_known_one():
+    logits = -40 * torch.rand(8000, 5)
+    labels = (0.2 * logits).softmax(1).multinomial(1)[:, 0]
+    classes = torch.arange(5).expand(8000, 5)
+    assert _softmax_scale(logits, classes, labels, 1.0) == pytest.approx(0.2, rel=0.06)

@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import pyzsl
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def rewrite(file, change):
+    with safe_open(file, "pt") as stored:
+        metadata = stored.metadata()
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors, metadata)
+    save_file(tensors, file, metadata)
+
+
+def test_a_loaded_model_gives_the_same_answers(model, data, tmp_path):
+    model.add_classes(np.ones((1, 5)), ["=ünseen"]).calibrate(data.test_features, data.test_labels)
+    model.save(tmp_path / "new" / "model")
+    (tmp_path / "new" / "model" / "config.json").write_text("ignored")
+    pyzsl.load(tmp_path / "new" / "model").save(tmp_path / "again")
+    loaded, x = pyzsl.load(tmp_path / "again"), data.features
+    np.testing.assert_array_equal(loaded.predict_proba(x), model.predict_proba(x))
+    np.testing.assert_array_equal(loaded.predict(x), model.predict(x))
+    np.testing.assert_array_equal(loaded.counterfactuals(x, [24]), model.counterfactuals(x, [24]))
+    config = json.loads((tmp_path / "again" / "config.json").read_text())
+    assert config["classes"]["names"][-1] == "=ünseen"
+    assert (config["format_version"], config["parameters"]["seed"]) == (1, 0)
+    assert config["versions"]["pyzsl"] == pyzsl.__version__
+    assert len(config["training_data_sha256"]) == 64
+
+
+def test_format_1_opens_whole():
+    model, then = pyzsl.load(FIXTURES / "model-v1"), np.load(FIXTURES / "model-v1-answers.npz")
+    x = then["features"]
+    assert model.predict(x).tolist() == then["labels"].tolist()
+    np.testing.assert_allclose(model.predict_proba(x), then["probabilities"], atol=1e-3)
+    np.testing.assert_allclose(model.counterfactuals(x, ["class 1"]), then["redrawn"], atol=1e-3)
+    model.add_classes(then["new_attributes"], ["new"])
+    np.testing.assert_allclose(model.gate(x).log_odds, then["log_odds_with_new"], atol=1e-2)
+
+
+def test_a_failed_save_leaves_the_earlier_model(model, data, tmp_path, monkeypatch):
+    model.save(tmp_path)
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+
+    def full_disk(path, content):
+        with path.open("wb") as file:
+            file.write(content[:100])
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        model.add_classes(np.ones((1, 5))).save(tmp_path)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_model_replaces_only_its_own_kind(model, tmp_path):
+    model.save(tmp_path / "ours")
+    model.add_classes(np.ones((1, 5))).save(tmp_path / "ours")
+    assert len(pyzsl.load(tmp_path / "ours").classes_) == 25
+
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="not part of a pyzsl model"):
+        model.save(tmp_path)
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: f.write_bytes(f.read_bytes()[:-10]), "truncated"),
+        (lambda f: f.write_bytes(b""), "truncated"),
+        (lambda f: save_file({"weight": torch.ones(1)}, f), "not a pyzsl model"),
+        (lambda f: rewrite(f, lambda t, m: m.update(format_version="2")), "upgrade pyzsl"),
+        (lambda f: rewrite(f, lambda t, m: m.update(config="{}")), "damaged"),
+        (lambda f: rewrite(f, lambda t, m: t.pop("generator.fc2.bias")), "damaged"),
+        (lambda f: rewrite(f, lambda t, m: t.update({"space.mean": torch.ones(3)})), "damaged"),
+    ],
+)
+def test_a_bad_file_is_named_in_one_line(model, tmp_path, damage, message):
+    model.save(tmp_path)
+    damage(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=message) as caught:
+        pyzsl.load(tmp_path)
+    assert str(caught.value).startswith(str(tmp_path / "model.safetensors"))
+    assert "\n" not in str(caught.value)
