@@ -1,0 +1,47 @@
+# Each target sets up what it needs in .venv. Building takes a C++20 compiler with OpenMP.
+PYTHON ?= python3
+# The torch requirement to install first: the release that the tests and figures were run with.
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+OUT ?= pyzsl-demo
+
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test lint format bench clean
+
+demo: $(VENV)/.installed
+	$(BIN)/pyzsl demo --out $(OUT)
+
+test: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: $(VENV)/.dev
+	$(BIN)/pytest bench $(ARGS)
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+	$(BIN)/pip install --quiet --editable . --config-settings=build-dir=build/editable
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings=build-dir=build/editable
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,92 @@
+"""Installs the package as users do, and runs it away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = """
+import json, torch, pyzsl.nn, pyzsl._C
+ones = torch.ones(1, 2)
+distance = pyzsl.ops.counterfactual_distance(
+    ones, ones, ones, torch.eye(2), None, activation="identity", backend="cpu"
+)
+print(json.dumps([distance.item(), pyzsl.__file__, pyzsl._C.__file__]))
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def python_without_the_editable_install(path, *arguments, cwd):
+    """-S skips the .pth files, and the dependencies come through PYTHONPATH."""
+    environment = os.environ | {"PYTHONPATH": f"{path}:{sysconfig.get_path('purelib')}"}
+    return run(sys.executable, "-S", *arguments, cwd=cwd, env=environment)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the sdist, so that a file missing there fails too."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def site(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, wheel)
+    return folder
+
+
+@pytest.mark.slow
+def test_wheel_is_typed_and_brings_no_runtime_of_its_own(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "pyzsl/py.typed" in names
+    assert [Path(name).name.split(".")[0] for name in names if ".so" in name] == ["_C"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inside", [False, True], ids=["elsewhere", "in the checkout"])
+def test_installed_kernels_run(site, tmp_path, inside):
+    cwd = ROOT if inside else tmp_path
+    distance, source, kernels = json.loads(
+        python_without_the_editable_install(site, "-c", PROGRAM, cwd=cwd)
+    )
+    assert distance == 2
+    assert Path(source).is_relative_to(ROOT if inside else site)
+    assert Path(kernels).is_relative_to(site)
+
+
+@pytest.mark.slow
+def test_installed_command_runs(site, tmp_path):
+    out = python_without_the_editable_install(
+        site, site / "bin" / "pyzsl", "info", "--json", cwd=tmp_path
+    )
+    assert json.loads(out)["backends"]["cpu"] == "available"
+
+
+def test_unbuilt_sources_say_what_is_wrong(tmp_path):
+    shutil.copytree(ROOT / "pyzsl", tmp_path / "pyzsl", ignore=shutil.ignore_patterns("*.so"))
+    program = "import pyzsl; del pyzsl.__path__[1:]; import pyzsl.ops"
+    with pytest.raises(AssertionError, match="compiled kernels are not built"):
+        python_without_the_editable_install(tmp_path, "-c", program, cwd=tmp_path)
+
+
+def test_modules_import_no_third_party_package_but_torch_and_numpy():
+    program = (
+        "import sys, numpy, torch; before = {name.split('.')[0] for name in sys.modules}\n"
+        "import pyzsl.nn; after = {name.split('.')[0] for name in sys.modules}\n"
+        "print(*after - before - sys.stdlib_module_names)"
+    )
+    assert run(sys.executable, "-c", program).split() == ["pyzsl"]
