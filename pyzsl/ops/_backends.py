@@ -1,53 +1,35 @@
 """Which back end runs a call."""
 
-from collections.abc import Sequence
 from functools import cache
-from typing import Protocol
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyzsl.ops import _cpu, _torch
+from pyzsl.ops import _cpu, _gpu_choice, _torch
+from pyzsl.ops._calls import Backend
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Problem, Ranking
+from pyzsl.ops._problem import Problem, Work, operand_of
 
 NAMES = ("auto", "cpu", "triton", "cuda", "torch")
+GPU_NAMES = ("cuda", "triton")
 
 
-class Backend(Protocol):
-    """Fills outputs that the caller has allocated. Gradients arrive as zeros, or as None."""
-
-    def distance(self, problem: Problem, out: Tensor) -> None: ...
-
-    def distance_backward(
-        self, problem: Problem, grad: Tensor, out: Sequence[Tensor | None]
-    ) -> None: ...
-
-    def loss(
-        self, problem: Problem, target: Tensor, scale: float, out: Tensor, normalizer: Tensor
-    ) -> None: ...
-
-    def loss_backward(
-        self,
-        problem: Problem,
-        target: Tensor,
-        scale: float,
-        normalizer: Tensor,
-        grad: Tensor,
-        out: Sequence[Tensor | None],
-    ) -> None: ...
-
-    def rank_counterfactuals(
-        self, problem: Problem, seen: Tensor, scale: float, out: Ranking
-    ) -> None: ...
-
-    def rank_logits(self, logits: Tensor, seen: Tensor, out: Ranking) -> None: ...
+@cache
+def _gpu_backend(name: str) -> Any:
+    """A module that is a `Backend`, and has an `obstacle(tensor)` of its own."""
+    return import_module(f"pyzsl.ops._{name}")
 
 
 def obstacle(name: str, tensor: Tensor) -> str | None:
     """Why the named back end cannot run on this tensor, or None if it can."""
-    if name in ("triton", "cuda"):
-        return "this version of pyzsl has no GPU kernels"
+    if name in GPU_NAMES:
+        if find_spec(f"pyzsl.ops._{name}") is None:
+            return "this version of pyzsl has no GPU kernels"
+        reason: str | None = _gpu_backend(name).obstacle(tensor)
+        return reason
     if name == "cpu" and not tensor.is_cpu:
         return f"the tensors are on {tensor.device}"
     if name == "cpu" and tensor.dtype == torch.float64:
@@ -73,14 +55,29 @@ def _torch_is_faster(problem: Problem) -> bool:
     return narrow or weight.dtype in _matrix_unit_dtypes() or native.instruction_set() == "portable"
 
 
-def choose(name: str, work: Problem | Tensor) -> Backend:
-    """The back end for a problem, or for logits that are only to be ranked."""
-    tensor = work.weight if isinstance(work, Problem) else work
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def choose(name: str, work: Work, op: str = "distance", k: int = 1) -> Backend:
+    """The back end for one of `_calls`. `k` is the length of the lists, where there are some."""
+    tensor = operand_of(work)
+    # The backward pass recomputes the logits, so it goes where the forward pass went.
+    op = "loss" if op == "loss_backward" else op
+    if name == "auto" and _is_on_gpu(tensor):
+        usable = {n: _gpu_backend(n) for n in GPU_NAMES if not obstacle(n, tensor)}
+        return _gpu_choice.fastest(usable, op, work, k)
     if name == "auto":
         slower = obstacle("cpu", tensor) or (isinstance(work, Problem) and _torch_is_faster(work))
-        name = "torch" if slower else "cpu"
-    elif reason := obstacle(name, tensor):
+        return _torch if slower else _cpu
+
+    reason = obstacle(name, tensor)
+    if not reason and name in GPU_NAMES and _is_on_gpu(tensor):
+        fault = _gpu_choice.fault(name, _gpu_backend(name), op, work)
+        reason = fault.cause if fault else None
+    if reason:
         raise RuntimeError(f'backend="{name}" cannot run: {reason}. Use "auto" or "torch".')
-    if name == "cpu":
-        return _cpu
-    return _torch
+    backend: Backend = (
+        _gpu_backend(name) if name in GPU_NAMES else _cpu if name == "cpu" else _torch
+    )
+    return backend

@@ -7,7 +7,6 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from pyzsl.ops._problem import Problem
 from pyzsl.ops._torch import ACTIVATIONS
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -123,12 +122,3 @@ def index_range(name: str, indices: Tensor, least: int, classes: int) -> None:
     for index in map(int, indices.aminmax()):
         if not least <= index < classes:
             raise IndexError(f"{name} holds class {index}, but there are {classes} classes")
-
-
-def class_indices(problem: Problem, target: Tensor | None = None) -> None:
-    """Reads values, so it runs inside the operators, where `torch.compile` does not trace."""
-    classes = problem.class_hidden.shape[0]
-    if target is not None:
-        index_range("target", target, 0, classes)
-    if problem.candidates is not None:
-        index_range("candidates", problem.candidates, -1, classes)

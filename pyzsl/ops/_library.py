@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyzsl.ops import _checks
-from pyzsl.ops._backends import Backend, choose
-from pyzsl.ops._problem import Problem, Ranking
+from pyzsl.ops import _calls, _indices
+from pyzsl.ops._backends import choose
+from pyzsl.ops._problem import Problem
 
 _PROBLEM = (
     "Tensor x, Tensor sample_hidden, Tensor class_hidden, Tensor weight, Tensor? bias, "
@@ -29,103 +29,43 @@ def _operator(name: str, schema: str, real: Callable[..., Any], fake: Callable[.
     torch.library.register_fake(f"pyzsl::{name}", fake, lib=_library)
 
 
-def _generating(arguments: str, returns: str) -> Callable[[Callable[..., Any]], None]:
-    """Registers `body(backend, problem, *arguments)`. Without a back end it only allocates."""
+def _generating(call: Callable[..., Any], arguments: str, returns: str) -> None:
+    """Registers `call(backend, problem, *arguments)`."""
+    name = call.__name__
+    has_target, has_k = "target" in arguments, "SymInt k" in arguments
 
-    def register(body: Callable[..., Any]) -> None:
-        def real(backend: str, *rest: Any) -> Any:
-            problem = Problem(*rest[-_FIELDS:])
-            return body(choose(backend, problem), problem, *rest[:-_FIELDS])
+    def real(backend: str, *rest: Any) -> Any:
+        problem, own = Problem(*rest[-_FIELDS:]), rest[:-_FIELDS]
+        problem, target = _indices.guarded(backend, problem, own[0] if has_target else None)
+        own = (target, *own[1:]) if has_target else own
+        return call(choose(backend, problem, name, own[1] if has_k else 1), problem, *own)
 
-        def fake(backend: str, *rest: Any) -> Any:
-            return body(None, Problem(*rest[-_FIELDS:]), *rest[:-_FIELDS])
+    def fake(backend: str, *rest: Any) -> Any:
+        return call(None, Problem(*rest[-_FIELDS:]), *rest[:-_FIELDS])
 
-        schema = f"(str backend, {arguments}{_PROBLEM}) -> {returns}"
-        _operator(body.__name__.lstrip("_"), schema, real, fake)
-
-    return register
-
-
-def _in_input_dtypes(problem: Problem, gradients: Sequence[Tensor | None]) -> list[Tensor]:
-    pairs = zip(gradients, problem.differentiable, strict=True)
-    return [
-        grad.to(tensor.dtype) for grad, tensor in pairs if grad is not None and tensor is not None
-    ]
+    _operator(name, f"(str backend, {arguments}{_PROBLEM}) -> {returns}", real, fake)
 
 
-@_generating("", "Tensor")
-def _distance(backend: Backend | None, problem: Problem) -> Tensor:
-    out = problem.new_result(*problem.shape)
-    if backend:
-        _checks.class_indices(problem)
-        backend.distance(problem, out)
-    return out
+_RANKING = "(Tensor, Tensor, Tensor)"
 
-
-@_generating("Tensor grad, bool[] needs, ", "Tensor[]")
-def _distance_backward(
-    backend: Backend | None, problem: Problem, grad: Tensor, needs: list[bool]
-) -> list[Tensor]:
-    out = problem.new_gradients(needs)
-    if backend:
-        backend.distance_backward(problem, grad, out)
-    return _in_input_dtypes(problem, out)
-
-
-@_generating("Tensor target, float scale, ", "(Tensor, Tensor)")
-def _loss(
-    backend: Backend | None, problem: Problem, target: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    out, normalizer = problem.new_result(problem.shape[0]), problem.new_result(2, problem.shape[0])
-    if backend:
-        _checks.class_indices(problem, target)
-        backend.loss(problem, target, scale, out, normalizer)
-    return out, normalizer
-
-
-@_generating(
-    "Tensor target, float scale, Tensor normalizer, Tensor grad, bool[] needs, ", "Tensor[]"
+_generating(_calls.distance, "", "Tensor")
+_generating(_calls.distance_backward, "Tensor grad, bool[] needs, ", "Tensor[]")
+_generating(_calls.loss, "Tensor target, float scale, ", "(Tensor, Tensor)")
+_generating(
+    _calls.loss_backward,
+    "Tensor target, float scale, Tensor normalizer, Tensor grad, bool[] needs, ",
+    "Tensor[]",
 )
-def _loss_backward(
-    backend: Backend | None,
-    problem: Problem,
-    target: Tensor,
-    scale: float,
-    normalizer: Tensor,
-    grad: Tensor,
-    needs: list[bool],
-) -> list[Tensor]:
-    out = problem.new_gradients(needs)
-    if backend:
-        backend.loss_backward(problem, target, scale, normalizer, grad, out)
-    return _in_input_dtypes(problem, out)
-
-
-@_generating("Tensor seen, SymInt k, float scale, bool normalize, ", "(Tensor, Tensor, Tensor)")
-def _rank_counterfactuals(
-    backend: Backend | None, problem: Problem, seen: Tensor, k: int, scale: float, normalize: bool
-) -> tuple[Tensor, ...]:
-    out = Ranking.empty(problem.x, k, normalize)
-    if backend:
-        _checks.class_indices(problem)
-        backend.rank_counterfactuals(problem, seen, scale, out)
-    return tuple(out)
-
-
-def _rank_logits(
-    backend: str, logits: Tensor, seen: Tensor, k: int, normalize: bool
-) -> tuple[Tensor, ...]:
-    out = Ranking.empty(logits, k, normalize)
-    choose(backend, logits).rank_logits(logits, seen, out)
-    return tuple(out)
-
-
+_generating(
+    _calls.rank_counterfactuals, "Tensor seen, SymInt k, float scale, bool normalize, ", _RANKING
+)
 _operator(
     "rank_logits",
-    "(str backend, Tensor logits, Tensor seen, SymInt k, bool normalize) "
-    "-> (Tensor, Tensor, Tensor)",
-    _rank_logits,
-    lambda backend, logits, seen, k, normalize: tuple(Ranking.empty(logits, k, normalize)),
+    f"(str backend, Tensor logits, Tensor seen, SymInt k, bool normalize) -> {_RANKING}",
+    lambda backend, logits, seen, k, normalize: _calls.rank_logits(
+        choose(backend, logits, "rank_logits", k), logits, seen, k, normalize
+    ),
+    lambda backend, *rest: _calls.rank_logits(None, *rest),
 )
 
 

@@ -44,6 +44,15 @@ class Problem(NamedTuple):
         ]
 
 
+# A problem, or logits that are only to be ranked.
+Work = Problem | Tensor
+
+
+def operand_of(work: Work) -> Tensor:
+    """The tensor whose device and dtype decide which kernels can run."""
+    return work.weight if isinstance(work, Problem) else work
+
+
 class Ranking(NamedTuple):
     """Each sample's k best seen classes and k best unseen ones, padded with -inf and -1.
 
