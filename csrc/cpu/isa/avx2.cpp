@@ -11,6 +11,8 @@ struct Avx2 {
   static constexpr int kRows = 6, kVectors = 2, kPerWord = 1, kBlockColumns = 128;
 
   static PYZSL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static PYZSL_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+  static PYZSL_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
   static PYZSL_INLINE bool all_less(Floats a, Floats b) {
     return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ)) == 0xff;
   }

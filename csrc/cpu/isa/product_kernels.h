@@ -32,7 +32,7 @@ struct ProductKernels {
         __builtin_prefetch(out + row * out_stride + v * kLanes, 1);
       }
     }
-    _Pragma("GCC unroll 2") for (int k = 0; k < depth; ++k, ++left, right += kColumns) {
+    _Pragma("GCC unroll 4") for (int k = 0; k < depth; ++k, ++left, right += kColumns) {
       Floats weights[kUsed];
       PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
         weights[v] = Floats(S::load(right + v * kLanes));
@@ -83,8 +83,10 @@ struct ProductKernels {
 
   static void encode_hidden(const float* sample, Run klass, int count, float slope, Word* out) {
     S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-      encode_row(count, out, [&](int offset, int n) PYZSL_LAMBDA {
-        return leaky_relu(S::template hidden_input<dtype.value>(sample, klass, offset, n), slope);
+      S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
+        encode_row(count, out, [&](int offset, int n) PYZSL_LAMBDA {
+          return leaky(S::template hidden_input<dtype.value>(sample, klass, offset, n));
+        });
       });
     });
   }

@@ -1,9 +1,9 @@
 // Vector arithmetic for any instruction set, on the compiler's vector types.
 //
 // An `Isa` gives the vector type `Floats`, `fma`, `all_less`, its register tile and its block
-// width, and may give masked `load_first` and `store_first`. Files in this folder are compiled with
-// that set's flags. They declare their Isa in an unnamed namespace and call no library function, so
-// that none of their code can be shared by the linker.
+// width. It may give masked `load_first` and `store_first`, and x86's `larger` and `smaller`. Files
+// in this folder are compiled with that set's flags. They declare their Isa in an unnamed namespace
+// and call no library function, so that none of their code can be shared by the linker.
 #pragma once
 
 #include <type_traits>
@@ -128,7 +128,13 @@ struct Simd : Isa {
   }
 
   static PYZSL_INLINE Floats max(Floats kept_if_nan, Floats other) {
+    if constexpr (requires { Isa::larger(other, other); }) return Isa::larger(other, kept_if_nan);
     return other > kept_if_nan ? other : kept_if_nan;
+  }
+
+  static PYZSL_INLINE Floats min(Floats kept_if_nan, Floats other) {
+    if constexpr (requires { Isa::smaller(other, other); }) return Isa::smaller(other, kept_if_nan);
+    return other < kept_if_nan ? other : kept_if_nan;
   }
 
   template <class Combine>
@@ -143,20 +149,17 @@ struct Simd : Isa {
     return fold(vector, [](Floats a, Floats b) PYZSL_LAMBDA { return a + b; });
   }
 
-  // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where Taylor's series to r^6 is off by under 2e-7.
+  // exp(x) = 2^n 2^r with |r| <= 1/2, where the minimax polynomial is off by under 1e-7.
   // x is held within +-80, so that neither the result nor its reciprocal is subnormal.
   static PYZSL_INLINE Floats exp(Floats x) {
-    x = max(x, splat(-80.0f));
-    x = splat(80.0f) < x ? splat(80.0f) : x;
+    x = min(max(x, splat(-80.0f)), splat(80.0f));
     constexpr float kRound = 0x1.8p23f + 127;  // leaves n's biased exponent in the lowest bits
-    constexpr double kLn2 = 0.6931471805599453;
-    constexpr float kLn2High = 0x1.62ep-1f;  // short, so that n * kLn2High is exact
-    const Floats shifted = Isa::fma(x, splat(1 / kLn2), splat(kRound));
-    const Floats n = shifted - kRound;
-    const Floats r = Isa::fma(n, splat(kLn2High - kLn2), Isa::fma(n, splat(-kLn2High), x));
-    Floats series = splat(1.0f / 720);
-    constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-    PYZSL_UNROLL for (int i = 0; i < 6; ++i) series = Isa::fma(series, r, splat(kTerms[i]));
+    constexpr float kLog2E = 1.44269504f;
+    const Floats shifted = Isa::fma(x, splat(kLog2E), splat(kRound));
+    const Floats r = Isa::fma(x, splat(kLog2E), kRound - shifted);
+    Floats series = splat(0.00132647271f);
+    constexpr float kTerms[] = {0.00967151265f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f};
+    PYZSL_UNROLL for (int i = 0; i < 5; ++i) series = Isa::fma(series, r, splat(kTerms[i]));
     return series * Floats(Bits(shifted) << 23);
   }
 
@@ -174,6 +177,16 @@ struct Simd : Isa {
     if (dtype == Dtype::float32) return body(std::integral_constant<Dtype, Dtype::float32>{});
     if (dtype == Dtype::bfloat16) return body(std::integral_constant<Dtype, Dtype::bfloat16>{});
     return body(std::integral_constant<Dtype, Dtype::float16>{});
+  }
+
+  // Calls body with the leaky ReLU, which for the usual slopes needs no comparison and blend.
+  template <class Body>
+  static PYZSL_INLINE void with_leaky_relu(float slope, Body body) {
+    if (slope > 0 && slope <= 1) {
+      body([slope](Floats input) PYZSL_LAMBDA { return max(input, input * slope); });
+    } else {
+      body([slope](Floats input) PYZSL_LAMBDA { return leaky_relu(input, slope); });
+    }
   }
 
   template <Dtype kDtype>
