@@ -10,15 +10,16 @@ from functools import lru_cache
 
 import pytest
 
-from pyzsl._bench import contenders
+from pyzsl._bench import clock, contenders
 from pyzsl._bench.cases import OPS, plan
 from pyzsl._bench.check import Checker
 from pyzsl._bench.results import gflops
 from pyzsl._bench.run import admit, peak_bytes
+from pyzsl._device import resolve
 
 ENTRIES = [
     pytest.param(case, name, id=f"{case.name} {name}".replace(" ", "-"))
-    for case in plan(ops=OPS)
+    for case in plan(ops=OPS, device=resolve(None))
     for name in contenders.names(case)
 ]
 
@@ -36,10 +37,10 @@ def test_speed(benchmark, case, name):
     except contenders.Unavailable as reason:
         pytest.skip(str(reason))
     benchmark.group = case.name
-    benchmark(contender.call)
+    benchmark(clock.seconds, contender.call)  # which waits for a GPU
     if benchmark.stats is not None:
         benchmark.extra_info.update(
             gflops=gflops(case, name, benchmark.stats["median"]),
-            peak_bytes=peak_bytes(name, contender),
+            peak_bytes=peak_bytes(case, name, contender),
             setting=contender.setting,
         )

@@ -6,15 +6,20 @@ import numpy as np
 import torch
 
 import pyzsl
+from pyzsl._device import Device, resolve
 from pyzsl.ops import _backends
 from pyzsl.ops._native import native
 
 
-def describe() -> dict[str, object]:
-    """Versions, the CPU and the back ends, as values that JSON can hold."""
-    probe = torch.empty(0, dtype=torch.float32, device="cpu")
+def describe(device: Device = None) -> dict[str, object]:
+    """Versions, the hardware and the back ends, as values that JSON can hold."""
+    place = resolve(device)
     obstacles = {
-        name: _backends.obstacle(name, probe) for name in _backends.NAMES if name != "auto"
+        name: _backends.obstacle(
+            name, torch.empty(0, dtype=torch.float32, device="cpu" if name == "cpu" else place)
+        )
+        for name in _backends.NAMES
+        if name != "auto"
     }
     return {
         "pyzsl": pyzsl.__version__,
@@ -22,6 +27,7 @@ def describe() -> dict[str, object]:
         "numpy": np.__version__,
         "python": platform.python_version(),
         "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+        "gpu": torch.cuda.get_device_name(place) if place.type == "cuda" else None,
         "threads": torch.get_num_threads(),
         "instruction_set": native.instruction_set(),
         "instruction_sets": native.instruction_sets(),

@@ -24,7 +24,7 @@ class Checker:
     """Holds the first and last samples to float64, and gradients to the first contender's."""
 
     def __init__(self, field: Field) -> None:
-        self.field, self.samples = field, [0, field.case.shape.samples - 1]
+        self.field, self.samples = field, torch.tensor([0, field.case.shape.samples - 1])
         self.gradients: tuple[str, Answer] | None = None
         if field.case.op == "topk":
             self.exact, self.tolerance = field.logits[self.samples].double(), 0.0

@@ -5,14 +5,23 @@ from math import ceil
 from time import perf_counter
 from typing import TypeVar
 
+import torch
+
 Key = TypeVar("Key")
 
 
+def _now() -> float:
+    """The time at which all work that was given to the current GPU has ended."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return perf_counter()
+
+
 def seconds(call: Callable[[], object], repeats: int = 1) -> float:
-    start = perf_counter()
+    start = _now()
     for _ in range(repeats):
         call()
-    return (perf_counter() - start) / repeats
+    return (_now() - start) / repeats
 
 
 def turn(call: Callable[[], object], least_seconds: float) -> float:

@@ -12,6 +12,7 @@ from pyzsl import ops
 from pyzsl._bench import chunked, clock, eager, inputs, memory, search
 from pyzsl._bench.cases import DTYPES, Case
 from pyzsl._bench.inputs import NEGATIVE_SLOPE, K, Operands
+from pyzsl.ops._backends import obstacle
 
 # distance: (distances,). loss: (losses, five gradients). gate and topk: as `masked_topk`.
 Answer = tuple[Tensor, ...]
@@ -36,11 +37,14 @@ class Contender:
 
 
 def names(case: Case) -> list[str]:
+    ours = ["pyzsl", *([] if case.on_cpu else ["pyzsl-triton", "pyzsl-cuda"]), "pyzsl-torch"]
     if case.op == "topk":
-        return ["pyzsl", "pyzsl-torch", "masked-topk", "compiled"]
+        return [*ours, "masked-topk", "compiled"]
+    if not case.on_cpu:
+        return [*ours, "eager", "compiled", "chunked", "mm"]
     onednn = [] if case.op == "loss" else ["chunked-onednn"]
     widened = [] if case.dtype == "float32" else ["chunked-float32"]
-    return ["pyzsl", "pyzsl-torch", "eager", "compiled", "chunked", *onednn, *widened, "mm"]
+    return [*ours, "eager", "compiled", "chunked", *onednn, *widened, "mm"]
 
 
 @cache
@@ -49,6 +53,11 @@ def _bfloat16_slowdown() -> float:
     calls = {dtype: partial(torch.mm, matrix, matrix) for dtype, matrix in matrices.items()}
     times = clock.interleave(calls, rounds=5, least_seconds=0.002)
     return min(times[torch.bfloat16]) / min(times[torch.float32])
+
+
+def _torch_is_too_slow(case: Case) -> bool:
+    multiplies_bfloat16 = case.op != "topk" and case.dtype == "bfloat16"
+    return case.on_cpu and multiplies_bfloat16 and _bfloat16_slowdown() > _MOST_BFLOAT16_SLOWDOWN
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:
@@ -64,7 +73,9 @@ def _require_room(case: Case, samples: int) -> None:
     """For a contender that stores both layers of every class, for so many samples."""
     _, classes, hidden, features = case.shape
     copies = 5 if case.op == "loss" else 3
-    if shortage := memory.shortage(copies * 4 * samples * classes * (hidden + features)):
+    if shortage := memory.shortage(
+        copies * 4 * samples * classes * (hidden + features), case.device
+    ):
         raise Unavailable(shortage)
 
 
@@ -100,6 +111,8 @@ class Field:
 
     def __init__(self, case: Case) -> None:
         self.case = case
+        if case.device.type == "cuda":
+            torch.cuda.set_device(case.device)  # the clock waits for this one
         self.seen, self.target = inputs.seen(case), inputs.target(case)
         if case.op == "topk":
             self.logits = inputs.logits(case)
@@ -109,18 +122,16 @@ class Field:
     def contender(self, name: str) -> Contender:
         """Raises `Unavailable`, as may the contender's first call."""
         case = self.case
-        multiplies_in_torch = case.op != "topk" and name not in ("pyzsl", "chunked-float32")
-        if (
-            multiplies_in_torch
-            and case.dtype == "bfloat16"
-            and _bfloat16_slowdown() > _MOST_BFLOAT16_SLOWDOWN
-        ):
+        if name not in ("pyzsl", "chunked-float32", "mm") and _torch_is_too_slow(case):
             raise Unavailable(
                 f"torch multiplies bfloat16 {_bfloat16_slowdown():.0f} times slower than float32 "
                 "on this CPU"
             )
-        if name in ("pyzsl", "pyzsl-torch"):
-            return Contender(self._ours("auto" if name == "pyzsl" else "torch"))
+        if name.startswith("pyzsl"):
+            backend = name.partition("-")[2] or "auto"
+            if reason := obstacle(backend, torch.empty(0, device=case.device)):
+                raise Unavailable(reason)
+            return Contender(self._ours(backend))
         if name in ("eager", "masked-topk"):
             return Contender(self._plain(lambda function: function))
         if name == "compiled":
@@ -165,7 +176,7 @@ class Field:
 
     def _chunked(self, name: str) -> Contender:
         operands, layouts = self.operands, [chunked.AS_STORED, chunked.TRANSPOSED]
-        if name == "chunked-float32":
+        if name == "chunked-float32" or _torch_is_too_slow(self.case):
             operands = operands.to(torch.float32)
         if name == "mm":
             rival = search.fastest(chunked.Product, operands, layouts)

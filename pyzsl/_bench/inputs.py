@@ -20,10 +20,10 @@ class Operands(NamedTuple):
     weight: Tensor
     bias: Tensor
 
-    def to(self, dtype: torch.dtype) -> "Operands":
-        return Operands(*(tensor.to(dtype) for tensor in self))
+    def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "Operands":
+        return Operands(*(tensor.to(device, dtype) for tensor in self))
 
-    def part(self, samples: slice | list[int], classes: slice) -> "Operands":
+    def part(self, samples: slice | Tensor, classes: slice) -> "Operands":
         return self._replace(
             x=self.x[samples],
             sample_hidden=self.sample_hidden[samples],
@@ -48,16 +48,17 @@ def operands(case: Case) -> Operands:
         torch.randn(c, h, generator=random),
         torch.randn(d, h, generator=random).mul_(h**-0.5),
         torch.randn(d, generator=random),
-    ).to(DTYPES[case.dtype])
+    ).to(DTYPES[case.dtype], case.device)
 
 
 def logits(case: Case) -> Tensor:
-    return torch.randn(case.shape[:2], generator=_random()).to(DTYPES[case.dtype])
+    return torch.randn(case.shape[:2], generator=_random()).to(case.device, DTYPES[case.dtype])
 
 
 def target(case: Case) -> Tensor:
-    return torch.randint(case.shape.classes, (case.shape.samples,), generator=_random())
+    samples, classes = case.shape[:2]
+    return torch.randint(classes, (samples,), generator=_random()).to(case.device)
 
 
 def seen(case: Case) -> Tensor:
-    return torch.rand(case.shape.classes, generator=_random()) < 0.5
+    return torch.rand(case.shape.classes, generator=_random()).to(case.device) < 0.5

@@ -1,4 +1,7 @@
-"""Memory as the operating system sees it. Torch's profiler misses what native code allocates."""
+"""Memory on a GPU as torch sees it, and on the CPU as the operating system does.
+
+Torch's profiler misses what the CPU kernels allocate. The GPU kernels allocate through torch.
+"""
 
 import ctypes
 import gc
@@ -6,6 +9,8 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+import torch
 
 _STATUS = Path("/proc/self/status")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -29,9 +34,11 @@ def available() -> int:
     return room
 
 
-def shortage(needed: int) -> str | None:
+def shortage(needed: int, device: torch.device) -> str | None:
     """Why so many bytes cannot be had, or None if they can."""
-    room = available()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available()
     if needed <= room:
         return None
     return f"needs about {needed >> 20:,} MiB of memory, and {room >> 20:,} MiB is free"
@@ -43,6 +50,14 @@ def _reset_peak() -> bool:
     except OSError:
         return False
     return True
+
+
+def peak_extra_on_gpu(call: Callable[[], object], device: torch.device) -> int:
+    """How far allocated memory rises during a call, in bytes."""
+    torch.accelerator.reset_peak_memory_stats(device)
+    before = torch.accelerator.memory_allocated(device)
+    call()
+    return torch.accelerator.max_memory_allocated(device) - before
 
 
 def peak_extra(call: Callable[[], object]) -> int | None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from pyzsl._bench import clock, contenders, memory
-from pyzsl._bench.cases import Case, Shape
+from pyzsl._bench.cases import CPU, Case, Shape
 from pyzsl._bench.check import Checker
 from pyzsl._bench.contenders import Contender, Field, Unavailable
 from pyzsl._bench.results import Result, Timing
@@ -28,12 +30,17 @@ def _prepare(case: Case, names: Sequence[str]) -> tuple[dict[str, Contender], di
             ready[name] = admit(check, name)
         except Unavailable as reason:
             skipped[name] = str(reason)
+        except torch.OutOfMemoryError:
+            skipped[name] = "the GPU ran out of memory"
     return ready, skipped
 
 
-def peak_bytes(name: str, contender: Contender) -> int | None:
+def peak_bytes(case: Case, name: str, contender: Contender) -> int | None:
     """Memory beyond the inputs: the answer, scratch, and buffers kept between calls."""
-    peak = None if name == "mm" else memory.peak_extra(contender.call)
+    if name == "mm":
+        return None
+    call = contender.call
+    peak = memory.peak_extra(call) if case.on_cpu else memory.peak_extra_on_gpu(call, case.device)
     if peak is None or contender.tiling is None:
         return peak
     return peak + contender.tiling.held_bytes
@@ -50,16 +57,16 @@ def measure(case: Case, *, rounds: int, with_compile: bool = True) -> Result:
     times = _time(ready, rounds)
     # Weighing comes last: it hands pages back to the system, and the next call pays to refault.
     timings = {
-        name: Timing(times[name], peak_bytes(name, contender), contender.setting)
+        name: Timing(times[name], peak_bytes(case, name, contender), contender.setting)
         for name, contender in ready.items()
     }
     return Result(case, timings, skipped)
 
 
-def speedup(shape: tuple[int, int, int, int]) -> dict[str, float]:
+def speedup(shape: tuple[int, int, int, int], device: torch.device = CPU) -> dict[str, float]:
     """How many times as fast the float32 gate is as "chunked" PyTorch at its best, and "eager"."""
-    case = Case("gate", Shape(*shape))
-    rivals = [name for name in contenders.names(case) if name in case.rivals]
+    case = Case("gate", Shape(*shape), device=device)
+    rivals = [name for name in contenders.names(case) if name.startswith("chunked")]
     ready, _ = _prepare(case, ["pyzsl", "eager", *rivals])
     seconds = {name: Timing(rounds).seconds for name, rounds in _time(ready, rounds=3).items()}
     seconds["chunked"] = min(seconds[name] for name in rivals if name in seconds)

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from pyzsl.cli._options import DeviceOption
+
 
 def _make_writable(folder: Path) -> None:
     try:
@@ -50,27 +52,31 @@ def bench(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write bench.json and bench.png here.")
     ] = None,
+    device: DeviceOption = None,
 ) -> None:
     """Time the kernels against plain PyTorch on this machine.
 
     With no options it takes a few minutes: distance on the three named shapes, loss and gate on
-    embed, and topk on 256 x 100,000 logits. --op alone runs on all three shapes.
+    embed, and topk on 256 x 100,000 logits. --op alone runs on all three shapes. On a GPU
+    the named shapes have larger batches, which fill it.
     """
     from rich.console import Console
 
     from pyzsl._bench import measure, plan
+    from pyzsl._device import resolve
     from pyzsl._environment import describe
     from pyzsl._files import replacing
     from pyzsl._progress import track
     from pyzsl.report import _speed
 
-    cases = plan(shape or (), op or (), dtype or ())
+    place = resolve(device)
+    cases = plan(shape or (), op or (), dtype or (), place)
     if out is not None:
         _make_writable(out)
     results = [
         measure(case, rounds=rounds, with_compile=not no_compile) for case in track(cases, "Timing")
     ]
-    environment = describe()
+    environment = describe(place)
     document = json.dumps(
         {"environment": environment, "cases": [result.as_json() for result in results]}, indent=2
     )

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from pyzsl.cli._options import DeviceOption
+
 _PICTURED = 12
 
 
@@ -13,30 +15,33 @@ def demo(
         Path,
         typer.Option(metavar="DIR", help="The folder for the picture, the model and the dataset."),
     ] = Path("pyzsl-demo"),
+    device: DeviceOption = None,
 ) -> None:
     """Learn to read accented letters that training never saw. Needs no download."""
     import numpy as np
 
     import pyzsl
     from pyzsl._bench import speedup
+    from pyzsl._device import resolve
     from pyzsl.data._glyphs import GLYPH_SHAPE, accented_letters
     from pyzsl.report._counterfactuals import draw_counterfactuals
     from pyzsl.report._tables import evaluation_table, show
     from pyzsl.zeroshot._storage import prepare_folder
 
+    place = resolve(device)
     prepare_folder(out / "model")
     data = accented_letters()
     data.save(out / "letters.npz")
     print(f"Accented letters: {data}", flush=True)
 
-    model = pyzsl.GCMCF(progress=True)
+    model = pyzsl.GCMCF(progress=True, device=place)
     model.fit(data.train_features, data.train_labels, data.attributes, class_names=data.class_names)
     model.save(out / "model")
     show(evaluation_table(pyzsl.evaluate(model, data, progress=True)))
 
     sizes = model._predictor.model.architecture
     shape = 64, len(data.attributes), sizes.hidden_size, sizes.width
-    ratios = speedup(shape)
+    ratios = speedup(shape, place)
     print(
         f"The fused gate ran {ratios['chunked']:.1f}x as fast as hand-chunked PyTorch and "
         f"{ratios['eager']:.1f}x as fast as eager PyTorch, at (B, C, H, D) = {shape}."

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from pyzsl.cli._options import DeviceOption
+
 _Data = Annotated[
     Path, typer.Argument(metavar="DATA", help="A folder of .mat files, or an .npz file.")
 ]
@@ -43,16 +45,18 @@ def train(
             help="Of each training run, in place of the recipe's own.",
         ),
     ] = None,
+    device: DeviceOption = None,
 ) -> None:
     """Train a model on a dataset's training samples."""
     from pyzsl import GCMCF, load_dataset
+    from pyzsl._device import resolve
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import scores_table, show
     from pyzsl.zeroshot._storage import prepare_folder
 
-    dataset = load_dataset(data, splits=splits)
+    place, dataset = resolve(device), load_dataset(data, splits=splits)
     prepare_folder(out)
-    model = {_Method.GCM_CF: GCMCF}[method](seed=seed, epochs=epochs, progress=True)
+    model = {_Method.GCM_CF: GCMCF}[method](seed=seed, epochs=epochs, progress=True, device=place)
     with blaming(data):
         model.fit(
             dataset.train_features,
@@ -78,13 +82,14 @@ def evaluate(
     baselines: Annotated[
         bool, typer.Option(help="Also train and score ESZSL and kernel-ridge prototypes.")
     ] = True,
+    device: DeviceOption = None,
 ) -> None:
     """Score a model on a dataset's test samples, in percent."""
     import pyzsl
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import evaluation_table, show
 
-    loaded, dataset = pyzsl.load(model), pyzsl.load_dataset(data, splits=splits)
+    loaded, dataset = pyzsl.load(model, device=device), pyzsl.load_dataset(data, splits=splits)
     with blaming(data):
         result = pyzsl.evaluate(loaded, dataset, baselines=baselines, progress=True)
     if as_json:
@@ -100,6 +105,7 @@ def predict(
         typer.Argument(metavar="INPUT", help="Features: .npy, .npz, .mat or a dataset's folder."),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="The table to write.")],
+    device: DeviceOption = None,
 ) -> None:
     """Label samples, and write a row for each."""
     import pyzsl
@@ -112,7 +118,7 @@ def predict(
         raise ValueError(f"{out}: --out is a CSV table, and would replace data or a model here")
     if out.is_dir():
         raise IsADirectoryError(f"{out}: is a folder, and --out is a CSV table")
-    loaded = pyzsl.load(model)
+    loaded = pyzsl.load(model, device=device)
     predictor = loaded._predictor
     features, names = read_samples(samples, width=predictor.model.architecture.feature_size)
     with blaming(samples):

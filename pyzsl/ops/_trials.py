@@ -1,5 +1,6 @@
 """Tries a GPU back end out: on a tiny problem for its answers, and on a real one for its speed."""
 
+from collections.abc import Callable
 from math import inf
 from time import perf_counter
 
@@ -53,23 +54,19 @@ def _tiny(work: Work) -> tuple[Work, Work]:
     if not isinstance(work, Problem):
         logits = normal(b, c).to(like.dtype)
         return logits.to(like.device), logits.double()
-    five = (
-        normal(b, d),
-        normal(b, h),
-        normal(c, h),
-        (normal(d, h) / h**0.5).to(like.dtype),
-        normal(d),
-    )
+    x, samples, classes = normal(b, d), normal(b, h), normal(c, h)
+    weight, bias = (normal(d, h) / h**0.5).to(like.dtype), normal(d)
     listed = None if work.candidates is None else normal(b, c).argsort()[:, :m].sort().values
-    tiny = work._replace(candidates=listed, packed=None)
-    exact = tiny._replace(
-        **{name: t.double() for name, t in zip(Problem._fields, five, strict=False)}
+
+    def copy(move: Callable[[Tensor], Tensor]) -> Problem:
+        return Problem(
+            move(x), move(samples), move(classes), move(weight), move(bias),
+            None if listed is None else move(listed), None, work.activation, work.negative_slope,
+        )  # fmt: skip
+
+    return copy(lambda t: t.to(like.device)), copy(
+        lambda t: t.double() if t.is_floating_point() else t
     )
-    tiny = tiny._replace(
-        **{name: t.to(like.device) for name, t in zip(Problem._fields, five, strict=False)},
-        candidates=None if listed is None else listed.to(like.device),
-    )
-    return tiny, exact
 
 
 def mismatch(op: str, backend: Backend, work: Work) -> str | None:

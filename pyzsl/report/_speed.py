@@ -16,9 +16,8 @@ _OURS, _RIVAL, _OTHER = "#0072b2", "#e69f00", "#b8b8b8"
 
 
 def _machine(environment: Mapping[str, object]) -> str:
-    return "pyzsl {pyzsl}, torch {torch}, {cpu}, {instruction_set}, threads: {threads}".format_map(
-        environment
-    )
+    hardware = "{gpu}" if environment["gpu"] else "{cpu}, {instruction_set}, threads: {threads}"
+    return ("pyzsl {pyzsl}, torch {torch}, " + hardware).format_map(environment)
 
 
 def _cell(value: float | None, template: str) -> str:
@@ -61,7 +60,9 @@ def table(results: Sequence[Result], environment: Mapping[str, object]) -> Rende
     parts: list[RenderableType] = [Text(_machine(environment) + "\n")]
     for result in results:
         parts.append(_case_table(result))
-        parts += [Text(f"  {name} skipped: {why}\n") for name, why in result.skipped.items()]
+        for why in dict.fromkeys(result.skipped.values()):
+            names = ", ".join(name for name, reason in result.skipped.items() if reason == why)
+            parts.append(Text(f"  {names} skipped: {why}\n"))
     key = (
         "ms: the median round. spread: slowest minus fastest, over the median.\n"
         "speed-up: over the rival (*). MiB: peak memory beyond the inputs."

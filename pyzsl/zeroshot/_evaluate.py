@@ -60,6 +60,6 @@ def evaluate(
     outcome = outcome_of(predictor.gate(x), labels, classes.seen)
     result: dict[str, Any] = scores(outcome, model.margin_)
     if baselines:
-        with plain_torch(model.seed):
+        with plain_torch(model.seed, predictor.model.device):
             result["baselines"] = baseline_scores(task, x, labels, model.seed, progress=progress)
     return result

@@ -13,8 +13,8 @@ from pyzsl.nn._outputs import concatenate, outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration, rescaled
 from pyzsl.zeroshot._holdout import Fold, Task, make_folds
-from pyzsl.zeroshot._model import GenerativeModel
-from pyzsl.zeroshot._preprocessing import Preparer, Settings, clearly_beats, search
+from pyzsl.zeroshot._model import GenerativeModel, full_precision
+from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, clearly_beats, search
 from pyzsl.zeroshot._training import Recipe, train
 
 # Features of a pretrained network have had most nuisance removed, and few classes are there to
@@ -54,6 +54,12 @@ class Options(NamedTuple):
     latent_size: int
     k: int
     progress: bool
+    device: torch.device
+
+    def train(self, prepared: Prepared, recipe: Recipe, description: str) -> GenerativeModel:
+        return train(
+            prepared, recipe, self.latent_size, description, self.device, progress=self.progress
+        )
 
 
 class Fitted(NamedTuple):
@@ -63,11 +69,14 @@ class Fitted(NamedTuple):
 
 
 @contextmanager
-def plain_torch(seed: int) -> Iterator[None]:
-    """Seeds torch and sets aside the caller's random state, autocast and gradient mode."""
+def plain_torch(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch and sets aside the caller's random state, autocast and gradient mode.
+
+    Every random number is drawn on the CPU, whatever the device.
+    """
     with (
         torch.random.fork_rng(devices=[]),
-        torch.autocast("cpu", enabled=False),
+        full_precision(device),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
@@ -91,8 +100,7 @@ def fit(task: Task, options: Options) -> Fitted:
         )
         settings, recipe, calibration, held_out = Settings(), recipes[0], Calibration(), None
     settings = _suited(settings, recipe)
-    prepared = Preparer(task)(settings)
-    model = train(prepared, recipe, options.latent_size, "Training", progress=options.progress)
+    model = options.train(Preparer(task)(settings), recipe, "Training")
     record = {"preprocessing": asdict(settings), "recipe": asdict(recipe), "held_out": held_out}
     return Fitted(model, calibration, record)
 
@@ -109,8 +117,7 @@ def _select(
     settings = search(prepare, first, progress=options.progress)
 
     def trial(prepare: Preparer, fold: Fold, recipe: Recipe, description: str) -> GateOutput:
-        prepared = prepare(_suited(settings, recipe))
-        model = train(prepared, recipe, options.latent_size, description, progress=options.progress)
+        model = options.train(prepare(_suited(settings, recipe)), recipe, description)
         gate = model.build_gate(fold.task.attributes, fold.task.seen, options.k)
         gate.scale = Calibration.scale
         return model.run(gate, fold.x)

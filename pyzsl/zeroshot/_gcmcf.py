@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import pyzsl
+from pyzsl._device import Device, resolve
 from pyzsl.data._reading import blaming
 from pyzsl.metrics._gzsl import Array
 from pyzsl.ops import GateOutput
@@ -57,6 +58,7 @@ class GCMCF:
         latent_size: of the class-free latent.
         k: the length of each of the gate's two lists.
         progress: whether `fit` draws progress bars on standard error.
+        device: where the networks train and predict. By default, a GPU if there is one.
     """
 
     def __init__(
@@ -67,12 +69,14 @@ class GCMCF:
         latent_size: int = 32,
         k: int = 10,
         progress: bool = False,
+        device: Device = None,
     ) -> None:
         self.seed = seed
         self.epochs = epochs
         self.latent_size = latent_size
         self.k = k
         self.progress = progress
+        self.device = device
         self._fitted: Predictor | None = None
         self._record: dict[str, Any] = {}
 
@@ -91,8 +95,9 @@ class GCMCF:
             _integer("latent_size", self.latent_size, 1, 4096),
             _integer("k", self.k, 1, 4096),
             bool(self.progress),
+            resolve(self.device),
         )
-        with plain_torch(options.seed):
+        with plain_torch(options.seed, options.device):
             x = as_matrix("features", features)
             classes, rows = Classes.read(attributes, labels, class_names, len(x))
             if classes.seen.sum() < 2:
@@ -100,7 +105,7 @@ class GCMCF:
             task = Task(x, rows, classes.attributes)
             model, calibration, record = fit(task, options)
         parameters = options._asdict()
-        del parameters["progress"]
+        del parameters["progress"], parameters["device"]
         self._fitted = Predictor(model, classes, calibration, options.k)
         self._record = {
             "method": _METHOD,
@@ -218,19 +223,20 @@ class GCMCF:
         return f"GCMCF({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
 
 
-def load(folder: str | os.PathLike[str]) -> GCMCF:
-    """Opens a model that `save` wrote. Nothing is unpickled."""
-    file = _storage.locate(Path(folder))
+def load(folder: str | os.PathLike[str], *, device: Device = None) -> GCMCF:
+    """Opens a model that `save` wrote. Nothing is unpickled. `device` is as in `GCMCF`."""
+    file, place = _storage.locate(Path(folder)), resolve(device)
     with blaming(file):
         tensors, config = _storage.read(file)
         try:
             if config["method"] != _METHOD:
                 raise ValueError(f"holds a {config['method']!r} model; upgrade pyzsl to open it")
-            model = GCMCF(**config["parameters"])
+            model = GCMCF(**config["parameters"], device=device)
             model._fitted = Predictor.from_state(tensors, config, model.k)
         except (KeyError, TypeError, RuntimeError) as error:
             raise ValueError(
                 f"damaged: its configuration and tensors do not fit ({error})"
             ) from error
+    model._predictor.model.to(place)
     model._record = config
     return model

@@ -22,7 +22,7 @@ def kl_to_standard_normal(mean: Tensor, log_var: Tensor) -> Tensor:
 
 
 def sample_latent(mean: Tensor, log_var: Tensor) -> Tensor:
-    return mean + (0.5 * log_var).exp() * torch.randn_like(mean)
+    return mean + (0.5 * log_var).exp() * torch.randn(mean.shape, dtype=mean.dtype).to(mean.device)
 
 
 def reconstruction(generator: Generator, batch: Batch, z: Tensor) -> Tensor:

@@ -1,12 +1,15 @@
 """The generative model: its preprocessing and its networks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from pyzsl.nn import CounterfactualGate, Encoder, Generator
-from pyzsl.nn._outputs import concatenate
+from pyzsl.nn._outputs import concatenate, on_host
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._embedding import ClassEmbedding
 from pyzsl.zeroshot._preprocessing import Prepared
@@ -14,6 +17,13 @@ from pyzsl.zeroshot._space import FeatureSpace
 
 # Samples that are encoded together.
 BATCH = 1024
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Models train and are calibrated in float32, whatever autocast the caller is under."""
+    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+        yield
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,8 @@ class GenerativeModel(nn.Module):
         half = max(width, 128)
         sizes = features, attributes, landmarks, width, latent_size, 2 * half
         model = cls(Architecture(space.scaling, embedding.scaling, *sizes))
-        model.space, model.embedding = space, embedding
+        # Copies, because moving the model to a device would take the originals along.
+        model.space, model.embedding = deepcopy(space), deepcopy(embedding)
 
         # leaky_relu(u) - leaky_relu(-u) = (1 + slope) u, so mirrored units pass u on unchanged.
         generator = model.generator
@@ -68,9 +79,13 @@ class GenerativeModel(nn.Module):
             generator.fc2.bias.zero_()
         return model
 
+    @property
+    def device(self) -> torch.device:
+        return self.space.mean.device
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's point in the feature space, and its most likely latent."""
-        points = self.space(x)
+        points = self.space(x.to(self.device))
         return points, self.encoder(points)[0]
 
     def build_gate(self, attributes: Tensor, seen: Tensor, k: int) -> CounterfactualGate:
@@ -78,7 +93,7 @@ class GenerativeModel(nn.Module):
         return CounterfactualGate(
             g.fc1,
             g.fc2,
-            self.embedding(attributes),
+            self.embedding(attributes.to(self.device)),
             seen,
             activation=g.activation,
             negative_slope=g.negative_slope,
@@ -86,4 +101,5 @@ class GenerativeModel(nn.Module):
         )
 
     def run(self, gate: CounterfactualGate, x: Tensor) -> GateOutput:
-        return concatenate([gate(*self.encode(rows)) for rows in x.split(BATCH)])
+        """Takes and gives tensors on the CPU."""
+        return concatenate([on_host(gate(*self.encode(rows))) for rows in x.split(BATCH)])

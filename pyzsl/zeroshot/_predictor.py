@@ -1,7 +1,5 @@
 """A trained model with its classes and calibration: everything that inference needs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from math import inf, nan
@@ -14,22 +12,18 @@ from pyzsl.nn import CounterfactualGate
 from pyzsl.ops import GateOutput, counterfactual_distance, topk_gate
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._classes import Classes
-from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel
+from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel, full_precision
 
 # Numbers in the dense results of one batch.
 _DENSE = 1 << 24
 
 
-@contextmanager
-def _float32() -> Iterator[None]:
-    """The margin was fitted in float32, whatever autocast the caller is under."""
-    with torch.autocast("cpu", enabled=False):
-        yield
-
-
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """Immutable, so a change of classes or calibration is all or nothing. Labels are rows."""
+    """Immutable, so a change of classes or calibration is all or nothing.
+
+    Labels are rows. Arguments and results are on the CPU, wherever the model is.
+    """
 
     model: GenerativeModel
     classes: Classes
@@ -38,33 +32,35 @@ class Predictor:
 
     @cached_property
     def _gate(self) -> CounterfactualGate:
-        gate = self.model.build_gate(self.classes.attributes, self.classes.seen, self.k)
+        with full_precision(self.model.device):
+            gate = self.model.build_gate(self.classes.attributes, self.classes.seen, self.k)
         gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
         return gate
 
-    @_float32()
     def gate(self, x: Tensor) -> GateOutput:
-        return self.model.run(self._gate, x)
+        with full_precision(self.model.device):
+            return self.model.run(self._gate, x)
 
     def calibrated(self, x: Tensor, labels: Tensor) -> "Predictor":
         seen = self.classes.seen
         fitted = fit_calibration(self.calibration, self.gate(x), labels, seen, balance=False)
         return replace(self, calibration=fitted)
 
-    @_float32()
     def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the probability of every class."""
         gate, generator, seen = self._gate, self.model.generator, self.classes.seen
-        points, z = self.model.encode(x)
-        logits = -gate.scale * counterfactual_distance(
-            points,
-            generator.sample_hidden(z),
-            generator.class_hidden(gate.attributes),
-            generator.fc2.weight,
-            generator.fc2.bias,
-            activation=generator.activation,
-            negative_slope=generator.negative_slope,
-        )
+        with full_precision(self.model.device):
+            points, z = self.model.encode(x)
+            distances = counterfactual_distance(
+                points,
+                generator.sample_hidden(z),
+                generator.class_hidden(gate.attributes),
+                generator.fc2.weight,
+                generator.fc2.bias,
+                activation=generator.activation,
+                negative_slope=generator.negative_slope,
+            )
+        logits = -gate.scale * distances.cpu()
         out = topk_gate(logits, seen, k=gate.k, margin=gate.margin)
         sides = logits.where(seen, -inf), logits.where(~seen, -inf)
         return out, torch.add(*self.calibration.probabilities(out.log_odds, *sides))
@@ -91,22 +87,22 @@ class Predictor:
         ]
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
-    @_float32()
     def counterfactuals(self, x: Tensor, classes: Tensor) -> Tensor:
         model, embedded = self.model, self._gate.attributes[classes]
         sizes = model.architecture
-        parts = [
-            model.space.restore(model.generator(model.encode(rows)[1][:, None], embedded), rows)
-            for rows in self._dense_batches(
-                x, len(classes) * max(sizes.feature_size, sizes.hidden_size)
-            )
-        ]
-        return torch.cat(parts)
+        width = len(classes) * max(sizes.feature_size, sizes.hidden_size)
+
+        @full_precision(model.device)
+        def redraw(rows: Tensor) -> Tensor:
+            points = model.generator(model.encode(rows)[1][:, None], embedded)
+            return model.space.restore(points, rows).cpu()
+
+        return torch.cat([redraw(rows.to(model.device)) for rows in self._dense_batches(x, width)])
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         classes = self.classes
         tensors = {
-            **self.model.state_dict(),
+            **{name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
             "attributes": classes.attributes,
             "seen": classes.seen,
         }

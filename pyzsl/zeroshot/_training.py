@@ -69,7 +69,7 @@ def _updates(model: GenerativeModel, recipe: Recipe) -> list[Update]:
     return [Update(optimizer, partial(_faithfulness, model, recipe))]
 
 
-def _batches(prepared: Prepared, negatives: int) -> Iterator[Batch]:
+def _batches(prepared: Prepared, negatives: int, device: torch.device) -> Iterator[Batch]:
     labels, classes = prepared.task.seen_labels, prepared.prototypes[prepared.task.seen]
     nearest = min(_NEIGHBOURS + 1, len(classes))
     neighbours = torch.cat(
@@ -81,18 +81,26 @@ def _batches(prepared: Prepared, negatives: int) -> Iterator[Batch]:
             return None
         shape = len(own), negatives // 2
         near = neighbours[own[:, None], torch.randint(1, nearest, shape)]
-        return torch.cat([near, torch.randint(len(classes), shape)], dim=1)
+        return torch.cat([near, torch.randint(len(classes), shape)], dim=1).to(device)
 
+    placed = classes.to(device)
     while True:
         for rows in torch.randperm(len(labels)).tensor_split(ceil(len(labels) / _BATCH_SIZE)):
-            yield Batch(prepared.points[rows], labels[rows], classes, draw(labels[rows]))
+            x, own = prepared.points[rows], labels[rows]
+            yield Batch(x.to(device), own.to(device), placed, draw(own))
 
 
 def train(
-    prepared: Prepared, recipe: Recipe, latent_size: int, description: str, *, progress: bool
+    prepared: Prepared,
+    recipe: Recipe,
+    latent_size: int,
+    description: str,
+    device: torch.device,
+    *,
+    progress: bool,
 ) -> GenerativeModel:
     """Raises FloatingPointError if the loss stops being finite."""
-    model = GenerativeModel.starting_from(prepared, latent_size)
+    model = GenerativeModel.starting_from(prepared, latent_size).to(device)
     steps = max(recipe.epochs * ceil(len(prepared.points) / _BATCH_SIZE), recipe.least_steps)
     updates = _updates(model, recipe)
     schedules = [
@@ -105,7 +113,7 @@ def train(
         )
         for optimizer, _ in updates
     ]
-    batches = islice(_batches(prepared, recipe.negatives), steps)
+    batches = islice(_batches(prepared, recipe.negatives, device), steps)
     for step, batch in enumerate(track(batches, description, total=steps, show=progress)):
         for (optimizer, loss_of), schedule in zip(updates, schedules, strict=True):
             with torch.enable_grad():

@@ -88,7 +88,7 @@ def test_nan_answer_stops_the_run(monkeypatch):
 def test_slow_bfloat16_leaves_float32_as_the_rival(monkeypatch):
     monkeypatch.setattr(contenders, "_bfloat16_slowdown", lambda: 40)
     result = measure(Case("distance", SHAPE, "bfloat16"), rounds=1)
-    assert list(result.timings) == ["pyzsl", "chunked-float32"]
+    assert list(result.timings) == ["pyzsl", "chunked-float32", "mm"]
     assert result.rival == "chunked-float32"
     assert "40 times slower" in result.skipped["mm"]
 

@@ -1,0 +1,60 @@
+"""Trains, predicts and times on the device that is named, and compares with the CPU."""
+
+import sys
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+import pyzsl
+from pyzsl._bench import Case, Shape
+from pyzsl._bench.check import Checker
+from pyzsl._bench.contenders import Field
+from pyzsl._bench.run import admit
+from pyzsl._device import resolve
+from tests.synthetic import make_dataset
+
+
+def check_models(device):
+    data = make_dataset()
+    x, training = data.test_features, (data.train_features, data.train_labels, data.attributes)
+    there = pyzsl.GCMCF(k=3, epochs=2, device=device).fit(*training)
+    here = pyzsl.GCMCF(k=3, epochs=2, device="cpu").fit(*training)
+    assert np.mean(there.predict(x) == here.predict(x)) > 0.97
+    assert pyzsl.evaluate(there, data, baselines=False)["zsl_top1"] > 90
+
+    with TemporaryDirectory() as folder:
+        there.save(folder)
+        here, there = pyzsl.load(folder, device="cpu"), pyzsl.load(folder, device=device)
+    assert there._predictor.model.device == resolve(device)
+    for model in (here, there):
+        model.add_classes(data.attributes[:2] + 1).calibrate(x, data.test_labels)
+    for answer in [
+        lambda model: model.predict_proba(x),
+        lambda model: model.predict_top(x, 2, return_probability=True)[1],
+        lambda model: model.predict_top(x, 5, return_probability=True)[1],
+        lambda model: model.counterfactuals(x, [1, 25]),
+        lambda model: model.gate(x).seen_logits,
+    ]:
+        np.testing.assert_allclose(answer(there), answer(here), rtol=1e-2, atol=1e-2)
+
+
+def check_benchmarks(device):
+    for op in ("distance", "loss", "gate", "topk"):
+        check = Checker(Field(Case(op, Shape(3, 40, 16, 8), device=resolve(device))))
+        for name in ["pyzsl", "masked-topk"] if op == "topk" else ["pyzsl", "eager", "chunked"]:
+            assert admit(check, name).call()[0].device == resolve(device)
+
+
+def check(device):
+    check_models(device)
+    check_benchmarks(device)
+
+
+if __name__ == "__main__":
+    from tests.device.elsewhere import Elsewhere
+
+    torch.set_num_threads(1)
+    with Elsewhere(), torch.autograd.set_multithreading_enabled(False):
+        check("elsewhere")
+    print("agreed", file=sys.stderr)
