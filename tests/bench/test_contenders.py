@@ -90,7 +90,7 @@ def test_slow_bfloat16_leaves_float32_as_the_rival(monkeypatch):
     result = measure(Case("distance", SHAPE, "bfloat16"), rounds=1)
     assert list(result.timings) == ["pyzsl", "chunked-float32", "mm"]
     assert result.rival == "chunked-float32"
-    assert "40 times slower" in result.skipped["mm"]
+    assert "40 times slower" in result.skipped["chunked"]
 
 
 def test_eager_is_skipped_when_it_would_not_fit(monkeypatch):

@@ -79,9 +79,10 @@ def test_meter_forgets_earlier_peaks():
 
 @needs_meter
 def test_buffers_kept_between_calls_count_as_memory():
-    contender = Field(Case("distance", Shape(2, 64, 4096, 1))).contender("chunked")
+    case = Case("distance", Shape(2, 64, 4096, 1))
+    contender = Field(case).contender("chunked")
     contender.call()
-    assert run.peak_bytes("chunked", contender) >= 2 * 64 * 4096 * 4
+    assert run.peak_bytes(case, "chunked", contender) >= 2 * 64 * 4096 * 4
 
 
 def test_speedup_names_both_baselines():
