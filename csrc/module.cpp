@@ -33,13 +33,6 @@ void run(int threads, Call call) {
   call(team);
 }
 
-Activation activation_named(const std::string& name) {
-  if (name == "sigmoid") return Activation::sigmoid;
-  if (name == "identity") return Activation::identity;
-  if (name == "relu") return Activation::relu;
-  throw py::value_error("activation is unknown");
-}
-
 std::span<Word> words_of(py::handle packed) {
   const auto words = optional_view<Word>(packed, "packed", 1, kAny);
   return {words.data, static_cast<size_t>(words.columns)};

@@ -9,16 +9,19 @@
 
 #include <string>
 
-#include "cpu/matrix.h"
+#include "common/activation.h"
+#include "common/matrix.h"
 
 namespace pyzsl {
 
 constexpr int64_t kAny = -1;
+constexpr int kHost = -1;  // in place of a GPU's index
 
 template <class T>
 constexpr const char* dtype_name() {
   using Plain = std::remove_const_t<T>;
   if constexpr (std::is_same_v<Plain, float>) return "torch.float32";
+  if constexpr (std::is_same_v<Plain, double>) return "torch.float64";
   if constexpr (std::is_same_v<Plain, int64_t>) return "torch.int64";
   if constexpr (std::is_same_v<Plain, uint32_t>) return "torch.int32";
   if constexpr (std::is_same_v<Plain, uint8_t>) return "torch.bool";
@@ -27,8 +30,14 @@ constexpr const char* dtype_name() {
 // A matrix, or a vector seen as one row.
 class Tensor {
  public:
-  Tensor(pybind11::handle tensor, const char* name, int64_t rows, int64_t columns) : name_(name) {
-    require(tensor.attr("is_cpu").cast<bool>(), "is not on the CPU");
+  Tensor(pybind11::handle tensor, const char* name, int64_t rows, int64_t columns, int gpu = kHost)
+      : name_(name) {
+    if (gpu == kHost) {
+      require(tensor.attr("is_cpu").cast<bool>(), "is not on the CPU");
+    } else {
+      require(tensor.attr("is_cuda").cast<bool>() && tensor.attr("get_device")().cast<int>() == gpu,
+              "is not on the stream's GPU");
+    }
     const pybind11::tuple shape = tensor.attr("shape"), strides = tensor.attr("stride")();
     require(shape.size() == 1 || shape.size() == 2, "is neither a vector nor a matrix");
     const size_t last = shape.size() - 1;
@@ -50,15 +59,15 @@ class Tensor {
   }
 
   template <class T>
-  cpu::View<T> view() const {
+  View<T> view() const {
     require(dtype_ == dtype_name<T>(), "has the wrong dtype");
     return {static_cast<T*>(data_), rows_, columns_, stride_};
   }
 
-  cpu::Matrix matrix() const {
-    if (dtype_ == "torch.bfloat16") return {data_, rows_, columns_, stride_, cpu::Dtype::bfloat16};
-    if (dtype_ == "torch.float16") return {data_, rows_, columns_, stride_, cpu::Dtype::float16};
-    return {view<const float>().data, rows_, columns_, stride_, cpu::Dtype::float32};
+  Matrix matrix() const {
+    if (dtype_ == "torch.bfloat16") return {data_, rows_, columns_, stride_, Dtype::bfloat16};
+    if (dtype_ == "torch.float16") return {data_, rows_, columns_, stride_, Dtype::float16};
+    return {view<const float>().data, rows_, columns_, stride_, Dtype::float32};
   }
 
  private:
@@ -74,14 +83,21 @@ class Tensor {
 
 // None gives a view without data.
 template <class T>
-cpu::View<T> optional_view(pybind11::handle tensor, const char* name, int64_t rows,
-                           int64_t columns) {
-  return tensor.is_none() ? cpu::View<T>{} : Tensor(tensor, name, rows, columns).view<T>();
+View<T> optional_view(pybind11::handle tensor, const char* name, int64_t rows, int64_t columns,
+                      int gpu = kHost) {
+  return tensor.is_none() ? View<T>{} : Tensor(tensor, name, rows, columns, gpu).view<T>();
 }
 
 template <class T>
 T* vector_of(pybind11::handle tensor, const char* name, int64_t size) {
   return Tensor(tensor, name, 1, size).view<T>().data;
+}
+
+inline Activation activation_named(const std::string& name) {
+  if (name == "sigmoid") return Activation::sigmoid;
+  if (name == "identity") return Activation::identity;
+  if (name == "relu") return Activation::relu;
+  throw pybind11::value_error("activation is unknown");
 }
 
 }  // namespace pyzsl

@@ -21,8 +21,10 @@ struct TopK {
 
   PYZSL_INLINE float worst() const { return logits[0]; }
 
+  PYZSL_INLINE bool admits(float logit, int64_t index) const { return beats(logit, index, 0); }
+
   PYZSL_INLINE void offer(float logit, int64_t index) const {
-    if (beats(logit, index, 0)) replace_root(logit, index, k);
+    if (admits(logit, index)) replace_root(logit, index, k);
   }
 
   PYZSL_INLINE void merge(TopK other) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
-#include "cpu/matrix.h"
+#include "common/matrix.h"
 
 namespace pyzsl::cpu {
 

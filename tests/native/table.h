@@ -6,11 +6,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "cpu/matrix.h"
+#include "common/matrix.h"
 
 namespace pyzsl::test {
-
-using cpu::Dtype;
 
 template <class T>
 class Table {
@@ -24,8 +22,8 @@ class Table {
   }
 
   T* operator[](int64_t row) const { return data_.get() + row * stride; }
-  cpu::View<T> view() const { return {data_.get(), rows, columns, stride}; }
-  cpu::View<const T> input() const { return {data_.get(), rows, columns, stride}; }
+  View<T> view() const { return {data_.get(), rows, columns, stride}; }
+  View<const T> input() const { return {data_.get(), rows, columns, stride}; }
 
   const int64_t rows, columns, stride;
 
@@ -70,7 +68,7 @@ class Input {
     bits_[row][column] = bits;
   }
 
-  cpu::Matrix matrix() const {
+  Matrix matrix() const {
     const void* data = dtype_ == Dtype::float32 ? static_cast<void*>(values[0]) : bits_[0];
     return {data, values.rows, values.columns, values.stride, dtype_};
   }

@@ -90,7 +90,7 @@ class ExpectedGradients {
     auto& expected = cache_[rounds];
     if (!expected) expected.emplace(gradients(example_, grad_, rounds ? 0x1p-8 : 0));
     std::vector<Table<float>> found;
-    cpu::View<float> views[5];
+    View<float> views[5];
     for (int i = 0; i < 5; ++i) {
       found.emplace_back((*expected)[i].rows, (*expected)[i].columns, example_.gap);
       if (wanted >> i & 1) views[i] = found[i].view();
@@ -228,6 +228,7 @@ void test_every_narrow_logit(Dtype dtype, Random& random) {
 }  // namespace pyzsl::test
 
 int main() {
+  using namespace pyzsl;
   using namespace pyzsl::test;
   Random random(1);
   test_shapes(random);

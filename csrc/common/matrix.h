@@ -5,7 +5,7 @@
 
 #include "common/inline.h"
 
-namespace pyzsl::cpu {
+namespace pyzsl {
 
 template <class T>
 struct View {
@@ -42,4 +42,4 @@ struct Matrix {
 PYZSL_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 PYZSL_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-}  // namespace pyzsl::cpu
+}  // namespace pyzsl
