@@ -1,13 +1,14 @@
 """The "torch" back end: the definition in plain PyTorch, tile by tile, on any device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from math import inf, isqrt
+from math import inf
 
 import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu_
 
 from pyzsl.ops._problem import Problem, Ranking, result_dtype
+from pyzsl.ops._tiles import part, tiles
 from pyzsl.ops._torch_reduce import Block, rank, running_normalizer
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,27 +21,21 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _BLOCK_PAIRS = 1 << 18
 
 
-def _tiles(shape: Sequence[int], pairs: int) -> Iterator[tuple[slice, slice]]:
-    """Covers [samples, slots] with tiles of about `pairs`, each sample's slots in rising order."""
-    samples, slots = shape
-    width = max(1, min(slots, pairs // max(1, min(samples, isqrt(pairs) // 4))))
-    height = max(1, pairs // width)
-    for row in range(0, samples, height):
-        for column in range(0, slots, width):
-            yield slice(row, row + height), slice(column, min(column + width, slots))
-
-
 def _product_tiles(problem: Problem) -> Iterator[tuple[slice, slice]]:
-    """Tiles that stay in a CPU's cache or fill a GPU, with enough rows for a fast product."""
+    """Tiles that stay in a CPU's cache or fill a GPU, with enough rows for a fast product.
+
+    They never straddle blocks of logits: a product's rounding may depend on its shape, and the
+    loss's backward pass must see the logits that its forward pass did.
+    """
+
+    def within(block: slice, tile: slice) -> slice:
+        return slice(block.start + tile.start, block.start + tile.stop)
+
     numbers = 1 << 20 if problem.x.is_cpu else 1 << 26
-    return _tiles(problem.shape, max(512, numbers // max(1, *problem.weight.shape)))
-
-
-def _part(problem: Problem, rows: slice, slots: slice) -> Problem:
-    part = problem._replace(x=problem.x[rows], sample_hidden=problem.sample_hidden[rows])
-    if problem.candidates is None:
-        return part._replace(class_hidden=problem.class_hidden[slots])
-    return part._replace(candidates=problem.candidates[rows, slots])
+    pairs = max(512, numbers // max(1, *problem.weight.shape))
+    for rows, slots in tiles(problem.shape, _BLOCK_PAIRS):
+        for own_rows, own_slots in tiles((rows.stop - rows.start, slots.stop - slots.start), pairs):
+            yield within(rows, own_rows), within(slots, own_slots)
 
 
 def _classes(problem: Problem, rows: slice, slots: slice) -> Tensor:
@@ -84,25 +79,37 @@ def generate(problem: Problem) -> Tensor:
 
 def distance(problem: Problem, out: Tensor) -> None:
     for rows, slots in _product_tiles(problem):
-        tile = _part(problem, rows, slots)
+        tile = part(problem, rows, slots)
         out[rows, slots] = generate(tile).sub_(tile.x[:, None]).square_().sum(-1)
     if problem.candidates is not None:
         out.masked_fill_(problem.candidates < 0, inf)
 
 
-def _logit_blocks(problem: Problem, scale: float) -> Iterator[Block]:
-    for rows, slots in _tiles(problem.shape, _BLOCK_PAIRS):
-        part = _part(problem, rows, slots)
-        distances = part.new_result(*part.shape)
-        distance(part, distances)
+def logit_blocks(
+    problem: Problem, scale: float, measure: Callable[[Problem, Tensor], None] = distance
+) -> Iterator[Block]:
+    for rows, slots in tiles(problem.shape, _BLOCK_PAIRS):
+        block = part(problem, rows, slots)
+        distances = block.new_result(*block.shape)
+        measure(block, distances)
         yield Block(rows, _classes(problem, rows, slots), distances.mul_(-scale))
 
 
 def loss(problem: Problem, target: Tensor, scale: float, out: Tensor, normalizer: Tensor) -> None:
     target_logit = out.zero_()
-    for rows, classes, logits in running_normalizer(_logit_blocks(problem, scale), normalizer):
+    for rows, classes, logits in running_normalizer(logit_blocks(problem, scale), normalizer):
         target_logit[rows] += logits.where(classes == target[rows, None], 0).sum(1)
     out.copy_((normalizer[0] - target_logit) + normalizer[1])
+
+
+def add_to_classes(out: Tensor, candidates: Tensor, terms: Tensor) -> None:
+    """Adds [B, M, H] to the candidates' rows of [C, H]. An empty slot's term must be zero."""
+    classes, terms = candidates.clamp(min=0).flatten(), terms.flatten(0, 1)
+    # Each of these adds in a fixed order only on its own kind of device.
+    if out.is_cpu:
+        out.index_add_(0, classes, terms)
+    else:
+        out.index_put_((classes,), terms, accumulate=True)
 
 
 def _backward(
@@ -116,7 +123,7 @@ def _backward(
         return
     weight = problem.weight
     for rows, slots in _product_tiles(problem):
-        tile = _part(problem, rows, slots)
+        tile = part(problem, rows, slots)
         hidden_input = _hidden_input(tile)
         positive = hidden_input > 0
         hidden, generated = _generate(tile, hidden_input)
@@ -147,7 +154,7 @@ def _backward(
         if grad_class is not None and tile.candidates is None:
             grad_class[slots] += grad.sum(0)
         elif grad_class is not None and tile.candidates is not None:
-            grad_class.index_add_(0, tile.candidates.clamp(min=0).flatten(), grad.flatten(0, 1))
+            add_to_classes(grad_class, tile.candidates, grad)
 
 
 def distance_backward(problem: Problem, grad: Tensor, out: Sequence[Tensor | None]) -> None:
@@ -172,13 +179,13 @@ def loss_backward(
 
 
 def rank_counterfactuals(problem: Problem, seen: Tensor, scale: float, out: Ranking) -> None:
-    rank(_logit_blocks(problem, scale), seen, out)
+    rank(logit_blocks(problem, scale), seen, out)
 
 
 def rank_logits(logits: Tensor, seen: Tensor, out: Ranking) -> None:
     classes = torch.arange(logits.shape[1], device=logits.device)
     blocks = (
         Block(rows, classes[slots], logits[rows, slots].to(out.logits.dtype))
-        for rows, slots in _tiles(logits.shape, 16 * _BLOCK_PAIRS)
+        for rows, slots in tiles(logits.shape, 16 * _BLOCK_PAIRS)
     )
     rank(blocks, seen, out)
