@@ -1,7 +1,13 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
+
+# Triton reads this when it is imported. With a GPU, its kernels are tested there instead.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -9,3 +15,25 @@ def real_data():
     if not os.environ.get("PYZSL_DATA"):
         pytest.skip("PYZSL_DATA is not set")
     return Path(os.environ["PYZSL_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Triton's interpreter patches its language anew for every call of a device function.
+
+    That is most of its time, and once for each module has the same effect.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if find_spec("triton"):
+            from triton.runtime.interpreter import InterpretedFunction
+
+            patch_and_call, modules = InterpretedFunction.__call__, set()
+
+            def call(self, *arguments, **options):
+                if self.fn.__module__ in modules:
+                    return self.rewrite()(*arguments, **options)
+                modules.add(self.fn.__module__)
+                return patch_and_call(self, *arguments, **options)
+
+            patch.setattr(InterpretedFunction, "__call__", call)
+        yield

@@ -69,6 +69,29 @@ def test_installed_kernels_run(site, tmp_path, inside):
 
 
 @pytest.mark.slow
+def test_installed_triton_kernels_run_in_the_interpreter(site, tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    program = """if True:
+        import json, torch, pyzsl.kernels, pyzsl.ops
+        found = []
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            ones, weight = torch.ones(1, 2), torch.eye(2, dtype=dtype, requires_grad=True)
+            distance = pyzsl.ops.counterfactual_distance(
+                ones, ones, ones, weight, None, activation="identity", backend="triton"
+            )
+            distance.backward()
+            found.append([distance.item(), weight.grad.tolist()])
+        print(json.dumps([found, pyzsl.kernels.__file__]))
+    """
+    found, kernels = json.loads(
+        python_without_the_editable_install(site, "-c", program, cwd=tmp_path)
+    )
+    assert found == [[2, [[4, 4], [4, 4]]]] * 3
+    assert Path(kernels).is_relative_to(site)
+
+
+@pytest.mark.slow
 def test_installed_command_runs(site, tmp_path):
     out = python_without_the_editable_install(
         site, site / "bin" / "pyzsl", "info", "--json", cwd=tmp_path

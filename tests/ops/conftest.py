@@ -3,9 +3,13 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from threadpoolctl import ThreadpoolController
 
 from pyzsl.ops._native import native
-from tests.ops.support import instruction_set, threads
+from tests.ops.support import GPU_BACKENDS, instruction_set, require, threads
+
+# NumPy's, in which Triton's interpreter multiplies.
+BLAS = ThreadpoolController().select(user_api="blas")
 
 
 class Runner(NamedTuple):
@@ -13,12 +17,21 @@ class Runner(NamedTuple):
     device: str = "cpu"
     instruction_set: str | None = None
 
+    def param(self):
+        if self.device == "cpu":
+            return pytest.param(self, id=self.instruction_set or self.backend)
+        return pytest.param(self, id=f"{self.backend}_on_gpu", marks=pytest.mark.gpu)
 
-# Every contract test runs on each of these. A GPU back end needs only an entry here.
+
+# Every contract test runs on each of these.
 RUNNERS = [Runner("torch"), *(Runner("cpu", "cpu", name) for name in native.instruction_sets())]
+if torch.cuda.is_available():
+    RUNNERS += [Runner(name, "cuda") for name in GPU_BACKENDS]
+else:
+    RUNNERS += [Runner("triton")]  # in its interpreter
 
 
-@pytest.fixture(params=RUNNERS, ids=lambda runner: runner.instruction_set or runner.backend)
+@pytest.fixture(params=[runner.param() for runner in RUNNERS])
 def backend(request):
     """A back end's name. During the test, new tensors are made on its device."""
     runner = request.param
@@ -27,6 +40,7 @@ def backend(request):
             stack.enter_context(instruction_set(runner.instruction_set))
         if runner.device != "cpu":
             stack.enter_context(torch.device(runner.device))
+        require(runner.backend, runner.device)
         yield runner.backend
 
 
@@ -36,5 +50,5 @@ def one_thread():
 
     Tests that are about threads ask for them.
     """
-    with threads(1):
+    with threads(1), BLAS.limit(limits=1):
         yield

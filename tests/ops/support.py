@@ -1,17 +1,28 @@
 """Seeded inputs, and settings that are put back afterwards."""
 
+import os
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import Tensor
 
 from pyzsl import ops
+from pyzsl.ops._backends import obstacle
 from pyzsl.ops._native import native
 from tests.ops import reference
 
 NARROW = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float32, *NARROW)
+GPU_BACKENDS = ("torch", "triton", "cuda")
+
+
+def require(backend, device="cpu"):
+    """Skips the test if the back end cannot run, unless PYZSL_REQUIRE_TOOLS forbids that."""
+    if reason := obstacle(backend, torch.empty(0, device=device)):
+        stop = pytest.fail if os.environ.get("PYZSL_REQUIRE_TOOLS") else pytest.skip
+        stop(f"{backend} cannot run: {reason}")
 
 
 class Inputs(NamedTuple):
@@ -90,20 +101,22 @@ def run_everything(inputs, target, seen, **options):
 
 
 @contextmanager
+def setting(read, write, value):
+    before = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(before)
+
+
 def instruction_set(name):
-    before = native.instruction_set()
-    native.set_instruction_set(name)
-    try:
-        yield
-    finally:
-        native.set_instruction_set(before)
+    return setting(native.instruction_set, native.set_instruction_set, name)
 
 
-@contextmanager
 def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+    return setting(torch.get_num_threads, torch.set_num_threads, count)
+
+
+def matmul_precision(name):
+    return setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, name)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pyzsl import ops
+from pyzsl.ops._backends import GPU_NAMES
 from tests.ops.compare import assert_identical
 from tests.ops.support import integers, make_inputs, make_seen, normal
 
@@ -39,6 +40,27 @@ def assert_refused(error, name, value, pattern=None, **others):
     for function in functions:
         with pytest.raises(error, match=pattern or rf"^{name} "):
             call(function, **{name: value}, **others)
+
+
+def assert_bad_index_is_caught(backend, name, value, index, **others):
+    """The index is the last sample's. Raising would make the host wait for a GPU."""
+    if value.is_cpu and backend not in GPU_NAMES:
+        pattern = rf"^{name} holds class {index},"
+        assert_refused(IndexError, name, value, pattern, backend=backend, **others)
+        return
+
+    def answers(**changes):
+        options = {"backend": backend} | others | changes
+        found = [call(ops.counterfactual_loss, reduction="none", **options)]
+        if name == "candidates":
+            gate = call(ops.counterfactual_gate, **options)
+            found += [call(ops.counterfactual_distance, **options), gate.log_odds, gate.label]
+        return found
+
+    expected = answers()
+    for values in expected:
+        values[-1] = nan if values.is_floating_point() else -1
+    assert_identical(answers(**{name: value}), expected)
 
 
 every_tensor = pytest.mark.parametrize("name", list(tensors()))
@@ -98,15 +120,16 @@ def test_mismatched_size_is_named_and_never_broadcast(name, axis, size):
         *(("candidates", i) for i in (-2, 13, 2**32)),
     ],
 )
-def test_class_out_of_range_is_refused(backend, name, index):
+def test_class_out_of_range_is_refused_or_spoils_its_sample(backend, name, index):
     value = tensors()[name]
     value.view(-1)[-1] = index
-    assert_refused(IndexError, name, value, rf"^{name} holds class {index},", backend=backend)
+    assert_bad_index_is_caught(backend, name, value, index)
 
 
 def test_target_is_checked_without_candidates(backend):
-    target = torch.full((7,), 13)
-    assert_refused(IndexError, "target", target, candidates=None, backend=backend)
+    target = tensors()["target"]
+    target[-1] = 13
+    assert_bad_index_is_caught(backend, "target", target, 13, candidates=None)
 
 
 @pytest.mark.parametrize(
@@ -157,10 +180,9 @@ def test_second_derivative_is_refused(backend, function):
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-@pytest.mark.parametrize("name", ["triton", "cuda"])
-def test_gpu_back_end_refuses_cpu_tensors(function, name):
-    with pytest.raises(RuntimeError, match=f'^backend="{name}" cannot run'):
-        call(function, backend=name)
+def test_cuda_back_end_refuses_cpu_tensors(function):
+    with pytest.raises(RuntimeError, match=r'^backend="cuda" cannot run'):
+        call(function, backend="cuda")
 
 
 def test_cpu_back_end_refuses_float64():

@@ -5,6 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import seed as with_seed
 from hypothesis import strategies as st
 
 from pyzsl.ops import counterfactual_distance
@@ -19,9 +20,9 @@ from tests.ops.support import (
     without_relu_jumps,
 )
 
-seeded = settings(
+# With one seed, every back end gets the same examples, also those that only run on a GPU.
+quick = settings(
     max_examples=30,
-    derandomize=True,
     database=None,
     deadline=None,
     phases=[Phase.generate],  # shrinking a numerical failure takes minutes and explains little
@@ -57,7 +58,8 @@ def check_all(backend, inputs, slots=None, k=10, **options):
         check_loss(backend, inputs, integers(0, classes, samples, seed=3), **options)
 
 
-@seeded
+@with_seed(0)
+@quick
 @given(
     shape=shapes,
     dtypes=st.tuples(*[st.sampled_from(DTYPES)] * 2),
@@ -121,7 +123,8 @@ def test_any_axis_may_be_empty(backend, shape, slots):
     check_all(backend, make_inputs(*shape), slots, slack=1e-6)
 
 
-@seeded
+@with_seed(0)
+@quick
 @given(
     samples=st.integers(0, 5),
     classes=st.integers(0, 70) | near(2048, 4096, 8192),

@@ -8,6 +8,11 @@ from tests.ops.compare import assert_identical
 from tests.ops.support import integers, make_inputs, make_seen, normal, run_everything, threads
 
 
+def rounds(backend, count):
+    """Triton's interpreter is slow, and has no race to expose: it runs one program at a time."""
+    return 1 if backend == "triton" and torch.get_default_device().type == "cpu" else count
+
+
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("listed", [False, True], ids=["dense", "candidates"])
 def test_results_repeat_bit_for_bit(backend, count, listed):
@@ -16,14 +21,17 @@ def test_results_repeat_bit_for_bit(backend, count, listed):
     options = {"candidates": integers(-1, 17, 9, 20) if listed else None, "backend": backend}
     with threads(count):
         first = run_everything(*arguments, **options)
-        for _ in range(25):
+        for _ in range(rounds(backend, 25)):
             assert_identical(run_everything(*arguments, **options), first)
 
 
 def test_sample_split_among_threads_repeats_bit_for_bit(backend):
     logits, seen = normal(1, 13_001), make_seen(13_001)
     with threads(3):
-        runs = [topk_gate(logits, seen, normalize=True, backend=backend) for _ in range(100)]
+        runs = [
+            topk_gate(logits, seen, normalize=True, backend=backend)
+            for _ in range(1 + rounds(backend, 100))
+        ]
     for run in runs:
         assert_identical(vars(run), vars(runs[0]))
 
@@ -50,7 +58,8 @@ def test_python_threads_do_not_disturb_each_other(backend):
         with job[0].x.device:
             return run_everything(*job, backend=backend)
 
+    count = rounds(backend, 5)
     with ThreadPoolExecutor(1) as pool:
         expected = list(pool.map(run, jobs))
     with ThreadPoolExecutor(4) as pool:
-        assert_identical(list(pool.map(run, jobs * 5)), expected * 5)
+        assert_identical(list(pool.map(run, jobs * count)), expected * count)

@@ -1,0 +1,123 @@
+"""Compiles the kernels for a GPU that is not there, and prints what each one uses as JSON.
+
+    python -m tests.kernels.ahead_of_time 90
+
+It goes through the real launchers, so Triton specialises each kernel as it would on that card.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+
+import torch
+import triton
+from pyzsl.kernels import _distance, _hidden_gradient
+from pyzsl.kernels._tuning import Space
+from torch import bfloat16, float16, float32
+from triton.backends.compiler import GPUTarget
+
+from pyzsl.ops import _triton
+from pyzsl.ops._problem import Problem, Ranking
+from tests.kernels.spaces import ARITHMETICS, PRODUCTS
+from tests.ops.support import integers, make_inputs, make_seen
+
+
+def problem(grouped, arithmetic, width=256):
+    """The usual problem, or one whose tiles take the other branches and the most shared memory."""
+    dtype = float32 if arithmetic != "narrow" else bfloat16 if grouped else float16
+    if grouped:
+        return Problem(*make_inputs(8, 16, width, width, dtypes=dtype), None, None, "sigmoid", 0.2)
+    inputs = make_inputs(1, 16, width, width, dtypes=[float32] * 3 + [dtype] * 2)
+    return Problem(*inputs._replace(bias=None), integers(0, 16, 1, 128), None, "relu", 0.2)
+
+
+def launch_product(module, problem):
+    products = problem.weight.new_empty(*problem.shape, len(problem.weight))
+    if module is _distance:
+        module.distance_parts(problem, problem)
+    elif module is _hidden_gradient:
+        module.hidden_gradient(problem, problem, products, of_samples=True, of_classes=True)
+    else:
+        module.weight_gradient(problem, problem, products)
+
+
+def launch_everything(problem, k):
+    samples, seen = len(problem.x), make_seen(len(problem.class_hidden))
+    losses, normalizer, target = (
+        torch.ones(samples),
+        torch.ones(2, samples),
+        integers(0, 1, samples),
+    )
+    _triton.loss(problem, target, 1.0, losses, normalizer)
+    gradients = problem.new_gradients([True] * 5)
+    _triton.loss_backward(problem, target, 1.0, normalizer, losses, gradients)
+    _triton.rank_counterfactuals(problem, seen, 1.0, Ranking.empty(problem.x, k, normalize=k < 16))
+
+
+def describe(kernel):
+    with NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        if "wgmma" in kernel.asm["ptx"]:
+            command.append("--dump-sass")
+        usage = subprocess.check_output(command, text=True)
+    pattern = r"\b(?:wgmma\.mma_async|mma\.sync|cp\.async\.c[ag]|atom|red)\.[\w.]+"
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "wgmma_waits": [int(n, 16) for n in re.findall(r"DEPBAR\.LE gsb0, (\w+)", usage)],
+        "instructions": sorted(set(re.findall(pattern, kernel.asm["ptx"]))),
+    }
+
+
+def compile_instead_of_running(architecture):
+    """Returns the list that each compiled kernel joins."""
+    compiled = []
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    triton.JITFunction.__getitem__ = lambda function, grid: (
+        lambda **arguments: compiled.append(function.warmup(grid=grid, **arguments))
+    )
+    return compiled
+
+
+def main(architecture):
+    compiled, report, described = compile_instead_of_running(architecture), [], set()
+
+    def record(**facts):
+        report.extend(describe(kernel) | facts for kernel in set(compiled) - described)
+        described.update(compiled)
+
+    for module in PRODUCTS:
+        space = module.SPACE
+        for arithmetic in ARITHMETICS:
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if arithmetic == "tf32" else "ieee"
+            for place, tile in enumerate(getattr(space, arithmetic)):
+                module.SPACE = Space(space.name, *[(tile,)] * 3)
+                for grouped in (True, False):
+                    launch_product(module, problem(grouped, arithmetic))
+                    record(arithmetic=arithmetic, tile=tile, default=place == 0, grouped=grouped)
+        module.SPACE = space
+
+    launch_everything(problem(True, "narrow"), k=10)
+    launch_everything(problem(False, "narrow"), k=100)
+    if architecture == 90:
+        # On any card, an argument equal to 1 becomes a constant, which lacks a tensor's methods.
+        launch_everything(problem(True, "narrow", width=1)._replace(activation="identity"), k=1)
+    record()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
