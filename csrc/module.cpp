@@ -4,6 +4,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/ops.h"
+#include "cuda/bindings.h"
 #include "tensor.h"
 
 namespace py = pybind11;
@@ -157,4 +158,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("instruction_set", pyzsl::cpu::instruction_set);
   m.def("set_instruction_set", pyzsl::cpu::set_instruction_set);
   pyzsl::bind_operations(m);
+#ifdef PYZSL_WITH_CUDA
+  pyzsl::cuda::bind(m.def_submodule("cuda"));
+#endif
 }
