@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.cuda.emulator import emulated
-from tests.ops.support import threads
+from tests.ops.support import require, threads
 
 DEVICES = [pytest.param("cpu", id="emulated")]
 if torch.cuda.is_available():
@@ -13,4 +13,5 @@ if torch.cuda.is_available():
 def device(request):
     """During the test, new tensors are made where backend="cuda" takes them."""
     with emulated() if request.param == "cpu" else torch.device("cuda"), threads(1):
+        require("cuda", request.param)
         yield request.param

@@ -8,7 +8,7 @@ from torch import bfloat16, float16, float32
 from torch.testing import assert_close
 
 from pyzsl import ops
-from pyzsl.ops import _cuda
+from pyzsl.ops import _backends, _cuda
 from pyzsl.ops._checks import MAX_K
 from tests.ops import reference
 from tests.ops.compare import (
@@ -18,7 +18,7 @@ from tests.ops.compare import (
     check_loss,
     check_topk_gate,
 )
-from tests.ops.support import DTYPES, NARROW, integers, make_inputs, make_seen, normal
+from tests.ops.support import DTYPES, NARROW, integers, make_inputs, make_seen, normal, require
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -167,7 +167,10 @@ def test_equal_classes_tie_across_tiles_and_waves(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
-def test_loss_gradients_survive_a_large_scale(dtype):
+@pytest.mark.parametrize("backward", ["torch", "triton"])
+def test_loss_gradients_survive_a_large_scale(monkeypatch, device, dtype, backward):
+    require(backward, device)
+    monkeypatch.setattr(_cuda, "_differentiator", lambda p, op: _backends.choose(backward, p, op))
     # Two equal classes each have probability 1/2, unless the normaliser is of other logits.
     inputs = make_inputs(6, 1, dtypes=[float32, float32, float32, dtype, float32])
     leaves = inputs._replace(class_hidden=inputs.class_hidden.repeat(2, 1)).leaves()

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import bfloat16, float32
 
-from pyzsl.ops import _cuda
+from pyzsl.ops import _cuda, _torch, _triton
 from pyzsl.ops._native import native
 from pyzsl.ops._problem import Problem
 from tests.cuda.emulator import emulated, kernels
+from tests.ops.support import make_inputs
 
 HOST, PLACE = -1, (-1, 0)
 built_with_cuda = pytest.mark.skipif(not hasattr(native, "cuda"), reason="built without CUDA")
@@ -96,3 +97,10 @@ def test_float64_is_an_obstacle():
     with emulated():
         assert _cuda.obstacle(torch.zeros(1)) is None
         assert "float64" in _cuda.obstacle(torch.zeros(1, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("reason", [None, "Triton is not installed"])
+def test_backward_passes_go_to_triton_where_it_can_run(monkeypatch, reason):
+    monkeypatch.setattr(_triton, "obstacle", lambda tensor: reason)
+    problem = Problem(*make_inputs(), None, None, "relu", 0.2)
+    assert _cuda._differentiator(problem, "loss_backward") is (_torch if reason else _triton)

@@ -6,6 +6,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from pyzsl.ops._native import native
+from tests.cuda.emulator import emulated
 from tests.ops.support import GPU_BACKENDS, instruction_set, require, threads
 
 # NumPy's, in which Triton's interpreter multiplies.
@@ -29,6 +30,7 @@ if torch.cuda.is_available():
     RUNNERS += [Runner(name, "cuda") for name in GPU_BACKENDS]
 else:
     RUNNERS += [Runner("triton")]  # in its interpreter
+    RUNNERS += [Runner("cuda")]  # emulated
 
 
 @pytest.fixture(params=[runner.param() for runner in RUNNERS])
@@ -40,6 +42,8 @@ def backend(request):
             stack.enter_context(instruction_set(runner.instruction_set))
         if runner.device != "cpu":
             stack.enter_context(torch.device(runner.device))
+        elif runner.backend == "cuda":
+            stack.enter_context(emulated())
         require(runner.backend, runner.device)
         yield runner.backend
 
