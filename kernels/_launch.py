@@ -36,6 +36,7 @@ def launch(function: Any, programs: int, **arguments: Any) -> None:
     """Runs on the tensors' device. The grid has one axis, because the other two end at 65,535."""
     if programs == 0:
         return
+    arguments.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
     if INTERPRETED:
         # The interpreter has global state, and NumPy warns of infinities that a GPU just computes.
         with _interpreter_lock, np.errstate(all="ignore"):

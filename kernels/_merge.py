@@ -48,7 +48,7 @@ def merge(
         has_place, met_nan = has_sample & (place < k), total != total
         for side in span(0, 2):
             first_list = lists + (sample * 2 + side) * lanes * k
-            best = tl.load(first_list + place, mask=has_place & (lanes > 0), other=EMPTY)
+            best = tl.load(first_list + place, mask=has_place & (place < lanes * k), other=EMPTY)
             for first_entry in span(k, lanes * k, BLOCK_SLOTS):
                 entry = first_entry + tl.arange(0, BLOCK_SLOTS)[None, :]
                 has_entry = has_sample & (entry < lanes * k)

@@ -34,7 +34,8 @@ def scan(
     lane = tl.program_id(0) % lanes
     sample = samples_of(tl.program_id(0) // lanes, BLOCK_SAMPLES)
     has_sample = sample < samples
-    resumed = has_sample & (first_slot > 0)
+    # Not `has_sample & (first_slot > 0)`, which Triton 3.9's interpreter refuses as a mask.
+    resumed = sample < tl.where(first_slot > 0, samples, 0)
     state = sums + sample * 3 * lanes + lane
     peak = tl.load(state, mask=resumed, other=float("-inf"))
     total = tl.load(state + lanes, mask=resumed, other=0.0)
