@@ -19,7 +19,7 @@ from ._generator import (
     pair_arguments,
     within,
 )
-from ._interpreter import add_product, narrow, span, widen
+from ._interpreter import add_product, finished, narrow, span, widen
 from ._launch import ceil_div, kernel, launch
 from ._tiling import Tile
 from ._tuning import Space, choose, product_arguments
@@ -88,7 +88,7 @@ def _distance(
         hidden = narrow(leak(hidden_input, hidden_input, SLOPE), dtype).reshape(PAIRS, BLOCK_HIDDEN)
         has_weight = has_output & within(column, hidden_width, WHOLE_BLOCKS)
         weights = load_rows(weight, weight_stride, output, column, has_weight)
-        product = add_product(product, hidden, weights, PRECISION)
+        product = finished(add_product(product, hidden, weights, PRECISION))
 
     pair = by_pair(sample * slots + slot, BLOCK_SAMPLES, BLOCK_SLOTS)
     has_pair = by_pair(has_sample & (slot < slots), BLOCK_SAMPLES, BLOCK_SLOTS)

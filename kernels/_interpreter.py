@@ -39,6 +39,9 @@ if INTERPRETED:
     ) -> tl.tensor:
         return tl.dot(widen(left), widen(right), total, input_precision=PRECISION)
 
+    def finished(product: tl.tensor) -> tl.tensor:
+        return product
+
     def reciprocal(values: tl.tensor) -> tl.tensor:
         return 1 / values
 
@@ -58,6 +61,15 @@ else:
         total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr
     ) -> tl.tensor:
         return tl.dot(left, right, total, input_precision=PRECISION)
+
+    @triton.jit
+    def finished(product: tl.tensor) -> tl.tensor:
+        """Makes a loop wait for a product whose left operand is in registers, by using it.
+
+        On Hopper it would otherwise run on while the next step overwrites those registers.
+        """
+        code: tl.constexpr = "mov.b32 $0, $1;"
+        return tl.inline_asm_elementwise(code, "=f,f", [product], tl.float32, is_pure=True, pack=1)
 
     @triton.jit
     def reciprocal(values: tl.tensor) -> tl.tensor:

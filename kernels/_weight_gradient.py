@@ -16,7 +16,7 @@ from ._generator import (
     pair_arguments,
     within,
 )
-from ._interpreter import add_product, narrow, span, widen
+from ._interpreter import add_product, finished, narrow, span, widen
 from ._launch import ceil_div, kernel, launch, multiprocessors
 from ._tiling import Tile
 from ._tuning import Space, choose, product_arguments
@@ -82,7 +82,7 @@ def _weight_gradient(
         class_term = load_rows(class_hidden, class_stride, index, unit, has_class & has_unit)
         hidden_input = widen(sample_term) + widen(class_term)
         hidden = narrow(leak(hidden_input, hidden_input, SLOPE), arriving.dtype)
-        grad = add_product(grad, hidden.reshape(BLOCK_HIDDEN, PAIRS), arriving, PRECISION)
+        grad = finished(add_product(grad, hidden.reshape(BLOCK_HIDDEN, PAIRS), arriving, PRECISION))
 
     place = at(terms, hidden_width, lane * output_width + output, units[:, None])
     tl.store(place, grad, mask=has_output & within(units[:, None], hidden_width, WHOLE_BLOCKS))

@@ -12,8 +12,9 @@ from pyzsl.ops._calls import Backend
 from pyzsl.ops._problem import Problem, Work, operand_of
 
 _SCALE = 0.25
-# (B, C, H, D, M): odd sizes, and more pairs than a tile holds.
-_TINY = 5, 150, 72, 40, 33
+# (B, C, H, D, M): ragged tiles, more pairs than one holds, and more hidden units than a pipeline.
+# Only for widths that are multiples of 16, as most are, does Triton pipeline its loads.
+_TINY = 5, 150, 272, 48, 33
 # A timed call is cut to this many operations, some milliseconds on a large GPU.
 _MOST_FLOPS = 2e12
 

@@ -169,6 +169,8 @@ def test_equal_classes_tie_across_tiles_and_waves(monkeypatch):
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("backward", ["torch", "triton"])
 def test_loss_gradients_survive_a_large_scale(monkeypatch, device, dtype, backward):
+    if backward == "triton" and device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
     require(backward, device)
     monkeypatch.setattr(_cuda, "_differentiator", lambda p, op: _backends.choose(backward, p, op))
     # Two equal classes each have probability 1/2, unless the normaliser is of other logits.
@@ -192,4 +194,5 @@ def test_scratch_does_not_grow_with_the_classes(monkeypatch):
         return max(max(e.self_cpu_memory_usage, e.self_device_memory_usage) for e in events)
 
     monkeypatch.setattr(_cuda, "_WAVE_PARTS", 8192)
+    largest_allocation(2048)  # on a GPU, the first-use check allocates too
     assert largest_allocation(8192) == largest_allocation(2048) == 4 * 8192

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from pyzsl.ops import _triton
 from pyzsl.ops._problem import Problem, Ranking
+from tests.kernels.hazards import overwritten_operands
 from tests.kernels.spaces import ARITHMETICS, PRODUCTS
 from tests.ops.support import integers, make_inputs, make_seen
 
@@ -71,7 +72,8 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "wgmma_waits": [int(n, 16) for n in re.findall(r"DEPBAR\.LE gsb0, (\w+)", usage)],
+        "products_between_waits": [s.count("HGMMA") for s in usage.split("WARPGROUP.DEPBAR")],
+        "overwritten_operands": overwritten_operands(usage),
         "instructions": sorted(set(re.findall(pattern, kernel.asm["ptx"]))),
     }
 

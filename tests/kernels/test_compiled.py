@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernels.hazards import overwritten_operands
 from tests.kernels.spaces import ARITHMETICS, PRODUCTS
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -43,7 +44,7 @@ def check_product(kernel, architecture):
     (instruction,) = uses(kernel, MATRIX_INSTRUCTION[architecture])
     assert f".f32.{operand}.{operand}" in instruction, kernel
     if architecture == 90:
-        assert max(kernel["wgmma_waits"]) > 0, f"each product is waited for at once: {kernel}"
+        assert max(kernel["products_between_waits"]) > 1, f"its products are serialised: {kernel}"
         assert kernel["stack"] == 0, f"it spills registers: {kernel}"
 
 
@@ -54,6 +55,7 @@ def test_every_configuration_fits_the_card_and_uses_its_tensor_cores(architectur
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
         assert not uses(kernel, "atom", "red"), f"its results would not repeat: {kernel}"
+        assert not kernel["overwritten_operands"], f"it races with the tensor cores: {kernel}"
 
     products = [kernel for kernel in kernels if "tile" in kernel]
     tiles = sum(len(getattr(module.SPACE, name)) for module in PRODUCTS for name in ARITHMETICS)
@@ -64,3 +66,17 @@ def test_every_configuration_fits_the_card_and_uses_its_tensor_cores(architectur
     sources = Path(PRODUCTS[0].__file__).parent.glob("*.py")
     declared = sum(source.read_text().count("\n@kernel\n") for source in sources)
     assert len({kernel["name"] for kernel in kernels}) == declared
+
+
+@pytest.mark.parametrize(("pending", "found"), [(0, []), (1, ["MOV R14, R1"])])
+def test_operand_overwritten_in_the_next_step_is_found(pending, found):
+    loop = f"""
+        /*0000*/ MOV R8, R1 ;
+        /*0010*/ MOV R14, R1 ;
+        /*0020*/ HGMMA.64x64x16.F32 R24, R8, gdesc[UR8], R24, gsb0 ;
+        /*0030*/ HGMMA.64x64x16.F32 R24, R12, gdesc[UR8], R24, gsb0 ;
+        /*0040*/ WARPGROUP.DEPBAR.LE gsb0, {pending:#x} ;
+        /*0050*/ @P0 BRA 0x0 ;
+        /*0060*/ EXIT ;
+    """
+    assert overwritten_operands(loop) == found
