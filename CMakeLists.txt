@@ -18,7 +18,9 @@ add_library(pyzsl_cpu STATIC
   csrc/cpu/dispatch.cpp
   csrc/cpu/forward.cpp
   csrc/cpu/generator.cpp
+  csrc/cpu/panels.cpp
   csrc/cpu/reduce.cpp
+  csrc/cpu/search.cpp
   csrc/cpu/team.cpp
   csrc/cpu/weights.cpp)
 target_include_directories(pyzsl_cpu PUBLIC csrc)
@@ -39,8 +41,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+  add_instruction_set(avx512_vnni ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_instruction_set(neon)
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 if(PYZSL_NATIVE_TESTS)

@@ -3,6 +3,10 @@
 #include <atomic>
 #include <stdexcept>
 
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 namespace pyzsl::cpu {
 namespace {
 
@@ -10,6 +14,7 @@ struct InstructionSet {
   const char* name;
   const Kernels* float32;
   const Kernels* bfloat16;  // float32's, which widen while packing, if there are no dot products
+  const SearchKernels* int8;
 };
 
 std::vector<InstructionSet> detect() {
@@ -19,21 +24,32 @@ std::vector<InstructionSet> detect() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    const SearchKernels* int8 = __builtin_cpu_supports("avx512vnni") ? &kVnniInt8 : &kAvx2Int8;
     if (__builtin_cpu_supports("avx512bf16")) {
-      sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16});
+      sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16, int8});
     }
-    sets.push_back({"avx512", &kAvx512, &kAvx512});
+    sets.push_back({"avx512", &kAvx512, &kAvx512, int8});
   }
-  if (avx2) sets.push_back({"avx2", &kAvx2, &kAvx2});
+  if (avx2) sets.push_back({"avx2", &kAvx2, &kAvx2, &kAvx2Int8});
 #elif defined(__aarch64__)
-  sets.push_back({"neon", &kNeon, &kNeon});
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  sets.push_back({"neon", &kNeon, &kNeon, dot ? &kNeonDotInt8 : &kPortableInt8});
 #endif
-  sets.push_back({"portable", &kPortable, &kPortable});
+  sets.push_back({"portable", &kPortable, &kPortable, &kPortableInt8});
   return sets;
 }
 
 const std::vector<InstructionSet> available = detect();
 std::atomic<size_t> chosen = 0;
+
+size_t index_of(const std::string& name) {
+  std::string names;
+  for (size_t i = 0; i < available.size(); ++i) {
+    if (name == available[i].name) return i;
+    names += (i ? ", " : "") + std::string(available[i].name);
+  }
+  throw std::invalid_argument("this CPU runs " + names + ", but not '" + name + "'");
+}
 
 }  // namespace
 
@@ -45,21 +61,17 @@ std::vector<std::string> instruction_sets() {
 
 std::string instruction_set() { return available[chosen].name; }
 
-void set_instruction_set(const std::string& name) {
-  std::string names;
-  for (size_t i = 0; i < available.size(); ++i) {
-    if (name == available[i].name) {
-      chosen = i;
-      return;
-    }
-    names += (i ? ", " : "") + std::string(available[i].name);
-  }
-  throw std::invalid_argument("this CPU runs " + names + ", but not '" + name + "'");
-}
+void set_instruction_set(const std::string& name) { chosen = index_of(name); }
 
 const Kernels& kernels_for(Dtype weight) {
   const InstructionSet& set = available[chosen];
   return weight == Dtype::bfloat16 ? *set.bfloat16 : *set.float32;
+}
+
+const SearchKernels& search_kernels_for(const std::string& name, const std::string& precision) {
+  const InstructionSet& set = available[index_of(name)];
+  if (precision == "int8") return *set.int8;
+  return (precision == "bfloat16" ? set.bfloat16 : set.float32)->search;
 }
 
 }  // namespace pyzsl::cpu

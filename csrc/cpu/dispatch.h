@@ -16,4 +16,8 @@ void set_instruction_set(const std::string& name);
 
 const Kernels& kernels_for(Dtype weight);
 
+// Packed panels suit one instruction set, so their user names it. `precision` is "float32",
+// "bfloat16" or "int8".
+const SearchKernels& search_kernels_for(const std::string& set, const std::string& precision);
+
 }  // namespace pyzsl::cpu

@@ -74,7 +74,9 @@ void rank_logits(const Matrix& logits, const uint8_t* seen, const Ranking& out, 
     lanes.for_each_run(wave, [&](int64_t sample, int64_t lane, Range slots) {
       const Run run = logits.at(sample, slots.first);
       if (run.dtype == Dtype::float32) {
-        return ranking.add(sample, lane, slots, static_cast<const float*>(run.data));
+        const auto* values = static_cast<const float*>(run.data);
+        if (slots.first == 0 && lanes.count() == 1) ranking.preview(sample, values, all.count);
+        return ranking.add(sample, lane, slots, values);
       }
       float wide[kRunLength];
       kernels.widen(run, slots.count, wide);

@@ -14,6 +14,37 @@ using Word = uint32_t;
 constexpr int kBlockDepth = 512;
 constexpr int kLeftStride = kBlockDepth + 16;
 
+// One (sample, class) pair of the pruned search. Its hidden row follows it in memory.
+struct alignas(64) Trial {
+  const float* x;
+  int64_t sample, klass;
+  float distance, limit;  // the partial sum, and what it must not pass
+  float low, step;        // an integer q in the row stands for low + step * q
+
+  PYZSL_INLINE Word* hidden() { return reinterpret_cast<Word*>(this + 1); }
+};
+
+// Adjacent outputs of the generator.
+struct Panel {
+  const float *bias, *steps, *totals;  // for integer weights, each output's unit and sum
+  const Word* weights;                 // [depth, the kernels' columns]
+  int64_t first;
+  int columns, depth;
+};
+
+struct SearchKernels {
+  int rows, columns;
+  int per_word, spacing;  // a word holds numbers that lie `spacing` apart in depth
+
+  // `scratch` has room for `count` numbers, rounded up to 64.
+  void (*encode)(const float* sample, Run klass, int count, float slope, float* scratch,
+                 Trial& out);
+
+  // Adds the panel's part of each distance. Moves the trials that are within their limits, or NaN,
+  // to the front, and returns their number.
+  int (*advance)(Trial** trials, int count, const Panel& panel, Activation activation);
+};
+
 struct Kernels {
   int rows, columns;  // of the register tile
   int per_word;       // numbers in a word
@@ -53,8 +84,15 @@ struct Kernels {
   // The first logit that is NaN or reaches its side's floor, or `count` if there is none.
   int (*find_contender)(const float* logits, const uint8_t* seen, int count, float seen_floor,
                         float unseen_floor);
+
+  // Raises each seen[i] or unseen[i], by the side of logit i, to that logit. Passes over NaN.
+  void (*raise_sides)(const float* logits, const uint8_t* is_seen, int count, float* seen,
+                      float* unseen);
+
+  SearchKernels search;
 };
 
 extern const Kernels kPortable, kNeon, kAvx2, kAvx512, kAvx512Bf16;
+extern const SearchKernels kPortableInt8, kNeonDotInt8, kAvx2Int8, kVnniInt8;
 
 }  // namespace pyzsl::cpu

@@ -31,6 +31,7 @@ RunningRanking::RunningRanking(const Kernels& kernels, const Slots& slots, const
       lanes_(lanes),
       out_(out),
       met_nan_(slots.samples * lanes.count()),
+      floors_(2 * slots.samples, -FLT_MAX),
       logits_(slots.samples * (lanes.count() - 1) * 2 * out.logits.columns, -INFINITY),
       classes_(logits_.size(), -1) {
   if (out.normalizer.peak) softmax_.emplace(kernels, slots.samples, lanes);
@@ -44,6 +45,31 @@ TopK RunningRanking::list(int64_t sample, int64_t lane, bool seen) {
   if (lane == 0) return {out_.logits[row], out_.classes[row], k};
   const int64_t offset = (row * (lanes_.count() - 1) + lane - 1) * k;
   return {&logits_[offset], &classes_[offset], k};
+}
+
+void RunningRanking::raise_floor(int64_t sample, bool seen, float floor) {
+  floors_[2 * sample + seen] = std::max(floors_[2 * sample + seen], floor);
+}
+
+float RunningRanking::floor(int64_t sample, int64_t lane, bool seen) {
+  return std::max(floors_[2 * sample + seen], list(sample, lane, seen).worst());
+}
+
+// The logits are dealt into buckets. The k-th largest of the buckets' maxima is one of k logits.
+void RunningRanking::preview(int64_t sample, const float* logits, int64_t count) {
+  constexpr int64_t kMostBuckets = 2048, kRounds = 128;
+  const int64_t k = out_.logits.columns, buckets = round_up(3 * k, 16);
+  if (k < 16 || buckets > std::min(kMostBuckets, count / 4)) return;
+  float maxima[2][kMostBuckets];
+  for (float* side : maxima) std::fill_n(side, buckets, -INFINITY);
+  for (int64_t round = 0; round < std::min(kRounds, count / buckets); ++round) {
+    const int64_t first = round * buckets;
+    kernels_.raise_sides(logits + first, seen_ + first, buckets, maxima[true], maxima[false]);
+  }
+  for (const bool seen : {true, false}) {
+    std::nth_element(maxima[seen], maxima[seen] + k - 1, maxima[seen] + buckets, std::greater());
+    raise_floor(sample, seen, maxima[seen][k - 1]);
+  }
 }
 
 void RunningRanking::add(int64_t sample, int64_t lane, Range slots, const float* logits) {
@@ -60,10 +86,9 @@ void RunningRanking::add(int64_t sample, int64_t lane, Range slots, const float*
 
   const TopK best_seen = list(sample, lane, true), best_unseen = list(sample, lane, false);
   for (int64_t i = 0; i < slots.count; ++i) {
-    // A finite floor lets the scan pass over -inf even while a list has room.
     i += kernels_.find_contender(logits + i, seen + i, slots.count - i,
-                                 std::max(best_seen.worst(), -FLT_MAX),
-                                 std::max(best_unseen.worst(), -FLT_MAX));
+                                 std::max(best_seen.worst(), floors_[2 * sample + 1]),
+                                 std::max(best_unseen.worst(), floors_[2 * sample]));
     if (i == slots.count) return;
     if (std::isnan(logits[i])) {
       met_nan = true;

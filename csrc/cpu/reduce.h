@@ -73,6 +73,14 @@ class RunningRanking {
                  const Lanes& lanes, const Ranking& out);
 
   void add(int64_t sample, int64_t lane, Range slots, const float* logits);
+
+  // Logits below a floor are passed over, so it must not lie above its side's k-th best.
+  void raise_floor(int64_t sample, bool seen, float floor);
+  // Finds floors from the first logits of a sample. That spares most offers to a long list.
+  void preview(int64_t sample, const float* logits, int64_t count);
+  // What a logit has to reach. It is finite, so that -inf never does.
+  float floor(int64_t sample, int64_t lane, bool seen);
+
   void finish();
 
  private:
@@ -85,6 +93,7 @@ class RunningRanking {
   const Ranking& out_;
   std::optional<RunningSoftmax> softmax_;
   std::vector<uint8_t> met_nan_;
+  std::vector<float> floors_;
   // The first lane's lists live in the output, and the other lanes' here.
   std::vector<float> logits_;
   std::vector<int64_t> classes_;

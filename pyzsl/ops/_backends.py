@@ -2,7 +2,6 @@
 
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -26,8 +25,6 @@ def _gpu_backend(name: str) -> Any:
 def obstacle(name: str, tensor: Tensor) -> str | None:
     """Why the named back end cannot run on this tensor, or None if it can."""
     if name in GPU_NAMES:
-        if find_spec(f"pyzsl.ops._{name}") is None:
-            return "this version of pyzsl has no GPU kernels"
         reason: str | None = _gpu_backend(name).obstacle(tensor)
         return reason
     if name == "cpu" and not tensor.is_cpu:
@@ -48,11 +45,15 @@ def _matrix_unit_dtypes() -> frozenset[torch.dtype]:
     return frozenset(dtype for dtype, names in units.items() if any(map(flags.get, names)))
 
 
+def multiplies_faster_in_torch(weight: Tensor) -> bool:
+    return weight.dtype in _matrix_unit_dtypes() or native.instruction_set() == "portable"
+
+
 def _torch_is_faster(problem: Problem) -> bool:
     weight, (samples, slots) = problem.weight, problem.shape
     # The kernels vectorise along a pair's rows, and these would not fill one vector.
     narrow = sum(weight.shape) < 16 and samples * slots > 8192 and weight.dtype == torch.float32
-    return narrow or weight.dtype in _matrix_unit_dtypes() or native.instruction_set() == "portable"
+    return narrow or multiplies_faster_in_torch(weight)
 
 
 def _is_on_gpu(tensor: Tensor) -> bool:

@@ -64,12 +64,16 @@ def margin(value: float) -> float:
     return number("margin", value, -inf, inf, "a number")
 
 
-def k(value: int) -> int:
+def integer(name: str, value: int, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
-        raise TypeError(f"k must be an integer, not {type(value).__name__}")
-    if not 1 <= value <= MAX_K:
-        raise ValueError(f"k must be from 1 to {MAX_K}, not {value}")
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
     return int(value)
+
+
+def k(value: int) -> int:
+    return integer("k", value, 1, MAX_K)
 
 
 def activation(name: str, negative_slope: float) -> tuple[str, float]:

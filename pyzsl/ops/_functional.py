@@ -132,24 +132,6 @@ def counterfactual_loss(
     return losses.mean() if reduction == "mean" else losses.sum()
 
 
-def run_gate(
-    problem: Problem,
-    seen: Tensor,
-    k: int,
-    scale: float,
-    margin: float,
-    normalize: bool,
-    backend: str,
-) -> GateOutput:
-    """The gate on a problem whose tensors have been checked."""
-    k, scale, margin = _checks.k(k), _checks.scale(scale), _checks.margin(margin)
-    with torch.no_grad():
-        logits, classes, normalizer = torch.ops.pyzsl.rank_counterfactuals(
-            backend, seen, k, scale, bool(normalize), *problem
-        )
-    return decide(logits, classes, normalizer, margin)
-
-
 def counterfactual_gate(
     x: Tensor,
     sample_hidden: Tensor,
@@ -186,7 +168,12 @@ def counterfactual_gate(
     _checks.seen(seen, "class_hidden", class_hidden, class_hidden.shape[0])
     if candidates is not None:
         problem = problem._replace(candidates=_distinct(candidates))
-    return run_gate(problem, seen, k, scale, margin, normalize, backend)
+    k, scale, margin = _checks.k(k), _checks.scale(scale), _checks.margin(margin)
+    with torch.no_grad():
+        logits, classes, normalizer = torch.ops.pyzsl.rank_counterfactuals(
+            backend, seen, k, scale, bool(normalize), *problem
+        )
+    return decide(logits, classes, normalizer, margin)
 
 
 def topk_gate(

@@ -23,7 +23,7 @@ _TENSORS = Problem._fields.index("activation")
 _library = torch.library.Library("pyzsl", "DEF")
 
 
-def _operator(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def operator(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyzsl::{name}", fake, lib=_library)
@@ -43,7 +43,7 @@ def _generating(call: Callable[..., Any], arguments: str, returns: str) -> None:
     def fake(backend: str, *rest: Any) -> Any:
         return call(None, Problem(*rest[-_FIELDS:]), *rest[:-_FIELDS])
 
-    _operator(name, f"(str backend, {arguments}{_PROBLEM}) -> {returns}", real, fake)
+    operator(name, f"(str backend, {arguments}{_PROBLEM}) -> {returns}", real, fake)
 
 
 _RANKING = "(Tensor, Tensor, Tensor)"
@@ -59,7 +59,7 @@ _generating(
 _generating(
     _calls.rank_counterfactuals, "Tensor seen, SymInt k, float scale, bool normalize, ", _RANKING
 )
-_operator(
+operator(
     "rank_logits",
     f"(str backend, Tensor logits, Tensor seen, SymInt k, bool normalize) -> {_RANKING}",
     lambda backend, logits, seen, k, normalize: _calls.rank_logits(
@@ -76,11 +76,11 @@ def _save(ctx: Any, inputs: Sequence[Any], *others: Tensor) -> None:
 
 
 def _gradients(
-    ctx: Any, operator: Callable[..., list[Tensor]], saved: Sequence[Tensor], *arguments: Any
+    ctx: Any, backward: Callable[..., list[Tensor]], saved: Sequence[Tensor], *arguments: Any
 ) -> tuple[Tensor | None, ...]:
     """One gradient or None for each input of the forward operator."""
     needs = list(ctx.needs_input_grad[-_FIELDS:][:5])
-    found = iter(operator(ctx.backend, *arguments, needs, *saved, *ctx.settings))
+    found = iter(backward(ctx.backend, *arguments, needs, *saved, *ctx.settings))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 

@@ -15,6 +15,7 @@ _SCALE = 0.25
 # (B, C, H, D, M): ragged tiles, more pairs than one holds, and more hidden units than a pipeline.
 # Only for widths that are multiples of 16, as most are, does Triton pipeline its loads.
 _TINY = 5, 150, 272, 48, 33
+_SEED = 1  # with it, no output is so near zero that rounding picks its side of a ReLU
 # A timed call is cut to this many operations, some milliseconds on a large GPU.
 _MOST_FLOPS = 2e12
 
@@ -47,7 +48,7 @@ def _exercise(op: str, backend: Backend, work: Work, k: int) -> list[Tensor]:
 def _tiny(work: Work) -> tuple[Work, Work]:
     """A small piece of work of the same kind, and its float64 copy on the CPU."""
     b, c, h, d, m = _TINY
-    like, random = operand_of(work), torch.Generator("cpu").manual_seed(0)
+    like, random = operand_of(work), torch.Generator("cpu").manual_seed(_SEED)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu")

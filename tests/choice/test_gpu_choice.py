@@ -46,7 +46,6 @@ def install(monkeypatch):
         timed = []
         monkeypatch.setattr(_backends, "_is_on_gpu", lambda tensor: True)
         monkeypatch.setattr(_backends, "_gpu_backend", {"cuda": cuda, "triton": triton}.get)
-        monkeypatch.setattr(_backends, "find_spec", lambda name: True)
         monkeypatch.setattr(_trials, "seconds", seconds)
         for name, empty in [("_faults", {}), ("_warned", set()), ("_winners", {})]:
             monkeypatch.setattr(_gpu_choice, name, empty)

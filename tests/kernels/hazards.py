@@ -22,9 +22,10 @@ def overwritten_operands(sass):
                 groups = (*groups, frozenset())
         elif wait := re.match(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", instruction):
             groups = groups[-int(wait[1], 16) - 1 :]
-        elif result := re.match(r"\S+ (?:P[\dT], )?R(\d+)", instruction):
-            if any(int(result[1]) in group for group in groups):
-                found.add(instruction.strip())
+        elif (result := re.match(r"\S+ (?:P[\dT], )?R(\d+)", instruction)) and any(
+            int(result[1]) in group for group in groups
+        ):
+            found.add(instruction.strip())
         jump = re.match(r"BRA\S* (.*)0x([0-9a-f]+)", instruction)
         if jump:
             states.append((places[int(jump[2], 16)], groups))

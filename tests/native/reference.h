@@ -195,6 +195,8 @@ inline std::array<Table<Expected>, 5> gradients(const Example& e, const Table<Ex
   auto& [x, sample_hidden, class_hidden, weight, bias] = out;
   std::vector<double> hidden, generated;
   std::vector<Expected> grad_hidden;
+  // The rounding errors of a long sum of equal terms do not cancel.
+  const double tolerance = kTolerance * (1 + e.slots / 8192);
   for (int64_t b = 0; b < s.samples; ++b) {
     for (int64_t m = 0; m < e.slots; ++m) {
       const int64_t c = e.classes[b][m];
@@ -203,7 +205,7 @@ inline std::array<Table<Expected>, 5> gradients(const Example& e, const Table<Ex
       grad_hidden.assign(s.hidden, {});
       for (int64_t d = 0; d < s.outputs; ++d) {
         const double y = generated[d], error = y - e.x.values[b][d];
-        Expected term{0, kTolerance * 2 * std::abs(grad[b][m].value) * (std::abs(error) + 0.5)};
+        Expected term{0, tolerance * 2 * std::abs(grad[b][m].value) * (std::abs(error) + 0.5)};
         term.add(grad[b][m], 2 * error);
         x[b][d].add(term, -1);
         if (s.activation == Activation::sigmoid) term.value *= y * (1 - y);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cpu/dispatch.h"
+#include "cpu/search.h"
 #include "reference.h"
 
 namespace pyzsl::test {
@@ -115,6 +116,52 @@ std::string describe(const Spec& s) {
   return text;
 }
 
+// With room for every class nothing is pruned, and the logits are held to the reference. With
+// less, the lists must be the heads of those to the bit, whichever classes are tried first.
+void check_search(const Example& e, const Table<Expected>& distance, const std::string& precision,
+                  int64_t k, cpu::Team& team) {
+  const cpu::Problem p = e.problem();
+  const int64_t samples = e.spec.samples, all = std::max<int64_t>(e.slots, 1);
+  const cpu::Panels panels(cpu::search_kernels_for(cpu::instruction_set(), precision),
+                           e.spec.outputs, e.spec.hidden);
+  const Table<cpu::Word> words(1, panels.size(), 0, 0xffffffff);
+  panels.pack(e.weight.values.input(), p.bias, words[0], team);
+  cpu::Search search{
+      p.x, p.sample_hidden, p.class_hidden, words[0],     p.activation, p.negative_slope,
+      1,   e.seen[0],       nullptr,        {samples, 0}, p.slots,      {}};
+
+  const Table<float> listed(2 * samples, all), by_class(samples, e.spec.classes, 0, -INFINITY);
+  const Table<int64_t> classes(2 * samples, all);
+  cpu::search(search, panels, {listed.view(), classes.view(), {}}, team);
+  for (int64_t row = 0; row < 2 * samples; ++row) {
+    for (int64_t i = 0; i < all && classes[row][i] >= 0; ++i) {
+      by_class[row % samples][classes[row][i]] = listed[row][i];
+    }
+  }
+  const Table<float> logits(samples, e.slots, 0, -INFINITY);
+  const Table<Expected> expected(samples, e.slots);
+  for (int64_t b = 0; b < samples; ++b) {
+    for (int64_t m = 0; m < e.slots; ++m) {
+      if (e.classes[b][m] >= 0) logits[b][m] = by_class[b][e.classes[b][m]];
+      const auto [value, slack] = distance[b][m];
+      const bool rough = precision == "int8" && std::isfinite(value);
+      expected[b][m] = {-value, slack + (rough ? 0.1 * std::sqrt(value) + 0.002 : 0)};
+    }
+  }
+  check(precision + " search", logits, expected);
+
+  const int64_t first = std::min(2 * k, e.slots);
+  search.first = {samples, first,
+                  View<const int64_t>{e.classes[0], samples, first, e.classes.stride}};
+  if (p.slots.candidates) {
+    const int64_t rest = e.slots - first;
+    search.rest = {samples, rest,
+                   View<const int64_t>{e.classes[0] + first, samples, rest, e.classes.stride}};
+  }
+  check_ranking(ranking(logits, p.slots, e.seen[0], k), false,
+                [&](const cpu::Ranking& out) { cpu::search(search, panels, out, team); });
+}
+
 void test_generating_operations(const Spec& spec, Random& random) {
   const Example e(spec, random);
   const cpu::Problem problem = e.problem();
@@ -147,6 +194,9 @@ void test_generating_operations(const Spec& spec, Random& random) {
                   [&](const cpu::Ranking& out) {
                     cpu::rank_counterfactuals(packed, e.seen[0], loss.scale, out, team);
                   });
+
+    check_search(e, distance, spec.weight == Dtype::bfloat16 ? "bfloat16" : "float32", k, team);
+    if (spec.weight == Dtype::float16) check_search(e, distance, "int8", k, team);
 
     if (e.slots == 0) return;  // there is no target
     const Table<float> losses(1, spec.samples, 0, NAN), parts(2, spec.samples, 0, NAN);
@@ -181,6 +231,7 @@ void test_shapes(Random& random) {
     for (const Dtype weight : kDtypes) test(shape, weight);
   }
   test({1, 2, 1027, 259, kAll}, Dtype::bfloat16);  // packed blocks in both directions
+  test({2, 400, 20, 70, kAll}, Dtype::float16);    // classes to prune, over several panels
   test({1, 66001, 1, 1, kAll}, Dtype::float32);    // lanes, and several waves of the forward pass
   for (int i = 0; i < 36; ++i) {
     test({between(random, 1, 5), between(random, 1, 9), between(random, 1, 70),
@@ -204,8 +255,9 @@ void test_rank_logits(const std::string& name, const Input& logits, int64_t k, R
 }
 
 void test_logits_with_ties_absent_classes_and_nan(Dtype dtype, Random& random) {
-  constexpr int64_t kShapes[][3] = {{0, 5, 2},   {2, 0, 2},     {3, 1, 1},     {5, 37, 40},
-                                    {40, 67, 3}, {3, 2051, 10}, {1, 12301, 7}, {2, 8209, 300}};
+  constexpr int64_t kShapes[][3] = {{0, 5, 2},     {2, 0, 2},      {3, 1, 1},
+                                    {5, 37, 40},   {40, 67, 3},    {3, 2051, 10},
+                                    {1, 12301, 7}, {2, 8209, 300}, {4, 700, 17}};
   for (const auto& [samples, classes, k] : kShapes) {
     Input logits(samples, classes, classes ? 5 : 0, dtype);
     for (int64_t b = 0; b < samples; ++b) {

@@ -68,8 +68,9 @@ def test_neon_kernels_are_right(tmp_path):
         CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++",
     )
     libc = Path(run("aarch64-linux-gnu-g++", "-print-file-name=libc.so.6").strip()).resolve()
-    found = sets_that_pass("qemu-aarch64", "-cpu", "cortex-a53", "-L", libc.parents[1], program)
-    assert found == {"neon", "portable"}
+    for cpu in ("cortex-a53", "cortex-a76"):  # only the second has the integer dot product
+        found = sets_that_pass("qemu-aarch64", "-cpu", cpu, "-L", libc.parents[1], program)
+        assert found == {"neon", "portable"}
 
 
 @on_x86

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pyzsl.ops import _backends, _cpu, _torch, counterfactual_gate
-from pyzsl.ops._functional import run_gate
+from pyzsl.ops._gate import decide
 from pyzsl.ops._native import native
 from pyzsl.ops._problem import Problem
 from tests.ops.compare import assert_identical
@@ -21,7 +21,10 @@ def problem_of(inputs, packed=None):
 
 def packed_gate(inputs, packed):
     seen = make_seen(len(inputs.class_hidden))
-    return vars(run_gate(problem_of(inputs, packed), seen, 10, 1.0, 0.0, True, "cpu"))
+    problem = problem_of(inputs, packed)
+    return vars(
+        decide(*torch.ops.pyzsl.rank_counterfactuals("cpu", seen, 10, 1.0, True, *problem), 0)
+    )
 
 
 def plain_gate(inputs):

@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from pyzsl import ops
+from pyzsl.ops._search import Panels, Search
 from tests.ops.compare import assert_identical
 from tests.ops.support import integers, make_inputs, make_seen, normal, with_gradients
 
@@ -25,13 +26,19 @@ def operator_arguments(backend, sparse):
     target, seen, grad = torch.tensor([0, 4, 1]), make_seen(5), normal(3, 3 if sparse else 5)
     needs = [True, not sparse, True, True, not sparse]
     normalizer = torch.ops.pyzsl.loss(backend, target, 0.5, *inputs, *rest)[1]
-    return {
+    cases = {
         "distance": (*inputs.leaves(), *rest),
         "distance_backward": (grad, needs, *inputs, *rest),
         "loss": (target, 0.5, *inputs.leaves(), *rest),
         "loss_backward": (target, 0.5, normalizer, normal(3), needs, *inputs, *rest),
         "rank_counterfactuals": (seen, 2, 0.5, sparse, *inputs, *rest),
         "rank_logits": (inputs.class_hidden.T, seen, 2, sparse),
+    }
+    x, samples, classes, weight = (tensor.float() for tensor in inputs[:4])
+    panels = Panels.of(weight, normal(4), torch.arange(4), "int8" if sparse else "float32")
+    search = Search(x, samples, classes, seen, "sigmoid", 0.2, 0.5, first=candidates)
+    return {name: (backend, *arguments) for name, arguments in cases.items()} | {
+        "search": (2, *panels, *search)
     }
 
 
@@ -41,7 +48,7 @@ def test_every_operator_passes_opcheck(name, sparse):
     registered = {op for op in torch._C._dispatch_get_all_op_names() if op.startswith("pyzsl::")}
     assert registered == {f"pyzsl::{operator}" for operator in cases}
     for operator, arguments in cases.items():
-        torch.library.opcheck(getattr(torch.ops.pyzsl, operator).default, (name, *arguments))
+        torch.library.opcheck(getattr(torch.ops.pyzsl, operator).default, arguments)
 
 
 def everything(inputs, target, seen, candidates=None, backend="auto", k=3, scale=0.5, margin=0.1):

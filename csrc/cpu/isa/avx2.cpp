@@ -24,8 +24,19 @@ struct Avx2 {
   }
 };
 
+// One row fewer leaves registers for the ones and for a product.
+struct Avx2Int8 : Avx2 {
+  static constexpr int kRows = 5, kPerWord = 4;
+
+  static PYZSL_INLINE Floats dot(Floats weights, Floats hidden, Floats sums) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(hidden), __m256i(weights));
+    return Floats(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  }
+};
+
 }  // namespace
 
 constinit const Kernels kAvx2 = kernels_of<Avx2>();
+constinit const SearchKernels kAvx2Int8 = search_kernels_of<Avx2Int8>();
 
 }  // namespace pyzsl::cpu

@@ -2,6 +2,6 @@
 
 namespace pyzsl::cpu {
 
-constinit const Kernels kAvx512 = kernels_of<Avx512>();
+constinit const Kernels kAvx512 = kernels_of<Avx512, NarrowPanels<Avx512>>();
 
 }  // namespace pyzsl::cpu

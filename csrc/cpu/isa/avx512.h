@@ -28,5 +28,11 @@ struct Avx512 {
   }
 };
 
+// The search drops classes between panels, so it takes half as many outputs at a time.
+template <class Isa>
+struct NarrowPanels : Isa {
+  static constexpr int kRows = 8, kVectors = 2;
+};
+
 }  // namespace
 }  // namespace pyzsl::cpu

@@ -16,6 +16,6 @@ struct Avx512Bf16 : Avx512 {
 
 }  // namespace
 
-constinit const Kernels kAvx512Bf16 = kernels_of<Avx512Bf16>();
+constinit const Kernels kAvx512Bf16 = kernels_of<Avx512Bf16, NarrowPanels<Avx512Bf16>>();
 
 }  // namespace pyzsl::cpu

@@ -15,8 +15,23 @@ struct Portable {
   }
 };
 
+struct PortableInt8 : Portable {
+  static constexpr int kPerWord = 4;
+
+  static PYZSL_INLINE Floats dot(Floats weights, Floats hidden, Floats sums) {
+    using Ints = VectorOf<int32_t, 4>::type;
+    using Bits = VectorOf<uint32_t, 4>::type;
+    Bits total = Bits(sums);
+    PYZSL_UNROLL for (int bit = 0; bit < 32; bit += 8) {
+      total += Bits(Ints(Bits(weights) << (24 - bit)) >> 24) * (Bits(hidden) >> bit & 0xff);
+    }
+    return Floats(total);
+  }
+};
+
 }  // namespace
 
 constinit const Kernels kPortable = kernels_of<Portable>();
+constinit const SearchKernels kPortableInt8 = search_kernels_of<PortableInt8>();
 
 }  // namespace pyzsl::cpu

@@ -16,30 +16,21 @@ struct ProductKernels {
   static constexpr int kColumns = kVectors * kLanes, kPerWord = Isa::kPerWord;
   static constexpr int kPerVector = kPerWord * kLanes;
 
-  // Uses the fewest vectors that cover `columns`, so that a narrow panel costs less.
-  template <int kUsed = kVectors>
-  static void multiply(const Word* left, const Word* right, int depth, int columns, float* out,
-                       int64_t out_stride, bool accumulate) {
-    if constexpr (kUsed > 1) {
-      if (columns <= (kUsed - 1) * kLanes) {
-        return multiply<kUsed - 1>(left, right, depth, columns, out, out_stride, accumulate);
-      }
-    }
-    Floats sums[kRows][kUsed];
+  // The register tile. left(row, k) is the address of a word.
+  template <int kUsed, class Left>
+  static PYZSL_INLINE void sum_products(Left left, const Word* right, int depth,
+                                        Floats (&sums)[kRows][kUsed]) {
     PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
-      PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
-        sums[row][v] = Floats{};
-        __builtin_prefetch(out + row * out_stride + v * kLanes, 1);
-      }
+      PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) sums[row][v] = Floats{};
     }
-    _Pragma("GCC unroll 4") for (int k = 0; k < depth; ++k, ++left, right += kColumns) {
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k, right += kColumns) {
       Floats weights[kUsed];
       PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
         weights[v] = Floats(S::load(right + v * kLanes));
       }
       PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
         float word;
-        __builtin_memcpy(&word, left + row * kLeftStride, sizeof word);
+        __builtin_memcpy(&word, left(row, k), sizeof word);
         const Floats broadcast = S::splat(word);
         PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
           if constexpr (kPerWord == 1) {
@@ -50,6 +41,25 @@ struct ProductKernels {
         }
       }
     }
+  }
+
+  // Uses the fewest vectors that cover `columns`, so that a narrow panel costs less.
+  template <int kUsed = kVectors>
+  static void multiply(const Word* left, const Word* right, int depth, int columns, float* out,
+                       int64_t out_stride, bool accumulate) {
+    if constexpr (kUsed > 1) {
+      if (columns <= (kUsed - 1) * kLanes) {
+        return multiply<kUsed - 1>(left, right, depth, columns, out, out_stride, accumulate);
+      }
+    }
+    PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
+      PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
+        __builtin_prefetch(out + row * out_stride + v * kLanes, 1);
+      }
+    }
+    Floats sums[kRows][kUsed];
+    sum_products([&](int row, int64_t k) PYZSL_LAMBDA { return left + row * kLeftStride + k; },
+                 right, depth, sums);
     PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
       PYZSL_UNROLL for (int v = 0; v < kUsed; ++v) {
         float* place = out + row * out_stride + v * kLanes;

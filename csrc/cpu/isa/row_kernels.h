@@ -96,6 +96,16 @@ struct RowKernels {
     return S::sum(total);
   }
 
+  static void raise_sides(const float* logits, const uint8_t* is_seen, int count, float* seen,
+                          float* unseen) {
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      const auto side = S::extend(S::load(is_seen + i, n), typename S::Lanes{}) != 0;
+      const Floats values = S::load(logits + i, n), none = S::splat(-__builtin_inff());
+      S::store(seen + i, S::max(S::load(seen + i, n), side ? values : none), n);
+      S::store(unseen + i, S::max(S::load(unseen + i, n), side ? none : values), n);
+    });
+  }
+
   static int find_contender(const float* logits, const uint8_t* seen, int count, float seen_floor,
                             float unseen_floor) {
     int i = 0;

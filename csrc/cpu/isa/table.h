@@ -2,11 +2,12 @@
 
 #include "cpu/isa/product_kernels.h"
 #include "cpu/isa/row_kernels.h"
+#include "cpu/isa/search_kernels.h"
 
 namespace pyzsl::cpu {
 
 // A constant expression: nothing from an instruction set runs before it has been found present.
-template <class Isa>
+template <class Isa, class SearchIsa = Isa>
 constexpr Kernels kernels_of() {
   using Product = ProductKernels<Isa>;
   using Row = RowKernels<Isa>;
@@ -29,7 +30,9 @@ constexpr Kernels kernels_of() {
           .transpose = Row::transpose,
           .maximum = Row::maximum,
           .sum_exp = Row::sum_exp,
-          .find_contender = Row::find_contender};
+          .find_contender = Row::find_contender,
+          .raise_sides = Row::raise_sides,
+          .search = search_kernels_of<SearchIsa>()};
 }
 
 }  // namespace pyzsl::cpu
