@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -26,3 +27,10 @@ def test_example_runs(code, tmp_path, monkeypatch, request):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_own_model_example_learns_unseen_classes(capsys):
+    runpy.run_path(ROOT / "examples" / "own_model.py")
+    accuracy, agreement = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert accuracy > 70
+    assert agreement > 90

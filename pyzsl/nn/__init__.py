@@ -2,5 +2,6 @@
 
 from pyzsl.nn._gate import CounterfactualGate
 from pyzsl.nn._networks import Encoder, Generator
+from pyzsl.nn._sharded import ShardedGate
 
-__all__ = ["CounterfactualGate", "Encoder", "Generator"]
+__all__ = ["CounterfactualGate", "Encoder", "Generator", "ShardedGate"]

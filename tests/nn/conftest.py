@@ -1,0 +1,22 @@
+import pytest
+
+from pyzsl.nn import _catalogue, _fused, _index, _prototypes, _tiled
+from tests.ops.support import threads
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with threads(1):
+        yield
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Every loop over tiles or batches then takes several turns."""
+    monkeypatch.setattr(_catalogue, "_TILE_NUMBERS", 1)
+    monkeypatch.setattr(_catalogue, "_LEAST_TILE_ROWS", 150)
+    monkeypatch.setattr(_index, "_BLOCK", 1)
+    monkeypatch.setattr(_index, "_LEAST_STEP", 170)
+    monkeypatch.setattr(_fused, "_BATCH", 8)
+    monkeypatch.setattr(_tiled, "_BATCH", 8)
+    monkeypatch.setattr(_prototypes, "_BLOCK", 64 * 130)
