@@ -27,8 +27,8 @@ def _front(buffer: Tensor, *shape: int) -> Tensor:
 class Chunked:
     """Covers [B, C] with tiles of about `rows` pairs. Preparing the weight is not timed."""
 
-    def __init__(self, operands: Operands, rows: int, layout: str) -> None:
-        self.operands, self.layout = operands, layout
+    def __init__(self, operands: Operands, rows: int, layout: str, *, sigmoid: bool = True) -> None:
+        self.operands, self.layout, self.sigmoid = operands, layout, sigmoid
         self.height, self.width = self._tile(rows)
         self.rows = self.height * self.width
         self.held_bytes = 0
@@ -64,11 +64,13 @@ class Chunked:
         if self.layout == ONEDNN:
             # Torch sends float32 products to MKL, which can run at half oneDNN's rate on AMD CPUs.
             out = torch.ops.mkldnn._linear_pointwise(
-                rows, self.weight, tile.bias, "sigmoid", [], ""
+                rows, self.weight, tile.bias, "sigmoid" if self.sigmoid else "none", [], ""
             )
         else:
             out = _front(self._buffer("output", features), len(rows))
-            torch.addmm(tile.bias, rows, self.weight, out=out).sigmoid_()
+            torch.addmm(tile.bias, rows, self.weight, out=out)
+            if self.sigmoid:
+                out.sigmoid_()
         return hidden, out.view(*shape, features)
 
     def _norm(self, error: Tensor) -> Tensor:

@@ -69,6 +69,17 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     return True
 
 
+def best_chunked(operands: Operands, *, sigmoid: bool) -> list[chunked.Chunked]:
+    """The fastest tiling in float32, and in bfloat16 if torch multiplies that at a useful rate."""
+    dtypes = [torch.float32] + [torch.bfloat16] * (_bfloat16_slowdown() <= _MOST_BFLOAT16_SLOWDOWN)
+    layouts = [chunked.AS_STORED, chunked.TRANSPOSED, chunked.ONEDNN]
+    build = partial(chunked.Distance, sigmoid=sigmoid)
+    return [
+        search.fastest(build, operands.to(dtype), layouts if _has_onednn(dtype) else layouts[:2])
+        for dtype in dtypes
+    ]
+
+
 def _require_room(case: Case, samples: int) -> None:
     """For a contender that stores both layers of every class, for so many samples."""
     _, classes, hidden, features = case.shape

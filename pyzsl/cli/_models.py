@@ -4,11 +4,14 @@ import json
 import warnings
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pyzsl.cli._options import DeviceOption
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _Data = Annotated[
     Path, typer.Argument(metavar="DATA", help="A folder of .mat files, or an .npz file.")
@@ -20,10 +23,18 @@ _Splits = Annotated[
 
 # Samples that are predicted between two updates of the progress bar.
 _ROWS = 1024
+# Samples on which an approximate mode is held to the exact one.
+_CHECKED_ROWS = 256
 
 
 class _Method(StrEnum):
     GCM_CF = "gcm-cf"
+
+
+class _Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    INT8 = "int8"
 
 
 def train(
@@ -47,23 +58,32 @@ def train(
     ] = None,
     device: DeviceOption = None,
 ) -> None:
-    """Train a model on a dataset's training samples."""
+    """Train a model on a dataset's training samples.
+
+    Under `torchrun -m pyzsl train`, the processes share each batch and the first saves the model.
+    """
     from pyzsl import GCMCF, load_dataset
-    from pyzsl._device import resolve
+    from pyzsl.cli._torchrun import joined
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import scores_table, show
     from pyzsl.zeroshot._storage import prepare_folder
 
-    place, dataset = resolve(device), load_dataset(data, splits=splits)
-    prepare_folder(out)
-    model = {_Method.GCM_CF: GCMCF}[method](seed=seed, epochs=epochs, progress=True, device=place)
-    with blaming(data):
-        model.fit(
-            dataset.train_features,
-            dataset.train_labels,
-            dataset.attributes,
-            class_names=dataset.class_names,
+    with joined(device) as job:
+        dataset = load_dataset(data, splits=splits)
+        if job.leads:
+            prepare_folder(out)
+        model = {_Method.GCM_CF: GCMCF}[method](
+            seed=seed, epochs=epochs, progress=True, device=job.device, distributed=job.distributed
         )
+        with blaming(data):
+            model.fit(
+                dataset.train_features,
+                dataset.train_labels,
+                dataset.attributes,
+                class_names=dataset.class_names,
+            )
+    if not job.leads:
+        return
     model.save(out)
     if held_out := model._record["held_out"]:
         show(
@@ -105,6 +125,16 @@ def predict(
         typer.Argument(metavar="INPUT", help="Features: .npy, .npz, .mat or a dataset's folder."),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="The table to write.")],
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Labels for each sample.")] = 1,
+    precision: Annotated[
+        _Precision, typer.Option(case_sensitive=False, help="Of the generator's product.")
+    ] = _Precision.FLOAT32,
+    shortlist: Annotated[
+        int | None,
+        typer.Option(
+            min=2, max=2**20, metavar="N", help="Try only each sample's N likeliest classes."
+        ),
+    ] = None,
     device: DeviceOption = None,
 ) -> None:
     """Label samples, and write a row for each."""
@@ -113,23 +143,35 @@ def predict(
     from pyzsl.data._reading import blaming
     from pyzsl.data._samples import read_samples
     from pyzsl.report._predictions import predictions_file
+    from pyzsl.zeroshot._gcmcf import as_mode
+    from pyzsl.zeroshot._predictor import EXACT
 
     if out.suffix.lower() in (".npy", ".npz", ".mat", ".safetensors"):
         raise ValueError(f"{out}: --out is a CSV table, and would replace data or a model here")
     if out.is_dir():
         raise IsADirectoryError(f"{out}: is a folder, and --out is a CSV table")
-    loaded = pyzsl.load(model, device=device)
+    loaded, mode = pyzsl.load(model, device=device), as_mode(precision.value, shortlist)
     predictor = loaded._predictor
+    if top > len(predictor.classes):
+        raise ValueError(f"--top is {top}, but {model} has {len(predictor.classes)} classes")
     features, names = read_samples(samples, width=predictor.model.architecture.feature_size)
-    with blaming(samples):
-        x = loaded._samples(features)
 
+    def block(start: int, count: int) -> "Tensor":
+        with blaming(samples):
+            return loaded._samples(features[start : start + count], first_row=start)
+
+    first = block(0, _CHECKED_ROWS)
+    if mode != EXACT:
+        print(
+            f"On the first {len(first)} samples, {predictor.agreement(first, mode):.1%} of the "
+            "labels are those of the exact search"
+        )
     failures = 0
-    with predictions_file(out, predictor.classes) as write:
-        for start in track(range(0, len(x), _ROWS), "Predicting"):
-            labels, probabilities = predictor.top(x[start : start + _ROWS], 1)
-            write(names[start : start + _ROWS], labels[:, 0], probabilities[:, 0])
-            failures += int((labels < 0).sum())
+    with predictions_file(out, predictor.classes, top) as write:
+        for start in track(range(0, len(features), _ROWS), "Predicting"):
+            labels, probabilities = predictor.top(block(start, _ROWS), top, mode)
+            write(names[start : start + _ROWS], labels, probabilities)
+            failures += int((labels[:, 0] < 0).sum())
     if failures:
         warnings.warn(f"{samples}: {failures} samples hold NaN, and have no label", stacklevel=1)
-    print(f"Wrote {len(x)} predictions to {out}")
+    print(f"Wrote {len(features)} predictions to {out}")

@@ -29,7 +29,12 @@ def as_vector(name: str, values: Any) -> NDArray[Any]:
 
 
 def as_matrix(
-    name: str, values: ArrayLike, *, allow_nan: bool = False, transpose: bool = False
+    name: str,
+    values: ArrayLike,
+    *,
+    allow_nan: bool = False,
+    transpose: bool = False,
+    first_row: int = 0,
 ) -> Floats:
     """C-contiguous float32. Errors give shapes and positions as they are before `transpose`."""
     array = as_array(name, values)
@@ -44,7 +49,7 @@ def as_matrix(
         row, column = np.unravel_index(bad.argmax(), bad.shape)
         raise ValueError(
             f"{name} must be finite in float32, got {array[row, column]} "
-            f"at row {row}, column {column} (counting from 0)"
+            f"at row {first_row + row}, column {column} (counting from 0)"
         )
     return matrix.T if transpose else matrix
 

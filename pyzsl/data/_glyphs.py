@@ -40,15 +40,21 @@ def glyph_dataset(
     shape: tuple[int, int],
     seen: NDArray[np.bool_],
     rng: np.random.Generator,
+    *,
+    unseen_fonts: int | None = None,
 ) -> Dataset:
     """One sample, with ink 1 on 0, for each character in each font that has it.
 
-    The test set is every sample of an unseen class and about a fifth of each seen class.
+    The test set is every sample of an unseen class and about a fifth of each seen class. With
+    `unseen_fonts`, an unseen class is drawn in only that many fonts, chosen at random.
     """
+    wanted = np.ones((len(fonts), len(characters)), bool)
+    if unseen_fonts is not None:
+        wanted = seen | (rng.random(wanted.shape).argsort(0) < unseen_fonts)
     images, classes, names = [], [], []
-    for font in fonts:
+    for font, rows in zip(fonts, wanted, strict=True):
         charmap = FT2Font(str(font)).get_charmap()
-        present = [row for row, character in enumerate(characters) if ord(character) in charmap]
+        present = [row for row, name in enumerate(characters) if rows[row] and ord(name) in charmap]
         if present:
             images.append(render([characters[row] for row in present], font, shape))
             classes += present

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Collection
+from math import inf
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,12 +10,15 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from pyzsl.data._dataset import FORMAT_VERSION
-from pyzsl.data._reading import MAX_COMPRESSION, FileError, check_size, parsing, select
+from pyzsl.data._reading import MAX_COMPRESSION, MAX_NUMBERS, FileError, check_size, parsing, select
 
 
-def read_npy(path: Path) -> NDArray[Any]:
+def map_npy(path: Path) -> NDArray[Any]:
+    """The array stays on disk, so it may be of any size."""
     with parsing(path, "a NumPy .npy file") as file:
-        return _read_array(path, "the array", file, path.stat().st_size)
+        _check_header(path, "the array", file, path.stat().st_size, limit=inf)
+        mapped: NDArray[Any] = npy.open_memmap(path, mode="r")
+        return mapped
 
 
 def read_npz(
@@ -29,7 +33,9 @@ def read_npz(
             ratio = 1 if member.compress_type == zipfile.ZIP_STORED else MAX_COMPRESSION
             with archive.open(member) as stream:
                 size = min(member.file_size, ratio * path.stat().st_size)
-                return _read_array(path, name, stream, size)
+                _check_header(path, name, stream, size, MAX_NUMBERS)
+                stream.seek(0)
+                return npy.read_array(stream, allow_pickle=False)
 
         # First, since a newer format may have other keys.
         for name in select(path, members, [], ["format_version"]).values():
@@ -43,7 +49,7 @@ def read_npz(
         return {name: read(stored) for name, stored in found.items()}
 
 
-def _read_array(path: Path, name: str, stream: IO[bytes], size: int) -> NDArray[Any]:
+def _check_header(path: Path, name: str, stream: IO[bytes], size: int, limit: float) -> None:
     major, _ = npy.read_magic(stream)
     read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
@@ -53,9 +59,7 @@ def _read_array(path: Path, name: str, stream: IO[bytes], size: int) -> NDArray[
             f"{name} holds pickled Python objects, which are never loaded; "
             "save it as numbers or strings, with .astype(float) or .astype(str)",
         )
-    check_size(path, name, shape, (size - stream.tell()) // max(dtype.itemsize, 1))
-    stream.seek(0)
-    return npy.read_array(stream, allow_pickle=False)
+    check_size(path, name, shape, (size - stream.tell()) // max(dtype.itemsize, 1), limit)
 
 
 def _check_version(path: Path, version: NDArray[Any]) -> None:

@@ -58,11 +58,13 @@ def files_in(folder: Path, suffix: str) -> list[Path]:
     )
 
 
-def check_size(path: Path, name: str, shape: tuple[int, ...], capacity: int) -> None:
+def check_size(
+    path: Path, name: str, shape: tuple[int, ...], capacity: int, limit: float = MAX_NUMBERS
+) -> None:
     """Refuse an array before it is allocated. The file has room for `capacity` of its entries."""
     count = math.prod(shape)
-    if count > MAX_NUMBERS:
-        raise FileError(path, f"{name} has shape {shape}, over the limit of {MAX_NUMBERS} numbers")
+    if count > limit:
+        raise FileError(path, f"{name} has shape {shape}, over the limit of {limit} numbers")
     if count > capacity:
         raise FileError(path, f"truncated or damaged: too short for {name} of shape {shape}")
 

@@ -19,18 +19,25 @@ def _as_text(name: Name) -> Name:
 
 @contextmanager
 def predictions_file(
-    path: Path, classes: Classes
-) -> Iterator[Callable[[Sequence[str], Tensor, Tensor], None]]:
-    """Yields write(samples, class rows, probabilities). A sample with no label has empty cells."""
+    path: Path, classes: Classes, top: int = 1
+) -> Iterator[Callable[[Sequence[Name], Tensor, Tensor], None]]:
+    """Yields write(samples, class rows, probabilities), the last two [N, top].
+
+    A place with no label has empty cells.
+    """
     names, seen = classes.names or range(len(classes)), classes.seen.tolist()
+    others = [f"{name}_{place}" for place in range(2, top + 1) for name in ("label", "probability")]
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["sample", "label", "is_seen", "probability"])
+        table.writerow(["sample", "label", "is_seen", "probability", *others])
 
-        def write(samples: Sequence[str], rows: Tensor, probabilities: Tensor) -> None:
-            for sample, row, p in zip(samples, rows.tolist(), probabilities.tolist(), strict=True):
-                cells = ["", "", ""] if row < 0 else [_as_text(names[row]), seen[row], f"{p:.6g}"]
+        def write(samples: Sequence[Name], rows: Tensor, probabilities: Tensor) -> None:
+            for sample, own, ps in zip(samples, rows.tolist(), probabilities.tolist(), strict=True):
+                cells: list[Name] = []
+                for row, p in zip(own, ps, strict=True):
+                    cells += ["", ""] if row < 0 else [_as_text(names[row]), f"{p:.6g}"]
+                cells.insert(1, "" if own[0] < 0 else seen[own[0]])
                 table.writerow([_as_text(sample), *cells])
 
         yield write

@@ -20,8 +20,8 @@ def _on_host(values: Any) -> Any:
     return (values.float() if values.is_floating_point() else values).numpy(force=True)
 
 
-def as_matrix(name: str, values: Any, *, allow_nan: bool = False) -> Tensor:
-    array = convert.as_matrix(name, _on_host(values), allow_nan=allow_nan)
+def as_matrix(name: str, values: Any, *, allow_nan: bool = False, first_row: int = 0) -> Tensor:
+    array = convert.as_matrix(name, _on_host(values), allow_nan=allow_nan, first_row=first_row)
     # torch has no read-only tensors.
     return torch.from_numpy(np.require(array, requirements="W"))
 

@@ -13,6 +13,8 @@ _SOFT_POWER = 0.7
 # With more seen classes, the kernel is expanded over a sample of them (Nyström's method).
 _MOST_LANDMARKS = 1024
 _ROWS = 4096
+# The mean squared length of the attributes that a generator reads beside a prototype.
+_ATTRIBUTE_SQUARES = 48
 
 
 class ClassEmbedding(nn.Module):
@@ -41,6 +43,12 @@ class ClassEmbedding(nn.Module):
     def forward(self, attributes: Tensor) -> Tensor:
         parts = (self.kernel(self.scaled(rows)) for rows in attributes.split(_ROWS))
         return torch.cat([(kernel @ self.coefficients).float() for kernel in parts])
+
+    def standardised(self, attributes: Tensor) -> Tensor:
+        """The attributes themselves, about the seen classes' mean and at a fixed size."""
+        variance, mean = torch.var_mean(self.landmarks, 0, correction=0)
+        gain = (_ATTRIBUTE_SQUARES / variance.sum().clamp(min=1e-12)).sqrt()
+        return ((self.scaled(attributes) - mean) * gain).float()
 
 
 def fit_embedding(

@@ -7,13 +7,16 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from pyzsl.metrics._gzsl import ausuc, scores
+from pyzsl.nn._index import k_means
 from pyzsl.nn._outputs import concatenate, outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration, rescaled
 from pyzsl.zeroshot._holdout import Fold, Task, make_folds
 from pyzsl.zeroshot._model import GenerativeModel, full_precision
+from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, clearly_beats, search
 from pyzsl.zeroshot._training import Recipe, train
 
@@ -23,6 +26,7 @@ _GENTLE = Recipe(
     name="gentle",
     epochs=8,
     least_steps=100,
+    most_steps=2000,
     encoder_rate=1e-3,
     generator_rate=2e-4,
     weight_decay=0.0,
@@ -31,12 +35,14 @@ _GENTLE = Recipe(
     scale=0.02,
     negatives=64,
     whitened=True,
+    compositional=False,
 )
 # In pixels, style changes how a class looks. The latent models it, so it is not whitened away.
 _FREE = Recipe(
     name="free",
     epochs=30,
     least_steps=400,
+    most_steps=5000,
     encoder_rate=5e-3,
     generator_rate=5e-3,
     weight_decay=0.1,
@@ -45,7 +51,11 @@ _FREE = Recipe(
     scale=0.1,
     negatives=32,
     whitened=False,
+    compositional=True,
 )
+
+# The typical latents that a model keeps for its shortlists, and the samples they are found among.
+_LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096
 
 
 class Options(NamedTuple):
@@ -55,16 +65,27 @@ class Options(NamedTuple):
     k: int
     progress: bool
     device: torch.device
+    peers: Peers
 
-    def train(self, prepared: Prepared, recipe: Recipe, description: str) -> GenerativeModel:
+    def train(
+        self, prepare: Preparer, settings: Settings, recipe: Recipe, description: str
+    ) -> GenerativeModel:
+        prepared = Prepared(prepare.task, *self.peers.agree(lambda: prepare(settings)[1:]))
         return train(
-            prepared, recipe, self.latent_size, description, self.device, progress=self.progress
+            prepared,
+            recipe,
+            self.latent_size,
+            description,
+            self.device,
+            self.peers,
+            progress=self.progress,
         )
 
 
 class Fitted(NamedTuple):
     model: GenerativeModel
     calibration: Calibration
+    latents: Tensor
     record: dict[str, Any]  # what was chosen, and how it did on the held-out classes
 
 
@@ -86,7 +107,9 @@ def plain_torch(seed: int, device: torch.device) -> Iterator[None]:
 
 def fit(task: Task, options: Options) -> Fitted:
     recipes = [
-        recipe if options.epochs is None else replace(recipe, epochs=options.epochs, least_steps=0)
+        recipe
+        if options.epochs is None
+        else replace(recipe, epochs=options.epochs, least_steps=0, most_steps=None)
         for recipe in (_GENTLE, _FREE)
     ]
     if folds := make_folds(task, options.seed):
@@ -100,13 +123,19 @@ def fit(task: Task, options: Options) -> Fitted:
         )
         settings, recipe, calibration, held_out = Settings(), recipes[0], Calibration(), None
     settings = _suited(settings, recipe)
-    model = options.train(Preparer(task)(settings), recipe, "Training")
+    model = options.train(Preparer(task), settings, recipe, "Training")
     record = {"preprocessing": asdict(settings), "recipe": asdict(recipe), "held_out": held_out}
-    return Fitted(model, calibration, record)
+    examples = task.x[torch.randperm(len(task.x))[:_LATENT_EXAMPLES]]
+    latents = k_means(model.encode(examples)[1].cpu(), _LATENT_CENTRES)
+    return Fitted(model, calibration, latents, record)
 
 
 def _suited(settings: Settings, recipe: Recipe) -> Settings:
-    return settings if recipe.whitened else replace(settings, shrinkage=1.0, width=Settings.width)
+    if not recipe.whitened:
+        settings = replace(settings, shrinkage=1.0, width=Settings.width)
+    if recipe.compositional:
+        settings = replace(settings, sharpness=0.01, ridge=Settings.ridge)
+    return settings
 
 
 def _select(
@@ -114,13 +143,15 @@ def _select(
 ) -> tuple[Settings, Recipe, list[GateOutput]]:
     """Chooses on the first fold, and gates every fold's samples at the default scale."""
     first, prepare = folds[0], Preparer(folds[0].task)
-    settings = search(prepare, first, progress=options.progress)
+    settings = options.peers.agree(lambda: search(prepare, first, progress=options.progress))
 
     def trial(prepare: Preparer, fold: Fold, recipe: Recipe, description: str) -> GateOutput:
-        model = options.train(prepare(_suited(settings, recipe)), recipe, description)
+        # Only a large training set meets this limit, and there a trial need not run as long.
+        recipe = replace(recipe, most_steps=recipe.most_steps and recipe.most_steps // 2)
+        model = options.train(prepare, _suited(settings, recipe), recipe, description)
         gate = model.build_gate(fold.task.attributes, fold.task.seen, options.k)
         gate.scale = Calibration.scale
-        return model.run(gate, fold.x)
+        return options.peers.agree(lambda: model.run(gate, fold.x))
 
     def merit(recipe: Recipe) -> float:
         return ausuc(outcome_of(outs[recipe], first.labels, first.task.seen))

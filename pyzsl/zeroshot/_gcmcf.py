@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
@@ -16,26 +15,31 @@ import pyzsl
 from pyzsl._device import Device, resolve
 from pyzsl.data._reading import blaming
 from pyzsl.metrics._gzsl import Array
+from pyzsl.nn._gate import PRECISIONS
+from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput
+from pyzsl.ops._checks import MAX_K, choice, integer
 from pyzsl.zeroshot import _storage
 from pyzsl.zeroshot._classes import Classes, Name, as_matrix
 from pyzsl.zeroshot._fit import Options, fit, plain_torch
 from pyzsl.zeroshot._holdout import Task
-from pyzsl.zeroshot._predictor import Predictor
+from pyzsl.zeroshot._model import BATCH
+from pyzsl.zeroshot._peers import Peers
+from pyzsl.zeroshot._predictor import Mode, Predictor
 
 _METHOD = "gcm-cf"
+_SAVED = ("seed", "epochs", "latent_size", "k")
+# Numbers of the input that are read at a time.
+_BLOCK = 1 << 22
 
 
 class NotFittedError(ValueError, AttributeError):
     """Also an AttributeError, so that `hasattr(model, "classes_")` tells a fitted model."""
 
 
-def _integer(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
-    return int(value)
+def as_mode(precision: str, shortlist: int | None) -> Mode:
+    choice("precision", precision, PRECISIONS)
+    return Mode(precision, None if shortlist is None else integer("shortlist", shortlist, 2, MAX_K))
 
 
 def _digest(task: Task) -> str:
@@ -59,6 +63,8 @@ class GCMCF:
         k: the length of each of the gate's two lists.
         progress: whether `fit` draws progress bars on standard error.
         device: where the networks train and predict. By default, a GPU if there is one.
+        distributed: whether the processes of `torch.distributed`'s default group share each
+            training batch. All call `fit` with the same arguments, and all get the model.
     """
 
     def __init__(
@@ -70,6 +76,7 @@ class GCMCF:
         k: int = 10,
         progress: bool = False,
         device: Device = None,
+        distributed: bool = False,
     ) -> None:
         self.seed = seed
         self.epochs = epochs
@@ -77,6 +84,7 @@ class GCMCF:
         self.k = k
         self.progress = progress
         self.device = device
+        self.distributed = distributed
         self._fitted: Predictor | None = None
         self._record: dict[str, Any] = {}
 
@@ -89,24 +97,27 @@ class GCMCF:
             attributes: [C, A], a row for every class. A DataFrame's index names the classes.
             class_names: another way to name them.
         """
+        peers = Peers.of_default_group() if self.distributed else Peers()
         options = Options(
-            _integer("seed", self.seed, 0, 2**63 - 1),
-            None if self.epochs is None else _integer("epochs", self.epochs, 1, 10**6),
-            _integer("latent_size", self.latent_size, 1, 4096),
-            _integer("k", self.k, 1, 4096),
-            bool(self.progress),
+            integer("seed", self.seed, 0, 2**63 - 1),
+            None if self.epochs is None else integer("epochs", self.epochs, 1, 10**6),
+            integer("latent_size", self.latent_size, 1, 4096),
+            integer("k", self.k, 1, 4096),
+            bool(self.progress) and peers.rank == 0,
             resolve(self.device),
+            peers,
         )
+        parameters = {name: getattr(options, name) for name in _SAVED}
         with plain_torch(options.seed, options.device):
             x = as_matrix("features", features)
             classes, rows = Classes.read(attributes, labels, class_names, len(x))
             if classes.seen.sum() < 2:
                 raise ValueError("labels must cover at least two classes, got one")
             task = Task(x, rows, classes.attributes)
-            model, calibration, record = fit(task, options)
-        parameters = options._asdict()
-        del parameters["progress"], parameters["device"]
-        self._fitted = Predictor(model, classes, calibration, options.k)
+            digest = _digest(task)
+            peers.require_same("training data and settings", (digest, parameters))
+            model, calibration, latents, record = fit(task, options)
+        self._fitted = Predictor(model, classes, calibration, latents, options.k)
         self._record = {
             "method": _METHOD,
             "parameters": parameters,
@@ -115,7 +126,7 @@ class GCMCF:
                 "torch": torch.__version__,
                 "numpy": np.__version__,
             },
-            "training_data_sha256": _digest(task),
+            "training_data_sha256": digest,
             **record,
         }
         return self
@@ -136,43 +147,80 @@ class GCMCF:
         """A sample is seen when its log-odds exceed this."""
         return self._predictor.calibration.margin
 
-    def predict(self, features: Any) -> Array:
-        """[N], the gate's labels. A sample with NaN gets -1, or None if labels are strings."""
-        return self._predictor.classes.labels(self._predictor.gate(self._samples(features)).label)
+    def predict(
+        self, features: Any, *, precision: str = "float32", shortlist: int | None = None
+    ) -> Array:
+        """[N], the gate's labels. A sample with NaN gets -1, or None if labels are strings.
+
+        Args:
+            features: [N, D]. An array is read in blocks, so a memory-mapped one may be of any size.
+            precision: "float32", "bfloat16" or "int8", as in `CounterfactualGate`.
+            shortlist: the number of likely classes that each sample tries. By default, all.
+        """
+        predictor, mode = self._predictor, as_mode(precision, shortlist)
+        rows = [predictor.gate(x, mode).label for x in self._blocks(features)]
+        return predictor.classes.labels(torch.cat(rows))
 
     @overload
     def predict_top(
-        self, features: Any, n: int, *, return_probability: Literal[False] = False
+        self,
+        features: Any,
+        n: int,
+        *,
+        return_probability: Literal[False] = False,
+        precision: str = "float32",
+        shortlist: int | None = None,
     ) -> Array: ...
 
     @overload
     def predict_top(
-        self, features: Any, n: int, *, return_probability: Literal[True]
+        self,
+        features: Any,
+        n: int,
+        *,
+        return_probability: Literal[True],
+        precision: str = "float32",
+        shortlist: int | None = None,
     ) -> tuple[Array, Array]: ...
 
     def predict_top(
-        self, features: Any, n: int, *, return_probability: bool = False
+        self,
+        features: Any,
+        n: int,
+        *,
+        return_probability: bool = False,
+        precision: str = "float32",
+        shortlist: int | None = None,
     ) -> Array | tuple[Array, Array]:
         """[N, n]: the label of `predict`, then the most probable other classes.
 
-        A probability is P(side) P(class | that side's top k). With n above k, it is that of
-        `predict_proba`.
+        A probability is P(side) P(class | that side's top k). With n above k it is that of
+        `predict_proba`, and every class is tried in float32.
         """
-        classes = self._predictor.classes
-        rows, probability = self._predictor.top(
-            self._samples(features), _integer("n", n, 1, len(classes))
-        )
-        labels = classes.labels(rows)
+        predictor, mode = self._predictor, as_mode(precision, shortlist)
+        n = integer("n", n, 1, len(predictor.classes))
+        parts = [predictor.top(x, n, mode) for x in self._blocks(features)]
+        rows, probability = map(torch.cat, zip(*parts, strict=True))
+        labels = predictor.classes.labels(rows)
         return (labels, probability.numpy()) if return_probability else labels
 
     def predict_proba(self, features: Any) -> Array:
         """[N, C] in `classes_` order: P(side) P(class | side)."""
-        return self._predictor.probabilities(self._samples(features)).numpy()
+        return torch.cat([*map(self._predictor.probabilities, self._blocks(features))]).numpy()
 
-    def gate(self, features: Any) -> GateOutput:
+    def gate(
+        self, features: Any, *, precision: str = "float32", shortlist: int | None = None
+    ) -> GateOutput:
         """The gate's full answer, with NumPy arrays as fields. Its classes index `classes_`."""
-        out = self._predictor.gate(self._samples(features))
+        mode = as_mode(precision, shortlist)
+        out = concatenate([self._predictor.gate(x, mode) for x in self._blocks(features)])
         return replace(out, **{name: t.numpy() for name, t in vars(out).items() if t is not None})
+
+    def agreement(
+        self, features: Any, *, precision: str = "float32", shortlist: int | None = None
+    ) -> float:
+        """The share of these samples whose label in this mode is that of the exact search."""
+        return self._predictor.agreement(self._samples(features), as_mode(precision, shortlist))
 
     def counterfactuals(self, features: Any, classes: Any) -> Array:
         """[N, len(classes), D]: each sample as it would be in each class, in the input's space."""
@@ -182,7 +230,7 @@ class GCMCF:
     def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
         """Appends unseen classes, without training. Earlier classes keep their labels."""
         classes = self._predictor.classes.extended(attributes, names)
-        self._fitted = replace(self._predictor, classes=classes)
+        self._fitted = self._predictor.extended(classes)
         return self
 
     def calibrate(self, features: Any, labels: Any) -> Self:
@@ -207,11 +255,20 @@ class GCMCF:
             raise NotFittedError("this model is not trained yet; call fit, or use pyzsl.load")
         return self._fitted
 
-    def _samples(self, features: Any, *, allow_nan: bool = True) -> Tensor:
+    def _blocks(self, features: Any) -> Iterator[Tensor]:
+        is_matrix = isinstance(features, np.ndarray) and features.ndim == 2 and features.size > 0
+        if not is_matrix:
+            yield self._samples(features)
+            return
+        step = max(1, _BLOCK // features.shape[1] // BATCH) * BATCH
+        for start in range(0, len(features), step):
+            yield self._samples(features[start : start + step], first_row=start)
+
+    def _samples(self, features: Any, *, allow_nan: bool = True, first_row: int = 0) -> Tensor:
         width = self._predictor.model.architecture.feature_size
         if allow_nan and getattr(features, "shape", None) == (0, width):
             return torch.empty(0, width, dtype=torch.float32)
-        x = as_matrix("features", features, allow_nan=allow_nan)
+        x = as_matrix("features", features, allow_nan=allow_nan, first_row=first_row)
         if x.shape[1] != width:
             raise ValueError(
                 f"features has {x.shape[1]} columns but the model was trained on {width}"
@@ -219,8 +276,7 @@ class GCMCF:
         return x
 
     def __repr__(self) -> str:
-        shown = ("seed", "epochs", "latent_size", "k")
-        return f"GCMCF({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
+        return f"GCMCF({', '.join(f'{name}={getattr(self, name)}' for name in _SAVED)})"
 
 
 def load(folder: str | os.PathLike[str], *, device: Device = None) -> GCMCF:

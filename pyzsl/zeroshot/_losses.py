@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pyzsl.nn import Generator
@@ -12,8 +11,9 @@ from pyzsl.ops import counterfactual_loss
 class Batch(NamedTuple):
     x: Tensor
     labels: Tensor  # rows of `classes`
-    classes: Tensor  # every seen class, as the generator reads it
+    classes: Tensor  # as the generator reads them
     negatives: Tensor | None  # [B, M], or None for all classes
+    noise: Tensor  # [B, Z], standard normal
 
 
 def kl_to_standard_normal(mean: Tensor, log_var: Tensor) -> Tensor:
@@ -21,8 +21,8 @@ def kl_to_standard_normal(mean: Tensor, log_var: Tensor) -> Tensor:
     return 0.5 * (mean.square() + log_var.exp() - 1 - log_var).sum(-1).mean()
 
 
-def sample_latent(mean: Tensor, log_var: Tensor) -> Tensor:
-    return mean + (0.5 * log_var).exp() * torch.randn(mean.shape, dtype=mean.dtype).to(mean.device)
+def sample_latent(mean: Tensor, log_var: Tensor, noise: Tensor) -> Tensor:
+    return mean + (0.5 * log_var).exp() * noise
 
 
 def reconstruction(generator: Generator, batch: Batch, z: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class Architecture:
     width: int
     latent_size: int
     hidden_size: int
+    reads_attributes: bool = False  # whether the generator gets them as well as the prototype
 
 
 class GenerativeModel(nn.Module):
@@ -49,12 +50,15 @@ class GenerativeModel(nn.Module):
         self.space = FeatureSpace(a.feature_scaling, a.feature_size, a.width)
         self.embedding = ClassEmbedding(a.attribute_scaling, a.attribute_size, a.landmarks, a.width)
         self.encoder = Encoder(a.width, a.latent_size, hidden_size=a.hidden_size).float()
+        description = a.width + a.reads_attributes * a.attribute_size
         self.generator = Generator(
-            a.latent_size, a.width, a.width, hidden_size=a.hidden_size, activation="identity"
+            a.latent_size, description, a.width, hidden_size=a.hidden_size, activation="identity"
         ).float()
 
     @classmethod
-    def starting_from(cls, prepared: Prepared, latent_size: int) -> "GenerativeModel":
+    def starting_from(
+        cls, prepared: Prepared, latent_size: int, reads_attributes: bool
+    ) -> "GenerativeModel":
         """A model that generates each class's prototype, which training then has to improve on."""
         space, embedding = prepared.space, prepared.embedding
         (features, width), (landmarks, attributes) = (
@@ -62,7 +66,7 @@ class GenerativeModel(nn.Module):
             embedding.landmarks.shape,
         )
         half = max(width, 128)
-        sizes = features, attributes, landmarks, width, latent_size, 2 * half
+        sizes = features, attributes, landmarks, width, latent_size, 2 * half, reads_attributes
         model = cls(Architecture(space.scaling, embedding.scaling, *sizes))
         # Copies, because moving the model to a device would take the originals along.
         model.space, model.embedding = deepcopy(space), deepcopy(embedding)
@@ -73,7 +77,8 @@ class GenerativeModel(nn.Module):
         mirrored = torch.cat([rotation, -rotation])
         with torch.no_grad():
             generator.fc1.weight[:, :latent_size].normal_(std=0.02)
-            generator.fc1.weight[:, latent_size:] = mirrored
+            generator.fc1.weight[:, latent_size : latent_size + width] = mirrored
+            generator.fc1.weight[:, latent_size + width :].normal_(std=0.01)
             generator.fc2.weight.copy_(mirrored.T / (1 + generator.negative_slope))
             generator.fc1.bias.zero_()
             generator.fc2.bias.zero_()
@@ -83,21 +88,32 @@ class GenerativeModel(nn.Module):
     def device(self) -> torch.device:
         return self.space.mean.device
 
+    def describe(self, attributes: Tensor) -> Tensor:
+        """Classes as the generator reads them."""
+        attributes = attributes.to(self.device)
+        prototypes: Tensor = self.embedding(attributes)
+        if not self.architecture.reads_attributes:
+            return prototypes
+        return torch.cat([prototypes, self.embedding.standardised(attributes)], dim=1)
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's point in the feature space, and its most likely latent."""
         points = self.space(x.to(self.device))
         return points, self.encoder(points)[0]
 
-    def build_gate(self, attributes: Tensor, seen: Tensor, k: int) -> CounterfactualGate:
+    def build_gate(
+        self, attributes: Tensor, seen: Tensor, k: int, precision: str = "float32"
+    ) -> CounterfactualGate:
         g = self.generator
         return CounterfactualGate(
             g.fc1,
             g.fc2,
-            self.embedding(attributes.to(self.device)),
+            self.describe(attributes),
             seen,
             activation=g.activation,
             negative_slope=g.negative_slope,
             k=k,
+            precision=precision,
         )
 
     def run(self, gate: CounterfactualGate, x: Tensor) -> GateOutput:

@@ -1,9 +1,8 @@
 """A trained model with its classes and calibration: everything that inference needs."""
 
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass, field, replace
 from math import inf, nan
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +17,16 @@ from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel, full_pre
 _DENSE = 1 << 24
 
 
+class Mode(NamedTuple):
+    """How the gate searches."""
+
+    precision: str = "float32"
+    shortlist: int | None = None
+
+
+EXACT = Mode()
+
+
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """Immutable, so a change of classes or calibration is all or nothing.
@@ -28,27 +37,56 @@ class Predictor:
     model: GenerativeModel
     classes: Classes
     calibration: Calibration
+    latents: Tensor  # typical ones, for shortlists
     k: int
+    # The exact gate and the latest other one, once they have been used.
+    _gates: dict[Mode, CounterfactualGate] = field(default_factory=dict, init=False)
 
-    @cached_property
-    def _gate(self) -> CounterfactualGate:
-        with full_precision(self.model.device):
-            gate = self.model.build_gate(self.classes.attributes, self.classes.seen, self.k)
+    def _gate(self, mode: Mode = EXACT) -> CounterfactualGate:
+        gate = self._gates.get(mode)
+        if gate is None:
+            classes, device = self.classes, self.model.device
+            with full_precision(device):
+                gate = self.model.build_gate(
+                    classes.attributes, classes.seen, self.k, mode.precision
+                )
+            if mode.shortlist is not None:
+                gate.fit_shortlist(self.latents.to(device), mode.shortlist)
+            for other in list(self._gates) if mode != EXACT else []:
+                if other != EXACT:
+                    self._gates.pop(other, None)
+            self._gates[mode] = gate
         gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
         return gate
 
-    def gate(self, x: Tensor) -> GateOutput:
+    def _succeeded_by(self, other: "Predictor") -> "Predictor":
+        """Hands the gates on, so that a change costs only what it touches."""
+        added = other.classes.attributes[len(self.classes) :]
+        while self._gates:
+            mode, gate = self._gates.popitem()
+            with full_precision(self.model.device):
+                gate.add_classes(self.model.describe(added), seen=False)
+            other._gates[mode] = gate
+        return other
+
+    def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
         with full_precision(self.model.device):
-            return self.model.run(self._gate, x)
+            return self.model.run(self._gate(mode), x)
+
+    def agreement(self, x: Tensor, mode: Mode) -> float:
+        return float((self.gate(x, mode).label == self.gate(x).label).double().mean())
+
+    def extended(self, classes: Classes) -> "Predictor":
+        return self._succeeded_by(replace(self, classes=classes))
 
     def calibrated(self, x: Tensor, labels: Tensor) -> "Predictor":
         seen = self.classes.seen
         fitted = fit_calibration(self.calibration, self.gate(x), labels, seen, balance=False)
-        return replace(self, calibration=fitted)
+        return self._succeeded_by(replace(self, calibration=fitted))
 
     def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the probability of every class."""
-        gate, generator, seen = self._gate, self.model.generator, self.classes.seen
+        gate, generator, seen = self._gate(), self.model.generator, self.classes.seen
         with full_precision(self.model.device):
             points, z = self.model.encode(x)
             distances = counterfactual_distance(
@@ -73,10 +111,10 @@ class Predictor:
             [self._dense(rows)[1] for rows in self._dense_batches(x, len(self.classes))]
         )
 
-    def top(self, x: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    def top(self, x: Tensor, n: int, mode: Mode = EXACT) -> tuple[Tensor, Tensor]:
         """[N, n] classes and their probabilities: the gate's label, then the most probable."""
         if n <= self.k:
-            out = self.gate(x)
+            out = self.gate(x, mode)
             sides = self.calibration.probabilities(out.log_odds, out.seen_logits, out.unseen_logits)
             classes = torch.cat([out.seen_classes, out.unseen_classes], dim=1)
             return _best(out.label, classes, torch.cat(sides, dim=1), n)
@@ -88,7 +126,7 @@ class Predictor:
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
     def counterfactuals(self, x: Tensor, classes: Tensor) -> Tensor:
-        model, embedded = self.model, self._gate.attributes[classes]
+        model, embedded = self.model, self._gate().attributes[classes]
         sizes = model.architecture
         width = len(classes) * max(sizes.feature_size, sizes.hidden_size)
 
@@ -105,6 +143,7 @@ class Predictor:
             **{name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
             "attributes": classes.attributes,
             "seen": classes.seen,
+            "latents": self.latents,
         }
         return tensors, {
             "architecture": asdict(self.model.architecture),
@@ -129,8 +168,10 @@ class Predictor:
         # Built without memory: the file's tensors decide what is allocated, not its metadata.
         with torch.device("meta"):
             model = GenerativeModel(Architecture(**config["architecture"]))
+        latents = tensors.pop("latents", torch.zeros(1, model.architecture.latent_size))
         model.load_state_dict(tensors, assign=True)
-        return cls(model.requires_grad_(False), classes, Calibration(**config["calibration"]), k)
+        calibration = Calibration(**config["calibration"])
+        return cls(model.requires_grad_(False), classes, calibration, latents, k)
 
 
 def _best(label: Tensor, classes: Tensor, probability: Tensor, n: int) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from pyzsl._progress import track
 from pyzsl.metrics._gzsl import Outcome, ausuc
 from pyzsl.nn._outputs import outcome_of
-from pyzsl.nn._prototypes import Prototypes
+from pyzsl.nn._prototypes import nearest
+from pyzsl.ops._gate import decide
 from pyzsl.zeroshot import _embedding, _space
 from pyzsl.zeroshot._embedding import ClassEmbedding, fit_embedding
 from pyzsl.zeroshot._holdout import Fold, Task, class_means
@@ -56,7 +57,7 @@ class Prepared(NamedTuple):
 
     def nearest_prototype(self, x: Tensor, labels: Tensor) -> Outcome:
         seen = self.task.seen
-        out = Prototypes.of(self.prototypes).gate(self.space(x), seen, k=1, scale=1, margin=0)
+        out = decide(*nearest(self.space(x), self.prototypes, seen), margin=0)
         return outcome_of(out, labels, seen)
 
 
@@ -69,8 +70,7 @@ class Preparer:
 
         @cache
         def project(scaling: str, shrinkage: float, width: int) -> tuple[FeatureSpace, Tensor]:
-            space = scatter(scaling).space(shrinkage, width)
-            return space, space(task.x)
+            return scatter(scaling).space(shrinkage, width)
 
         self._project = project
 

@@ -1,5 +1,6 @@
 """The space in which distances are measured, and the way back from it."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -20,7 +21,7 @@ _TINY = 1e-12
 
 
 def signed_power(values: Tensor, power: float) -> Tensor:
-    return values.abs().pow(power).copysign(values)
+    return values.abs().pow_(power).copysign_(values)
 
 
 def spread(values: Tensor, *, by_column: bool) -> Tensor:
@@ -28,6 +29,11 @@ def spread(values: Tensor, *, by_column: bool) -> Tensor:
     largest = values.abs().max().clamp(min=torch.finfo(values.dtype).tiny)
     relative = (values / largest).std(0, correction=0)
     return largest * (relative.where(relative > 0, 1) if by_column else torch.ones_like(relative))
+
+
+def _by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """In blocks whose intermediate results stay in the cache."""
+    return function(x) if len(x) <= 512 else torch.cat([function(rows) for rows in x.split(512)])
 
 
 class FeatureSpace(nn.Module):
@@ -58,10 +64,12 @@ class FeatureSpace(nn.Module):
         return normalize(x, dim=-1) if self.spherical else x
 
     def centred(self, x: Tensor) -> Tensor:
-        return self._unit(self._scale(x)) - self.mean
+        return _by_rows(lambda rows: self._unit(self._scale(rows)) - self.mean, x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._unit(self.centred(x) @ self.projection) * self.gain
+        return (
+            self._unit(_by_rows(lambda rows: self.centred(rows) @ self.projection, x)) * self.gain
+        )
 
     def restore(self, points: Tensor, x: Tensor) -> Tensor:
         """Maps [N, M, d] to the input's space, with the lengths that were taken from `x` [N, D]."""
@@ -102,8 +110,8 @@ class Scatter:
         within = within.clamp(min=0) + _LEAST_SCATTER * x.square().mean() + _TINY**2
         return axes if basis is None else basis @ axes, within, weighted.T @ weighted
 
-    def space(self, shrinkage: float, width: int) -> FeatureSpace:
-        """`shrinkage` runs from 0, which whitens fully, to 1, which is plain PCA."""
+    def space(self, shrinkage: float, width: int) -> tuple[FeatureSpace, Tensor]:
+        """Also gives the task's samples in it. `shrinkage` 0 whitens fully, and 1 is plain PCA."""
         axes, within, between = self._decomposition
         if shrinkage not in self._components:
             deviation = within.lerp(within.mean(), shrinkage).sqrt()
@@ -125,4 +133,4 @@ class Scatter:
         residual = points - class_means(points, self._labels)[self._labels]
         variance = residual.square().mean() + _LEAST_SCATTER * points.square().mean()
         space.gain = variance.clamp(min=_TINY).rsqrt()
-        return space
+        return space, points * space.gain

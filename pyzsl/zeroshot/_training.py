@@ -1,6 +1,6 @@
 """The training loop. A method is a recipe: which networks are updated, on which losses."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,13 +14,12 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from pyzsl._progress import track
 from pyzsl.zeroshot import _losses
+from pyzsl.zeroshot._batches import BATCH_SIZE, Draw, batches
 from pyzsl.zeroshot._losses import Batch
 from pyzsl.zeroshot._model import GenerativeModel
+from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._preprocessing import Prepared
 
-_BATCH_SIZE = 128
-# Half of a sample's negatives are drawn from this many classes nearest to its own.
-_NEIGHBOURS = 30
 _WIDTH = 128
 
 
@@ -29,6 +28,7 @@ class Recipe:
     name: str
     epochs: int
     least_steps: int  # so that a small training set is still learned
+    most_steps: int | None  # a large one needs fewer epochs, though it gets at least three
     encoder_rate: float
     generator_rate: float
     weight_decay: float
@@ -37,6 +37,9 @@ class Recipe:
     scale: float
     negatives: int
     whitened: bool  # whether it keeps the whitening that suits prototypes
+    # Whether classes are taken to be made of parts. The generator then reads the attributes too,
+    # prototypes are nearly linear in them, and the seen classes are drawn to resemble all.
+    compositional: bool
 
 
 class Update(NamedTuple):
@@ -49,7 +52,7 @@ class Update(NamedTuple):
 def _faithfulness(model: GenerativeModel, recipe: Recipe, batch: Batch) -> Tensor:
     """L_Z + L_Y."""
     mean, log_var = model.encoder(batch.x)
-    z = _losses.sample_latent(mean, log_var)
+    z = _losses.sample_latent(mean, log_var, batch.noise)
     # Distances and the reconstruction term grow with the width, and L_Y keeps in step.
     growth = batch.x.shape[1] / _WIDTH
     contrastive = _losses.contrastive(model.generator, batch, z, recipe.scale / growth)
@@ -69,25 +72,10 @@ def _updates(model: GenerativeModel, recipe: Recipe) -> list[Update]:
     return [Update(optimizer, partial(_faithfulness, model, recipe))]
 
 
-def _batches(prepared: Prepared, negatives: int, device: torch.device) -> Iterator[Batch]:
-    labels, classes = prepared.task.seen_labels, prepared.prototypes[prepared.task.seen]
-    nearest = min(_NEIGHBOURS + 1, len(classes))
-    neighbours = torch.cat(
-        [torch.cdist(c, classes).topk(nearest, largest=False).indices for c in classes.split(256)]
-    )
-
-    def draw(own: Tensor) -> Tensor | None:
-        if len(classes) <= negatives:
-            return None
-        shape = len(own), negatives // 2
-        near = neighbours[own[:, None], torch.randint(1, nearest, shape)]
-        return torch.cat([near, torch.randint(len(classes), shape)], dim=1).to(device)
-
-    placed = classes.to(device)
-    while True:
-        for rows in torch.randperm(len(labels)).tensor_split(ceil(len(labels) / _BATCH_SIZE)):
-            x, own = prepared.points[rows], labels[rows]
-            yield Batch(x.to(device), own.to(device), placed, draw(own))
+def step_count(recipe: Recipe, samples: int) -> int:
+    epoch = ceil(samples / BATCH_SIZE)
+    steps = max(recipe.epochs * epoch, recipe.least_steps)
+    return steps if recipe.most_steps is None else min(steps, max(recipe.most_steps, 3 * epoch))
 
 
 def train(
@@ -96,12 +84,16 @@ def train(
     latent_size: int,
     description: str,
     device: torch.device,
+    peers: Peers,
     *,
     progress: bool,
 ) -> GenerativeModel:
     """Raises FloatingPointError if the loss stops being finite."""
-    model = GenerativeModel.starting_from(prepared, latent_size).to(device)
-    steps = max(recipe.epochs * ceil(len(prepared.points) / _BATCH_SIZE), recipe.least_steps)
+    start = partial(GenerativeModel.starting_from, prepared, latent_size, recipe.compositional)
+    model = peers.agree(start).to(device)
+    classes = model.describe(prepared.task.attributes[prepared.task.seen])
+    draw = Draw(recipe.negatives, recipe.compositional, latent_size)
+    steps = step_count(recipe, len(prepared.points))
     updates = _updates(model, recipe)
     schedules = [
         OneCycleLR(
@@ -113,15 +105,19 @@ def train(
         )
         for optimizer, _ in updates
     ]
-    batches = islice(_batches(prepared, recipe.negatives, device), steps)
-    for step, batch in enumerate(track(batches, description, total=steps, show=progress)):
+    parts = islice(batches(prepared, classes, draw, peers), steps)
+    for step, (batch, weight) in enumerate(track(parts, description, total=steps, show=progress)):
         for (optimizer, loss_of), schedule in zip(updates, schedules, strict=True):
             with torch.enable_grad():
-                loss = loss_of(batch)
-            if not loss.isfinite():
-                raise FloatingPointError(f"training diverged: the loss is {loss:f} at step {step}")
+                loss = weight * loss_of(batch)
             optimizer.zero_grad()
             loss.backward()
+            loss = peers.add_up(
+                loss, (p for group in optimizer.param_groups for p in group["params"])
+            )
+            if not loss.isfinite():
+                raise FloatingPointError(f"training diverged: the loss is {loss:f} at step {step}")
             optimizer.step()
             schedule.step()
+    model.zero_grad()
     return model.requires_grad_(False)

@@ -92,6 +92,33 @@ def test_predict_writes_names_as_text_and_leaves_nan_empty(run, folder, data, tm
     np.testing.assert_allclose([float(row[3]) for row in rows], top[1][:, 0], rtol=1e-3)
 
 
+def test_predict_gives_the_top_labels_in_the_chosen_mode(run, folder, data, tmp_path):
+    options = "--top", 3, "--precision", "INT8", "--shortlist", 4
+    status, out, _ = run(
+        "predict", folder / "model", folder / "data.npz", "--out", tmp_path / "p.csv", *options
+    )
+    header, *rows = read_table(tmp_path / "p.csv")
+    assert (status, header[4:]) == (0, ["label_2", "probability_2", "label_3", "probability_3"])
+    model, mode = pyzsl.load(folder / "model"), {"precision": "int8", "shortlist": 4}
+    assert f"{model.agreement(data.features[:256], **mode):.1%} of the labels" in out
+    labels, probability = model.predict_top(data.features, 3, return_probability=True, **mode)
+    names = np.array(["'=1+1", *data.class_names[1:]])
+    assert [[row[1], row[4], row[6]] for row in rows] == names[labels].tolist()
+    np.testing.assert_allclose(np.float32([row[3::2] for row in rows]), probability, atol=1e-5)
+
+
+def test_a_bad_value_late_in_the_input_keeps_the_earlier_table(run, folder, data, tmp_path):
+    x = np.tile(data.features, (5, 1))
+    x[2000, 3] = np.inf
+    np.save(tmp_path / "x.npy", x)
+    (tmp_path / "p.csv").write_text("earlier")
+    status, _, err = run(
+        "predict", folder / "model", tmp_path / "x.npy", "--out", tmp_path / "p.csv"
+    )
+    assert (status, (tmp_path / "p.csv").read_text()) == (1, "earlier")
+    assert "x.npy: features must be finite in float32, got inf at row 2000, column 3" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -103,6 +130,9 @@ def test_predict_writes_names_as_text_and_leaves_nan_empty(run, folder, data, tm
         ("predict {f}/model {t}/narrow.npy --out {t}/p.csv", "narrow.npy: features has 3 columns"),
         ("predict {f}/model {f}/data.npz --out {t}/narrow.npy", "narrow.npy: --out is a CSV"),
         ("predict {f}/model {f}/data.npz --out {t}", "is a folder"),
+        ("predict {f}/model {f}/data.npz --out {t}/p.csv --top 25", "has 24 classes"),
+        ("predict {f}/model {f}/data.npz --out {t}/p.csv --device gpu", "device 'gpu'"),
+        ("train {f}/data.npz --out {t}/m --device cuda:99", "device 'cuda:99'"),
         ("demo --out {t}/narrow.npy", "narrow.npy"),
     ],
 )

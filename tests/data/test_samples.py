@@ -15,8 +15,8 @@ from tests.data.helpers import (
 
 
 def assert_samples(samples, features, names):
-    assert_array_equal(samples[0], np.float32(features), strict=True)
-    assert list(samples[1]) == list(names)
+    assert_array_equal(np.float32(samples[0]), np.float32(features), strict=True)
+    assert list(map(str, samples[1])) == list(names)
 
 
 def test_npy_rows_are_numbered_and_may_hold_nan(tmp_path):
@@ -74,3 +74,10 @@ def test_truncated_and_unknown_files_are_refused(tmp_path):
         read_samples(path)
     with refused("x.txt", "must be a .npy, .npz or .mat"):
         read_samples(path.rename(tmp_path / "x.txt"))
+
+
+def test_npy_larger_than_memory_stays_on_disk(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2**26, 2**9))[-1] = 7  # sparse
+    features, names = read_samples(tmp_path / "x.npy")
+    assert (len(names), features[-1, -1]) == (2**26, 7)
+    (tmp_path / "x.npy").unlink()

@@ -35,6 +35,8 @@ def check_models(device):
         lambda model: model.predict_top(x, 5, return_probability=True)[1],
         lambda model: model.counterfactuals(x, [1, 25]),
         lambda model: model.gate(x).seen_logits,
+        lambda model: model.gate(x, shortlist=30).seen_logits,
+        lambda model: model.gate(x, precision="int8").unseen_logits,
     ]:
         np.testing.assert_allclose(answer(there), answer(here), rtol=1e-2, atol=1e-2)
 

@@ -21,6 +21,7 @@ def test_every_tensor_reaches_a_second_device_and_comes_back():
     assert done.stderr.endswith("agreed\n"), done.stderr
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_models_and_benchmarks_run_on_the_gpu_by_default():
     assert pyzsl._device.resolve(None).type == "cuda"

@@ -35,7 +35,7 @@ def test_kl_matches_torch_distributions():
 
 def test_losses_match_the_generator_run_class_by_class():
     generator = Generator(3, 4, 5, hidden_size=8, activation="identity")
-    batch = _losses.Batch(torch.randn(6, 5), torch.arange(6) % 4, torch.randn(4, 4), None)
+    batch = _losses.Batch(torch.randn(6, 5), torch.arange(6) % 4, torch.randn(4, 4), None, None)
     z = torch.randn(6, 3)
     distance = (generator(z[:, None], batch.classes) - batch.x[:, None]).square().sum(-1)
     torch.testing.assert_close(
@@ -48,7 +48,7 @@ def test_losses_match_the_generator_run_class_by_class():
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_a_full_width_space_can_be_undone(task, scaling):
-    space = Scatter(task, scaling).space(0.4, 999)
+    space = Scatter(task, scaling).space(0.4, 999)[0]
     restored = space.restore(space(task.x)[:, None], task.x)[:, 0]
     torch.testing.assert_close(restored, task.x, rtol=1e-3, atol=1e-3)
 
@@ -56,7 +56,7 @@ def test_a_full_width_space_can_be_undone(task, scaling):
 def test_no_shrinkage_whitens_the_scatter_within_classes():
     labels = torch.arange(600) % 3
     x = torch.randn(600, 4) @ (torch.eye(4) + 0.5) + torch.randn(3, 4)[labels]
-    points = Scatter(Task(x, labels, torch.eye(3)), "plain").space(0, 4)(x)
+    points = Scatter(Task(x, labels, torch.eye(3)), "plain").space(0, 4)[1]
     residual = points - class_means(points, labels)[labels]
     torch.testing.assert_close(residual.T.cov(), torch.eye(4), rtol=0, atol=0.02)
 
@@ -74,7 +74,7 @@ def test_embedding_is_kernel_ridge_regression(monkeypatch, landmarks, tolerance)
 
 def test_an_untrained_generator_gives_the_prototypes(task):
     prepared = Preparer(task)(Settings())
-    generator = GenerativeModel.starting_from(prepared, 4).generator
+    generator = GenerativeModel.starting_from(prepared, 4, False).generator
     generated = generator(torch.zeros(4), prepared.prototypes)
     torch.testing.assert_close(generated, prepared.prototypes, rtol=0, atol=1e-4)
 

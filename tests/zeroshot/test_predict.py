@@ -1,8 +1,12 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
 
+import pyzsl
 from pyzsl import GCMCF, evaluate
+from pyzsl.zeroshot import _gcmcf
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +152,58 @@ def test_mistakes_in_prediction_are_named(model, data):
         model.predict_top(data.features, 25)
     with pytest.raises(ValueError, match="not trained yet"):
         GCMCF().predict(data.features)
+
+
+@pytest.mark.parametrize(
+    "mode", [{"precision": "int8"}, {"precision": "bfloat16"}, {"shortlist": 8}], ids=str
+)
+def test_faster_modes_agree_and_survive_saving(model, data, mode, tmp_path):
+    x = data.test_features
+    labels = model.predict(x, **mode)
+    assert model.agreement(x, **mode) == np.mean(labels == model.predict(x)) > 0.98
+    assert (model.predict_top(x, 2, **mode)[:, 0] == labels).all()
+    model.save(tmp_path)
+    np.testing.assert_array_equal(
+        pyzsl.load(tmp_path).gate(x, **mode).seen_logits, model.gate(x, **mode).seen_logits
+    )
+
+
+def test_modes_are_really_used(model, data):
+    x = data.test_features
+    assert (model.gate(x, shortlist=2).seen_classes[:, 1:] == -1).all()
+    assert (model.gate(x, precision="bfloat16").seen_logits != model.gate(x).seen_logits).any()
+    with pytest.raises(ValueError, match="shortlist must be from 2"):
+        model.predict(x, shortlist=0)
+    with pytest.raises(ValueError, match="precision must be one of"):
+        model.predict(x, precision="half")
+
+
+def test_added_classes_reach_the_gates_that_are_already_built(model, data):
+    x, untouched = data.test_features, copy.copy(model)
+    before = model.predict(x), model.predict(x, shortlist=8)
+    gate = model._predictor._gate()
+    model.add_classes(data.attributes[:4] + 0.01)
+    assert model._predictor._gate() is gate
+    fresh = copy.copy(untouched).add_classes(data.attributes[:4] + 0.01)
+    for mode in ({}, {"shortlist": 28}):
+        assert (model.predict(x, **mode) == fresh.predict(x)).all()
+    assert (model.gate(x, shortlist=8).unseen_classes >= 24).any()
+    assert (untouched.predict(x) == before[0]).all()
+
+
+def test_an_array_on_disk_is_read_in_blocks(model, data, tmp_path, monkeypatch):
+    x = np.tile(data.test_features.astype(np.float64), (15, 1))
+    expected = model.predict(x)
+    np.save(tmp_path / "x.npy", x)
+    mapped, sizes, convert = np.load(tmp_path / "x.npy", mmap_mode="r+"), [], _gcmcf.as_matrix
+    monkeypatch.setattr(_gcmcf, "_BLOCK", 1)
+    monkeypatch.setattr(
+        _gcmcf, "as_matrix", lambda n, v, **o: (sizes.append(len(v)), convert(n, v, **o))[1]
+    )
+    assert (model.predict(mapped) == expected).all()
+    assert (model.predict_top(mapped, 2)[:, 0] == expected).all()
+    assert model.predict_proba(mapped).shape == (len(x), 24)
+    assert max(sizes) == 1024 < len(x)
+    mapped[2500, 1] = np.inf
+    with pytest.raises(ValueError, match="at row 2500, column 1"):
+        model.gate(mapped)

@@ -1,0 +1,58 @@
+"""The processes that train one model together. Each holds the whole training set."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+T = TypeVar("T")
+
+
+class Peers(NamedTuple):
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of_default_group(cls) -> "Peers":
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "distributed=True needs a process group: start with torchrun, and call "
+                "torch.distributed.init_process_group first"
+            )
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    def require_same(self, what: str, value: object) -> None:
+        if self.size > 1:
+            values: list[object] = [None] * self.size
+            dist.all_gather_object(values, value)
+            if any(other != value for other in values):
+                raise ValueError(f"every process must be given the same {what}")
+
+    def agree(self, compute: Callable[[], T]) -> T:
+        """The first process computes for all, since rounding on unlike CPUs could part them."""
+        if self.size == 1:
+            return compute()
+        message: list[Any] = [compute(), torch.get_rng_state()] if self.rank == 0 else [None, None]
+        dist.broadcast_object_list(message, src=0)
+        torch.set_rng_state(message[1])
+        result: T = message[0]
+        return result
+
+    def part(self, rows: Tensor) -> Tensor:
+        return rows.tensor_split(self.size)[self.rank]
+
+    def add_up(self, loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+        """Sums the gradients over the processes, in place, and returns the sum of the losses."""
+        if self.size == 1:
+            return loss
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        flat = parameters_to_vector([loss.detach(), *gradients])
+        dist.all_reduce(flat)
+        for gradient, total in zip(
+            gradients, flat[1:].split([g.numel() for g in gradients]), strict=True
+        ):
+            gradient.copy_(total.view_as(gradient))
+        return flat[0]

@@ -1,0 +1,59 @@
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+import torch
+
+from pyzsl.zeroshot import _batches
+from pyzsl.zeroshot._fit import _FREE
+from pyzsl.zeroshot._holdout import Task
+from pyzsl.zeroshot._peers import Peers
+from pyzsl.zeroshot._preprocessing import Preparer, Settings
+from pyzsl.zeroshot._training import step_count
+
+
+def test_neighbours_in_groups_are_nearly_the_true_ones(monkeypatch):
+    points = torch.randn(2000, 2, generator=torch.Generator().manual_seed(0))
+    exact, widths, cdist = _batches.neighbours(points, 5), [], torch.cdist
+    monkeypatch.setattr(_batches, "_GROUP", 300)
+    monkeypatch.setattr(torch, "cdist", lambda a, b: (widths.append(len(b)), cdist(a, b))[1])
+    found = _batches.neighbours(points, 5)
+    assert max(widths) <= 300
+    assert (found[:, :, None] == exact[:, None]).any(2).float().mean() > 0.9
+
+
+def test_a_rare_attribute_of_many_unseen_classes_weighs_much():
+    attributes, seen = torch.zeros(200, 1, dtype=torch.float64), torch.arange(200) < 100
+    attributes[95:145] = 1  # a twentieth of the seen classes, and a quarter of all
+    weights = _batches.balancing_weights(attributes, seen)
+    assert (weights @ attributes[seen] / weights.sum()).item() == pytest.approx(0.25, abs=0.005)
+    assert (_batches.balancing_weights(attributes, seen | True) == 1).all()
+
+
+@pytest.mark.parametrize(("balanced", "share"), [(False, 0.05), (True, 0.25)])
+def test_a_batch_holds_only_its_own_classes_and_follows_the_weights(balanced, share):
+    torch.manual_seed(0)
+    attributes, labels = torch.zeros(2000, 1), torch.arange(1000).repeat(2)
+    attributes[950:1450] = 1
+    prepared = Preparer(Task(torch.randn(2000, 3), labels, attributes))(Settings())
+    numbers, how = torch.arange(1000)[:, None], _batches.Draw(2, balanced, 1)
+    epoch = [batch for batch, _ in islice(_batches.batches(prepared, numbers, how, Peers()), 16)]
+    for batch in epoch:
+        used = torch.cat([batch.labels, batch.negatives.flatten()]).unique()
+        assert used.tolist() == list(range(len(batch.classes)))
+        rows = torch.cdist(
+            batch.x, prepared.points, compute_mode="donot_use_mm_for_euclid_dist"
+        ).argmin(1)
+        assert torch.equal(batch.classes[batch.labels, 0], labels[rows])
+    drawn = torch.cat([batch.classes[batch.labels, 0] for batch in epoch])
+    assert (drawn >= 950).float().mean() == pytest.approx(share, abs=0.01)
+
+
+def test_steps_are_bounded_but_cover_three_epochs():
+    assert [step_count(_FREE, n) for n in (128, 12_800, 128_000, 1_280_000)] == [
+        400,
+        3000,
+        5000,
+        30_000,
+    ]
+    assert step_count(replace(_FREE, most_steps=None), 128_000) == 30_000
