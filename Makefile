@@ -6,15 +6,17 @@ VENV ?= .venv
 OUT ?= pyzsl-demo
 
 BIN := $(VENV)/bin
-NATIVE := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+BUILT_FROM := pyproject.toml CMakeLists.txt csrc/cuda/cuda.cmake $(filter csrc/%,$(NATIVE))
 
 .PHONY: demo test lint format bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/pyzsl demo --out $(OUT)
 
+# One process and one thread for each core: threads that wait for each other would waste it.
 test: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -38,10 +40,10 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet '$(TORCH)'
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.torch pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+$(VENV)/.installed: $(VENV)/.torch $(BUILT_FROM)
 	$(BIN)/pip install --quiet --editable . --config-settings=build-dir=build/editable
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+$(VENV)/.dev: $(VENV)/.torch $(BUILT_FROM)
 	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings=build-dir=build/editable
 	touch $@ $(VENV)/.installed
