@@ -18,3 +18,11 @@ def resolve(device: Device) -> torch.device:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"device {str(device)!r} cannot be used: {cause}") from None
     return probe.device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16, and does not merely store it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    flags = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(map(flags.get, ("avx512_bf16", "amx_bf16", "bf16")))

@@ -9,7 +9,8 @@ import typer
 from pyzsl.cli._bench import bench
 from pyzsl.cli._demo import demo
 from pyzsl.cli._info import info
-from pyzsl.cli._models import evaluate, predict, train
+from pyzsl.cli._models import evaluate, predict
+from pyzsl.cli._train import history, train
 
 __all__ = ["main"]
 
@@ -20,7 +21,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (demo, train, evaluate, predict, bench, info):
+for _command in (demo, train, evaluate, predict, history, bench, info):
     _app.command()(_command)
 
 

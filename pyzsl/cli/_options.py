@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,4 +12,13 @@ DeviceOption = Annotated[
         metavar="DEVICE",
         help="cpu, cuda, cuda:1 and so on. By default, a GPU if there is one.",
     ),
+]
+DataArgument = Annotated[
+    Path, typer.Argument(metavar="DATA", help="A folder of .mat files, or an .npz file.")
+]
+ModelArgument = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A folder that `train` wrote.")
+]
+SplitsOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The splits file, if not att_splits.mat.")
 ]

@@ -1,7 +1,15 @@
 """PyTorch modules: the networks of the generative model, and the gate for inference."""
 
 from pyzsl.nn._gate import CounterfactualGate
-from pyzsl.nn._networks import Encoder, Generator
+from pyzsl.nn._networks import Critic, Encoder, Feedback, Generator, SemanticDecoder
 from pyzsl.nn._sharded import ShardedGate
 
-__all__ = ["CounterfactualGate", "Encoder", "Generator", "ShardedGate"]
+__all__ = [
+    "CounterfactualGate",
+    "Critic",
+    "Encoder",
+    "Feedback",
+    "Generator",
+    "SemanticDecoder",
+    "ShardedGate",
+]

@@ -35,6 +35,16 @@ class GateOutput:
 torch.export.register_dataclass(GateOutput, serialized_type_name="pyzsl.ops.GateOutput")
 
 
+def pick_side(
+    log_odds: Tensor, margin: float, seen_classes: Tensor, unseen_classes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`label` and `is_seen`."""
+    # An empty unseen side loses even to a margin that is infinite in float32.
+    is_seen = (log_odds > margin) | (log_odds == inf)
+    label = torch.where(is_seen, seen_classes[:, 0], unseen_classes[:, 0])
+    return label.masked_fill(log_odds.isnan(), -1), is_seen
+
+
 def decide(logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float) -> GateOutput:
     """Takes the fields of a `Ranking`."""
     seen_classes, unseen_classes = classes.unbind()
@@ -44,11 +54,9 @@ def decide(logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float) -
     uneven[:, 0] = False
     log_seen, log_unseen = logits.masked_fill(uneven, -inf).logsumexp(-1).unbind()
     log_odds = log_seen - log_unseen
-    # An empty unseen side loses even to a margin that is infinite in float32.
-    is_seen = (log_odds > margin) | (log_odds == inf)
-    label = torch.where(is_seen, seen_classes[:, 0], unseen_classes[:, 0])
+    label, is_seen = pick_side(log_odds, margin, seen_classes, unseen_classes)
     return GateOutput(
-        label=label.masked_fill(log_odds.isnan(), -1),
+        label=label,
         is_seen=is_seen,
         log_odds=log_odds,
         seen_classes=seen_classes,

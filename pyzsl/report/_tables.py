@@ -15,7 +15,17 @@ _SCORES = {
     "ausuc": "AUSUC",
     "gate_auroc": "Gate AUROC",
 }
+_METHODS = {
+    "gcm-cf": "GCM-CF",
+    "tf-vaegan": "TF-VAEGAN",
+    "f-vaegan-d2": "f-VAEGAN-D2",
+    "f-clswgan": "f-CLSWGAN",
+}
 _BASELINES = {"kernel_ridge": "Kernel-ridge prototypes", "eszsl": "ESZSL"}
+
+
+def method_title(method: str) -> str:
+    return _METHODS.get(method, method)
 
 
 def show(table: Table) -> None:
@@ -24,18 +34,19 @@ def show(table: Table) -> None:
 
 def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
     table = Table("Method", title=title, box=box.SIMPLE_HEAD)
-    for heading in _SCORES.values():
-        table.add_column(heading, justify="right")
+    names = [name for name in _SCORES if any(name in scores for scores in rows.values())]
+    for name in names:
+        table.add_column(_SCORES[name], justify="right")
     for method, scores in rows.items():
-        table.add_row(method, *("-" if scores[s] is None else f"{scores[s]:.1f}" for s in _SCORES))
+        table.add_row(method, *("-" if scores[s] is None else f"{scores[s]:.1f}" for s in names))
     return table
 
 
-def evaluation_table(result: Mapping[str, Any]) -> Table:
+def evaluation_table(result: Mapping[str, Any], method: str = "gcm-cf") -> Table:
     """Takes what `pyzsl.evaluate` returns."""
     found = result.get("baselines", {})
     baselines = {title: found[name] for name, title in _BASELINES.items() if name in found}
-    return scores_table({"GCM-CF": result, **baselines}, "Test scores in percent")
+    return scores_table({method_title(method): result, **baselines}, "Test scores in percent")
 
 
 def facts_table(facts: Mapping[str, object]) -> Table:

@@ -1,6 +1,6 @@
 """Zero-shot models: training, prediction, storage and evaluation."""
 
 from pyzsl.zeroshot._evaluate import evaluate
-from pyzsl.zeroshot._gcmcf import GCMCF, load
+from pyzsl.zeroshot._methods import GCMCF, TFVAEGAN, load
 
-__all__ = ["GCMCF", "evaluate", "load"]
+__all__ = ["GCMCF", "TFVAEGAN", "evaluate", "load"]

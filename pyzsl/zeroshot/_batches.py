@@ -1,17 +1,17 @@
 """Training batches, with hard negatives."""
 
-from collections.abc import Iterator
 from math import ceil
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyzsl.zeroshot._losses import Batch
+from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._preprocessing import Prepared
+from pyzsl.zeroshot._random import seeded
+from pyzsl.zeroshot._recipe import Recipe
 
-BATCH_SIZE = 128
 # Half of a sample's negatives are drawn from this many classes nearest to its own.
 _NEIGHBOURS = 30
 # Neighbours are sought within groups of at most this many classes, so the cost is not quadratic.
@@ -42,57 +42,102 @@ def balancing_weights(attributes: Tensor, seen: Tensor) -> Tensor:
     return (1 + centred @ shift).clamp(min=_LEAST_WEIGHT)
 
 
-class Draw(NamedTuple):
-    negatives: int
-    balanced: bool
-    latent_size: int
+class Share(NamedTuple):
+    """This process's rows of a batch. All processes draw for the whole batch, and so alike."""
+
+    size: int
+    rows: Tensor
+    weight: float
+    device: torch.device
+
+    def of(self, whole: Tensor) -> Tensor:
+        return (whole if self.weight == 1 else whole[self.rows]).to(self.device)
+
+    def normal(self, width: int) -> Tensor:
+        return self.of(torch.randn(self.size, width, dtype=torch.float32))
+
+    def uniform(self) -> Tensor:
+        return self.of(torch.rand(self.size, 1, dtype=torch.float32))
+
+    def choose(self, table: Tensor) -> Tensor:
+        return table[self.of(torch.randint(len(table), (self.size,)))]
 
 
-def batches(
-    prepared: Prepared, classes: Tensor, how: Draw, peers: Peers
-) -> Iterator[tuple[Batch, float]]:
-    """This process's part of each batch, and that part's weight. All processes draw alike.
+class Batch(NamedTuple):
+    x: Tensor
+    labels: Tensor  # among the seen classes
+    share: Share
+    all_labels: Tensor  # of the whole batch, on the CPU
 
-    `classes` are the seen ones as the generator reads them, on its device.
-    """
-    task, device, (negatives, balanced, latent_size) = prepared.task, classes.device, how
-    labels, nearest = task.seen_labels, min(_NEIGHBOURS + 1, len(classes))
-    near = peers.agree(lambda: neighbours(prepared.prototypes[task.seen], nearest))
-    chances = torch.ones(len(classes), dtype=torch.float64)
-    if balanced:
-        chances = peers.agree(
-            lambda: balancing_weights(prepared.embedding.scaled(task.attributes), task.seen)
-        )
-    ends = chances[labels].cumsum(0)
 
-    def epoch() -> Tensor:
-        order = torch.randperm(len(labels))
-        if not balanced:
+class Rivals(NamedTuple):
+    """The classes that L_Y compares for a batch."""
+
+    classes: Tensor
+    labels: Tensor  # rows of `classes`
+    negatives: Tensor | None  # [B, M], or None for all
+
+
+class Batches:
+    """The batches of a run, by number. `classes` are the seen ones as the generator reads them."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        model: GenerativeModel,
+        recipe: Recipe,
+        peers: Peers,
+        seed: object,
+    ) -> None:
+        task = prepared.task
+        self._points, self._labels, self._recipe = prepared.points, task.seen_labels, recipe
+        self._peers, self._seed = peers, seed
+        self.classes = model.describe(task.attributes[task.seen])
+        self._epoch: tuple[int, tuple[Tensor, ...]] = -1, ()
+        self._near = self._ends = None
+        if recipe.contrastive_weight and recipe.hard_negatives:
+            count = min(_NEIGHBOURS + 1, len(self.classes))
+            self._near = peers.agree(lambda: neighbours(prepared.prototypes[task.seen], count))
+        if recipe.compositional:
+            scaled = prepared.embedding.scaled(task.attributes).double()
+            chances = peers.agree(lambda: balancing_weights(scaled, task.seen))
+            self._ends = chances[self._labels].cumsum(0)
+
+    def __len__(self) -> int:
+        """Of one pass over the samples."""
+        return ceil(len(self._labels) / self._recipe.batch_size)
+
+    def _order(self) -> Tensor:
+        order, ends = torch.randperm(len(self._labels)), self._ends
+        if ends is None:
             return order
         # Evenly spaced draws: each sample comes up as often as its chance says, to within one.
         draws = (order + torch.rand(1, dtype=torch.float64)) * (ends[-1] / len(order))
         return torch.searchsorted(ends[:-1], draws)
 
-    def draw(own: Tensor) -> Tensor:
-        """Each sample's own class, then its negatives."""
-        shape = len(own), negatives // 2
-        hard = near[own[:, None], torch.randint(1, nearest, shape)]
-        return torch.cat([own[:, None], hard, torch.randint(len(classes), shape)], dim=1)
-
-    def part(rows: Tensor) -> tuple[Batch, float]:
-        own = labels[rows]
-        drawn = draw(own) if len(classes) > negatives else None
-        noise = torch.randn(len(rows), latent_size, dtype=torch.float32)
-        mine = peers.part(torch.arange(len(rows)))
+    def __getitem__(self, number: int) -> Batch:
+        epoch, place = divmod(number, len(self))
+        if epoch != self._epoch[0]:
+            with seeded(self._seed, "order", epoch):
+                self._epoch = epoch, self._order().tensor_split(len(self))
+        rows = self._epoch[1][place]
+        mine = self._peers.part(torch.arange(len(rows)))
         weight = len(mine) / len(rows)
         if not weight:
             mine = torch.zeros(1, dtype=torch.int64)  # a mean needs a sample
-        x, noise = prepared.points[rows[mine]].to(device), noise[mine].to(device)
-        if drawn is None:
-            return Batch(x, own[mine].to(device), classes, None, noise), weight
-        # Only the classes that occur go through the generator's first layer.
-        distinct, places = (t.to(device) for t in drawn[mine].unique(return_inverse=True))
-        return Batch(x, places[:, 0], classes[distinct], places[:, 1:], noise), weight
+        share, labels = Share(len(rows), mine, weight, self.classes.device), self._labels[rows]
+        return Batch(self._points[rows[mine]].to(share.device), share.of(labels), share, labels)
 
-    while True:
-        yield from map(part, epoch().tensor_split(ceil(len(labels) / BATCH_SIZE)))
+    def rivals(self, batch: Batch) -> Rivals:
+        count, total, own = self._recipe.negatives, len(self.classes), batch.all_labels[:, None]
+        if total <= count + 1:
+            return Rivals(self.classes, batch.labels, None)
+        if self._near is None:
+            others = torch.rand(len(own), total).scatter_(1, own, -1).topk(count).indices
+        else:
+            hard = self._near[own, torch.randint(1, self._near.shape[1], (len(own), count // 2))]
+            others = torch.cat([hard, torch.randint(total, (len(own), count - count // 2))], dim=1)
+        drawn = torch.cat([own, others], dim=1)[batch.share.rows]
+        # Only the classes that occur go through the generator's first layer.
+        distinct, places = (t.to(batch.x.device) for t in drawn.unique(return_inverse=True))
+        return Rivals(self.classes[distinct], places[:, 0], places[:, 1:])

@@ -9,7 +9,7 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_expit, logsumexp
 from torch import Tensor
 
-from pyzsl.metrics._gzsl import Array, ausuc, best_margin, class_weights
+from pyzsl.metrics._gzsl import Array, Outcome, ausuc, best_margin, class_weights
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.ops._gate import decide
@@ -49,7 +49,7 @@ class Calibration:
         )
 
 
-def rescaled(out: GateOutput, factor: float) -> GateOutput:
+def _rescaled(out: GateOutput, factor: float) -> GateOutput:
     logits = torch.stack([out.seen_logits, out.unseen_logits]) * factor
     return decide(logits, torch.stack([out.seen_classes, out.unseen_classes]), torch.empty(0), 0)
 
@@ -87,9 +87,19 @@ def _platt(log_odds: Array, is_seen: Array, weights: Array) -> tuple[float, floa
 
 
 def fit_calibration(
-    start: Calibration, out: GateOutput, labels: Tensor, seen: Tensor, *, balance: bool
-) -> Calibration:
-    """`out` was gated at `start.scale`. With `balance`, both sides are taken as equally likely."""
+    start: Calibration,
+    out: GateOutput,
+    labels: Tensor,
+    seen: Tensor,
+    *,
+    balance: bool,
+    rescale: bool,
+) -> tuple[Calibration, Outcome]:
+    """Also gives the outcome at the fitted scale. `out` was gated at `start.scale`.
+
+    With `balance`, both sides are taken as equally likely. `rescale` needs log-odds that follow
+    from the lists.
+    """
     seen_scale, unseen_scale = (
         _softmax_scale(logits / start.scale, classes, labels, otherwise)
         for logits, classes, otherwise in [
@@ -98,16 +108,18 @@ def fit_calibration(
         ]
     )
     fitted = replace(start, seen_scale=seen_scale, unseen_scale=unseen_scale)
+    outcomes = {start.scale: outcome_of(out, labels, seen)}
     if seen.all():
-        return fitted
+        return fitted, outcomes[start.scale]
 
-    outcomes = {
-        scale: outcome_of(rescaled(out, scale / start.scale), labels, seen)
-        for scale in _GATE_SCALES
-    }
+    if rescale:
+        outcomes = {
+            scale: outcome_of(_rescaled(out, scale / start.scale), labels, seen)
+            for scale in _GATE_SCALES
+        }
     scale, outcome = max(outcomes.items(), key=lambda item: ausuc(item[1]))
     margin, is_seen = best_margin(outcome), outcome.is_seen
     everyone = np.ones_like(is_seen)
     weights = class_weights(is_seen, everyone) if balance else everyone / len(is_seen)
     slope, intercept = _platt(outcome.log_odds, is_seen, weights)
-    return replace(fitted, scale=scale, margin=margin, slope=slope, intercept=intercept)
+    return replace(fitted, scale=scale, margin=margin, slope=slope, intercept=intercept), outcome

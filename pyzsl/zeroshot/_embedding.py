@@ -1,8 +1,10 @@
-"""Kernel ridge regression from a class's attributes to its mean sample."""
+"""How a class is given to the networks: by default, as a prediction of its mean sample."""
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
+from pyzsl.zeroshot._random import seeded
 from pyzsl.zeroshot._space import signed_power, spread
 
 # "soft" evens out large and small values with a signed power; "standard" gives every attribute the
@@ -17,8 +19,19 @@ _ROWS = 4096
 _ATTRIBUTE_SQUARES = 48
 
 
+class UnitAttributes(nn.Module):
+    """The papers' embedding: a class is its attributes, at unit length."""
+
+    scaling = "unit"
+
+    def forward(self, attributes: Tensor) -> Tensor:
+        return normalize(attributes.double(), dim=-1, eps=1e-300).float()
+
+    scaled = standardised = forward
+
+
 class ClassEmbedding(nn.Module):
-    """Gives any class a prototype. It works in float64, as a wide kernel is nearly singular."""
+    """Kernel ridge regression to prototypes, in float64, as a wide kernel is nearly singular."""
 
     divisor: Tensor
     landmarks: Tensor
@@ -59,7 +72,8 @@ def fit_embedding(
     embedding = ClassEmbedding(scaling, attributes.shape[1], count, means.shape[1])
     embedding.divisor = spread(attributes.double(), by_column=scaling == "standard")
     scaled = embedding.scaled(attributes)
-    embedding.landmarks = scaled[torch.randperm(len(scaled))[:count].sort().values]
+    with seeded("landmarks"):
+        embedding.landmarks = scaled[torch.randperm(len(scaled))[:count].sort().values]
     embedding.sharpness = sharpness / (2 * scaled.var(0, correction=0).sum()).clamp(min=1e-12)
 
     # Ridge regression on features whose inner products are the kernel. The penalty follows the

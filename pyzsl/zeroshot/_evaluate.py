@@ -6,14 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyzsl._progress import track
 from pyzsl.data import Dataset
 from pyzsl.metrics._gzsl import scores
-from pyzsl.nn._outputs import outcome_of
+from pyzsl.nn._outputs import concatenate, outcome_of
+from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._baselines import baseline_scores
 from pyzsl.zeroshot._classes import Classes
-from pyzsl.zeroshot._fit import plain_torch
-from pyzsl.zeroshot._gcmcf import GCMCF
+from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._holdout import Task
+from pyzsl.zeroshot._model import plain_torch
+from pyzsl.zeroshot._predictor import Predictor
 
 
 def _model_rows(classes: Classes, data: Dataset) -> Tensor:
@@ -32,8 +35,17 @@ def _model_rows(classes: Classes, data: Dataset) -> Tensor:
     return torch.from_numpy(rows)
 
 
+def scores_of(predictor: Predictor, out: GateOutput, x: Tensor, labels: Tensor) -> dict[str, Any]:
+    outcome = outcome_of(out, labels, predictor.classes.seen)
+    found = scores(outcome, predictor.calibration.margin)
+    if predictor.how.classifier == "joint":  # unseen classes alone have another classifier
+        alone = outcome._replace(hit=(predictor.best_unseen(x) == labels).numpy())
+        found["zsl_top1"] = scores(alone, 0)["zsl_top1"]
+    return found
+
+
 def evaluate(
-    model: GCMCF, data: Dataset, *, baselines: bool = True, progress: bool = False
+    model: Estimator, data: Dataset, *, baselines: bool = True, progress: bool = False
 ) -> dict[str, Any]:
     """Scores in percent on `data.test`. Accuracies are means over classes.
 
@@ -57,9 +69,9 @@ def evaluate(
             f"the model was trained on {leaked} of this split's unseen classes; evaluate it on the "
             "split that it was trained with"
         )
-    outcome = outcome_of(predictor.gate(x), labels, classes.seen)
-    result: dict[str, Any] = scores(outcome, model.margin_)
+    parts = track(x.split(predictor.pace), "Evaluating", show=progress)
+    result = scores_of(predictor, concatenate([*map(predictor.gate, parts)]), x, labels)
     if baselines:
-        with plain_torch(model.seed, predictor.model.device):
+        with plain_torch(predictor.model.device):
             result["baselines"] = baseline_scores(task, x, labels, model.seed, progress=progress)
     return result

@@ -22,6 +22,8 @@ class Task:
     x: Tensor
     labels: Tensor
     attributes: Tensor
+    unlabeled: Tensor | None = None  # samples of unseen classes, for transductive training
+    without_samples: int = 0  # the last classes, of which `unlabeled` holds nothing
 
     @property
     def seen(self) -> Tensor:
@@ -66,7 +68,8 @@ def make_folds(task: Task, seed: int) -> list[Fold]:
             continue
         spared = spare[: min(ceil(_SEEN_SHARE * len(order)), _MOST_SAMPLES)]
         train = np.setdiff1d(order, spared)
-        test = np.concatenate([spared, rng.permutation(np.flatnonzero(is_held))[:_MOST_SAMPLES]])
+        hidden = rng.permutation(np.flatnonzero(is_held))[:_MOST_SAMPLES]
+        test = np.concatenate([spared, hidden])
 
         # The best margin depends on the sizes of the sides, so truly unseen classes make up the
         # unseen side to its real proportion. They bring attributes only.
@@ -74,6 +77,12 @@ def make_folds(task: Task, seed: int) -> list[Fold]:
         rows = np.concatenate([classes, rng.permutation(unseen)[: max(wanted, 0)]])
         number = torch.full((len(seen),), -1)
         number[rows] = torch.arange(len(rows))
-        smaller = Task(task.x[train], number[labels[train]], task.attributes[rows])
+        smaller = Task(
+            task.x[train],
+            number[labels[train]],
+            task.attributes[rows],
+            None if task.unlabeled is None else task.x[hidden],
+            len(rows) - len(classes),
+        )
         folds.append(Fold(smaller, task.x[test], number[labels[test]]))
     return folds

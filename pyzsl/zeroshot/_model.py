@@ -1,4 +1,4 @@
-"""The generative model: its preprocessing and its networks."""
+"""The generative model: its preprocessing, and the networks that outlive training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,23 +7,39 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
-from pyzsl.nn import CounterfactualGate, Encoder, Generator
+from pyzsl.nn import CounterfactualGate, Critic, Encoder, Feedback, Generator, SemanticDecoder
 from pyzsl.nn._outputs import concatenate, on_host
-from pyzsl.ops import GateOutput
-from pyzsl.zeroshot._embedding import ClassEmbedding
+from pyzsl.ops import GateOutput, counterfactual_distance
+from pyzsl.ops._torch import ACTIVATIONS
+from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes
 from pyzsl.zeroshot._preprocessing import Prepared
-from pyzsl.zeroshot._space import FeatureSpace
+from pyzsl.zeroshot._recipe import Recipe
+from pyzsl.zeroshot._space import FeatureSpace, MinMaxSpace
 
-# Samples that are encoded together.
+# Samples, or (sample, class) pairs, that go through the networks together.
 BATCH = 1024
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Models train and are calibrated in float32, whatever autocast the caller is under."""
+    """Models predict and are calibrated in float32, whatever autocast the caller is under."""
     with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
         yield
+
+
+@contextmanager
+def plain_torch(device: torch.device) -> Iterator[None]:
+    """Sets aside the caller's autocast and gradient mode."""
+    with full_precision(device), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def initialise(network: nn.Module) -> None:
+    """As in the papers: weights N(0, 0.02²), and biases 0."""
+    for name, parameter in network.named_parameters():
+        nn.init.normal_(parameter, std=0 if name.endswith("bias") else 0.02)
 
 
 @dataclass(frozen=True)
@@ -39,54 +55,125 @@ class Architecture:
     latent_size: int
     hidden_size: int
     reads_attributes: bool = False  # whether the generator gets them as well as the prototype
+    encoder: str = "plain"  # or "conditional", or "none"
+    decoder: bool = False
+    feedback: str = "none"  # or the network that it comes from: "decoder" or "critic"
+    synthesis_strength: float = 0.0
+    noise: float = 1.0  # the spread of a sample about the generator's output
+
+    @property
+    def min_max(self) -> bool:
+        return self.feature_scaling == MinMaxSpace.scaling
+
+    @property
+    def description_size(self) -> int:
+        if self.min_max:
+            return self.attribute_size
+        return self.width + self.reads_attributes * self.attribute_size
+
+    @classmethod
+    def of(cls, prepared: Prepared, recipe: Recipe) -> "Architecture":
+        task, embedding, width = prepared.task, prepared.embedding, prepared.points.shape[1]
+        encoder = "conditional" if recipe.conditional_encoder else "plain"
+        return cls(
+            prepared.space.scaling,
+            embedding.scaling,
+            task.x.shape[1],
+            task.attributes.shape[1],
+            len(embedding.landmarks) if isinstance(embedding, ClassEmbedding) else 0,
+            width,
+            recipe.latent_size or task.attributes.shape[1],
+            recipe.hidden_size or 2 * max(width, 128),
+            recipe.compositional and isinstance(embedding, ClassEmbedding),
+            encoder if recipe.vae_weight else "none",
+            recipe.decoder_weight > 0,
+            recipe.feedback,
+            recipe.synthesis_strength,
+            recipe.noise,
+        )
 
 
 class GenerativeModel(nn.Module):
-    """The generator reads a class as its embedding, and generates points of the feature space."""
+    """The generator reads a class as its embedding, and generates points of the feature space.
+
+    `classes` are always such embeddings, and their leading dimensions broadcast with those of `z`.
+    """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = a = architecture
-        self.space = FeatureSpace(a.feature_scaling, a.feature_size, a.width)
-        self.embedding = ClassEmbedding(a.attribute_scaling, a.attribute_size, a.landmarks, a.width)
-        self.encoder = Encoder(a.width, a.latent_size, hidden_size=a.hidden_size).float()
-        description = a.width + a.reads_attributes * a.attribute_size
+        self.space: FeatureSpace | MinMaxSpace
+        self.embedding: ClassEmbedding | UnitAttributes
+        if a.min_max:
+            self.space, self.embedding = MinMaxSpace(a.feature_size), UnitAttributes()
+        else:
+            self.space = FeatureSpace(a.feature_scaling, a.feature_size, a.width)
+            self.embedding = ClassEmbedding(
+                a.attribute_scaling, a.attribute_size, a.landmarks, a.width
+            )
         self.generator = Generator(
-            a.latent_size, description, a.width, hidden_size=a.hidden_size, activation="identity"
-        ).float()
+            a.latent_size,
+            a.description_size,
+            a.width,
+            hidden_size=a.hidden_size,
+            activation="sigmoid" if a.min_max else "identity",
+        )
+        self.encoder = self.decoder = self.feedback = self.critic = None
+        if a.encoder != "none":
+            self.encoder = Encoder(
+                a.width,
+                a.latent_size,
+                hidden_size=a.hidden_size,
+                attribute_size=a.description_size if a.encoder == "conditional" else 0,
+                bottleneck=a.min_max,
+            )
+        if a.decoder:
+            self.decoder = SemanticDecoder(a.width, a.attribute_size, hidden_size=a.hidden_size)
+        if a.feedback != "none":
+            self.feedback = Feedback(a.hidden_size)
+        if a.feedback == "critic":
+            self.critic = self.new_critic(a.description_size)
+        for network in self.children():
+            if network is not self.embedding:
+                network.float()
 
     @classmethod
-    def starting_from(
-        cls, prepared: Prepared, latent_size: int, reads_attributes: bool
-    ) -> "GenerativeModel":
-        """A model that generates each class's prototype, which training then has to improve on."""
-        space, embedding = prepared.space, prepared.embedding
-        (features, width), (landmarks, attributes) = (
-            space.projection.shape,
-            embedding.landmarks.shape,
-        )
-        half = max(width, 128)
-        sizes = features, attributes, landmarks, width, latent_size, 2 * half, reads_attributes
-        model = cls(Architecture(space.scaling, embedding.scaling, *sizes))
+    def starting_from(cls, prepared: Prepared, recipe: Recipe) -> "GenerativeModel":
+        model = cls(Architecture.of(prepared, recipe))
         # Copies, because moving the model to a device would take the originals along.
-        model.space, model.embedding = deepcopy(space), deepcopy(embedding)
-
-        # leaky_relu(u) - leaky_relu(-u) = (1 + slope) u, so mirrored units pass u on unchanged.
-        generator = model.generator
-        rotation = nn.init.orthogonal_(torch.empty(half, width, dtype=torch.float32))
-        mirrored = torch.cat([rotation, -rotation])
-        with torch.no_grad():
-            generator.fc1.weight[:, :latent_size].normal_(std=0.02)
-            generator.fc1.weight[:, latent_size : latent_size + width] = mirrored
-            generator.fc1.weight[:, latent_size + width :].normal_(std=0.01)
-            generator.fc2.weight.copy_(mirrored.T / (1 + generator.negative_slope))
-            generator.fc1.bias.zero_()
-            generator.fc2.bias.zero_()
+        model.space, model.embedding = deepcopy(prepared.space), deepcopy(prepared.embedding)
+        if model.architecture.min_max:
+            initialise(model)
+        else:
+            model._start_at_prototypes()
         return model
+
+    @torch.no_grad()
+    def _start_at_prototypes(self) -> None:
+        """The model then generates each class's prototype, which training has to improve on."""
+        a, generator = self.architecture, self.generator
+        half, end = a.hidden_size // 2, a.latent_size + a.width
+        # leaky_relu(u) - leaky_relu(-u) = (1 + slope) u, so mirrored units pass u on unchanged.
+        rotation = nn.init.orthogonal_(torch.empty(half, a.width, dtype=torch.float32))
+        mirrored = torch.cat([rotation, -rotation, torch.zeros(a.hidden_size % 2, a.width).float()])
+        initialise(generator)
+        generator.fc1.weight[:, a.latent_size : end] = mirrored
+        generator.fc1.weight[:, end:] /= 2
+        generator.fc2.weight.copy_(mirrored.T / (1 + generator.negative_slope))
+        if self.feedback is not None:
+            self.feedback.fc2.weight /= 100
+            self.feedback.fc2.bias.zero_()
+
+    def new_critic(self, description_size: int) -> Critic:
+        a = self.architecture
+        critic = Critic(a.width, description_size, hidden_size=a.hidden_size).float()
+        if a.min_max:
+            initialise(critic)
+        return critic
 
     @property
     def device(self) -> torch.device:
-        return self.space.mean.device
+        return self.generator.fc1.weight.device
 
     def describe(self, attributes: Tensor) -> Tensor:
         """Classes as the generator reads them."""
@@ -96,19 +183,90 @@ class GenerativeModel(nn.Module):
             return prototypes
         return torch.cat([prototypes, self.embedding.standardised(attributes)], dim=1)
 
+    def semantics(self, attributes: Tensor) -> Tensor:
+        """Classes as the decoder should give them."""
+        return normalize(self.embedding.standardised(attributes.to(self.device)))
+
+    def posterior(self, points: Tensor, classes: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The latent's mean and log-variance. Only a conditional encoder reads `classes`."""
+        if self.encoder is None:
+            zeros = points.new_zeros(*points.shape[:-1], self.architecture.latent_size)
+            return zeros, zeros
+        mean, log_var = self.encoder(points, None if self.encoder.condition is None else classes)
+        return mean.float(), log_var.float()
+
+    def output(self, z: Tensor, classes: Tensor, strength: float) -> Tensor:
+        """The generator's last layer before its activation, with feedback of this strength."""
+        hidden = self.generator.hidden(z, classes)
+        if self.feedback is not None and strength:
+            with torch.no_grad():
+                first = self.activate(self.generator.fc2(hidden))
+                if self.critic is not None:
+                    source = self.critic.hidden(first, classes)
+                else:
+                    assert self.decoder is not None
+                    source = self.decoder.hidden(first)
+            hidden = hidden + strength * self.feedback(source)
+        output: Tensor = self.generator.fc2(hidden)
+        return output.float()
+
+    def activate(self, output: Tensor) -> Tensor:
+        return ACTIVATIONS[self.generator.activation](output)
+
+    def generate(self, z: Tensor, classes: Tensor) -> Tensor:
+        return self.activate(self.output(z, classes, self.architecture.synthesis_strength))
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sample's point in the feature space, and its most likely latent."""
+        """Each sample's point in the feature space, and what `counterfactuals` needs of it.
+
+        That is its most likely latent, or the point again if the latent depends on the class.
+        """
         points = self.space(x.to(self.device))
-        return points, self.encoder(points)[0]
+        if self.architecture.encoder == "conditional":
+            return points, points
+        return points, self.posterior(points, None)[0]
+
+    def counterfactuals(self, z: Tensor, classes: Tensor) -> Tensor:
+        if self.architecture.encoder == "conditional":
+            z = self.posterior(z, classes)[0]
+        return self.generate(z, classes)
+
+    @property
+    def fused(self) -> bool:
+        """Whether counterfactuals have the form that the kernels fuse."""
+        return self.feedback is None and self.architecture.encoder != "conditional"
+
+    def distances(self, points: Tensor, z: Tensor, classes: Tensor) -> Tensor:
+        """[N, C], from each point to its counterfactuals."""
+        g = self.generator
+        if self.fused:
+            return counterfactual_distance(
+                points,
+                g.sample_hidden(z),
+                g.class_hidden(classes),
+                g.fc2.weight,
+                g.fc2.bias,
+                activation=g.activation,
+                negative_slope=g.negative_slope,
+            )
+        columns = [
+            (self.counterfactuals(z[:, None], tile) - points[:, None]).square().sum(-1)
+            for tile in classes.split(max(1, BATCH // max(1, len(points))))
+        ]
+        return torch.cat(columns, dim=1)
 
     def build_gate(
         self, attributes: Tensor, seen: Tensor, k: int, precision: str = "float32"
     ) -> CounterfactualGate:
-        g = self.generator
+        g, classes = self.generator, self.describe(attributes)
+        if not self.fused:
+            return CounterfactualGate.from_generator(
+                self.counterfactuals, classes, seen, k=k, precision=precision
+            )
         return CounterfactualGate(
             g.fc1,
             g.fc2,
-            self.describe(attributes),
+            classes,
             seen,
             activation=g.activation,
             negative_slope=g.negative_slope,

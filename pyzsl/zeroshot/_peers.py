@@ -44,15 +44,14 @@ class Peers(NamedTuple):
     def part(self, rows: Tensor) -> Tensor:
         return rows.tensor_split(self.size)[self.rank]
 
-    def add_up(self, loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
-        """Sums the gradients over the processes, in place, and returns the sum of the losses."""
+    def add_up(self, losses: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+        """Sums the gradients over the processes, in place, and returns the sums of the losses."""
         if self.size == 1:
-            return loss
+            return losses
         gradients = [p.grad for p in parameters if p.grad is not None]
-        flat = parameters_to_vector([loss.detach(), *gradients])
+        flat = parameters_to_vector([losses, *gradients])
         dist.all_reduce(flat)
-        for gradient, total in zip(
-            gradients, flat[1:].split([g.numel() for g in gradients]), strict=True
-        ):
+        losses, *totals = flat.split([len(losses), *(g.numel() for g in gradients)])
+        for gradient, total in zip(gradients, totals, strict=True):
             gradient.copy_(total.view_as(gradient))
-        return flat[0]
+        return losses

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn import CounterfactualGate
-from pyzsl.ops import GateOutput, counterfactual_distance, topk_gate
+from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._classes import Classes
-from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel, full_precision
+from pyzsl.zeroshot._model import BATCH, GenerativeModel, full_precision
+from pyzsl.zeroshot._recipe import Inference
 
 # Numbers in the dense results of one batch.
 _DENSE = 1 << 24
@@ -38,17 +39,32 @@ class Predictor:
     classes: Classes
     calibration: Calibration
     latents: Tensor  # typical ones, for shortlists
-    k: int
+    how: Inference
     # The exact gate and the latest other one, once they have been used.
     _gates: dict[Mode, CounterfactualGate] = field(default_factory=dict, init=False)
+
+    @property
+    def listed(self) -> int:
+        """The length of the gate's lists."""
+        return self.how.k
+
+    @property
+    def pace(self) -> int:
+        """Samples between two updates of a progress bar."""
+        return 4 if self.how.gate == "classifier" else BATCH
+
+    def check(self, mode: Mode) -> None:
+        if mode.precision == "int8" and not self.model.fused:
+            raise ValueError("int8 cannot run a generator with feedback or a conditional encoder")
 
     def _gate(self, mode: Mode = EXACT) -> CounterfactualGate:
         gate = self._gates.get(mode)
         if gate is None:
+            self.check(mode)
             classes, device = self.classes, self.model.device
             with full_precision(device):
                 gate = self.model.build_gate(
-                    classes.attributes, classes.seen, self.k, mode.precision
+                    classes.attributes, classes.seen, self.how.k, mode.precision
                 )
             if mode.shortlist is not None:
                 gate.fit_shortlist(self.latents.to(device), mode.shortlist)
@@ -73,6 +89,9 @@ class Predictor:
         with full_precision(self.model.device):
             return self.model.run(self._gate(mode), x)
 
+    def best_unseen(self, x: Tensor) -> Tensor:
+        return self.gate(x).unseen_classes[:, 0]
+
     def agreement(self, x: Tensor, mode: Mode) -> float:
         return float((self.gate(x, mode).label == self.gate(x).label).double().mean())
 
@@ -80,40 +99,38 @@ class Predictor:
         return self._succeeded_by(replace(self, classes=classes))
 
     def calibrated(self, x: Tensor, labels: Tensor) -> "Predictor":
-        seen = self.classes.seen
-        fitted = fit_calibration(self.calibration, self.gate(x), labels, seen, balance=False)
+        given = self.calibration, self.gate(x), labels, self.classes.seen
+        fitted = fit_calibration(*given, balance=False, rescale=not self.how.staged)[0]
         return self._succeeded_by(replace(self, calibration=fitted))
+
+    def _distance_logits(self, x: Tensor) -> Tensor:
+        gate = self._gate()
+        with full_precision(self.model.device):
+            return -gate.scale * self.model.distances(*self.model.encode(x), gate.attributes).cpu()
+
+    def _decided(self, x: Tensor) -> tuple[GateOutput, Tensor]:
+        """The gate's answer, and the logit of every class."""
+        logits, seen = self._distance_logits(x), self.classes.seen
+        return topk_gate(logits, seen, k=self.how.k, margin=self.calibration.margin), logits
 
     def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the probability of every class."""
-        gate, generator, seen = self._gate(), self.model.generator, self.classes.seen
-        with full_precision(self.model.device):
-            points, z = self.model.encode(x)
-            distances = counterfactual_distance(
-                points,
-                generator.sample_hidden(z),
-                generator.class_hidden(gate.attributes),
-                generator.fc2.weight,
-                generator.fc2.bias,
-                activation=generator.activation,
-                negative_slope=generator.negative_slope,
-            )
-        logits = -gate.scale * distances.cpu()
-        out = topk_gate(logits, seen, k=gate.k, margin=gate.margin)
+        (out, logits), seen = self._decided(x), self.classes.seen
         sides = logits.where(seen, -inf), logits.where(~seen, -inf)
         return out, torch.add(*self.calibration.probabilities(out.log_odds, *sides))
 
     def _dense_batches(self, x: Tensor, width: int) -> tuple[Tensor, ...]:
         return torch.split(x, max(1, min(BATCH, _DENSE // max(width, 1))))
 
+    def _by_classes(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self._dense_batches(x, len(self.classes))
+
     def probabilities(self, x: Tensor) -> Tensor:
-        return torch.cat(
-            [self._dense(rows)[1] for rows in self._dense_batches(x, len(self.classes))]
-        )
+        return torch.cat([self._dense(rows)[1] for rows in self._by_classes(x)])
 
     def top(self, x: Tensor, n: int, mode: Mode = EXACT) -> tuple[Tensor, Tensor]:
         """[N, n] classes and their probabilities: the gate's label, then the most probable."""
-        if n <= self.k:
+        if n <= self.listed:
             out = self.gate(x, mode)
             sides = self.calibration.probabilities(out.log_odds, out.seen_logits, out.unseen_logits)
             classes = torch.cat([out.seen_classes, out.unseen_classes], dim=1)
@@ -121,18 +138,19 @@ class Predictor:
         everything = torch.arange(len(self.classes))
         parts = [
             _best(out.label, everything.expand_as(dense), dense, n)
-            for out, dense in map(self._dense, self._dense_batches(x, len(self.classes)))
+            for out, dense in map(self._dense, self._by_classes(x))
         ]
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
     def counterfactuals(self, x: Tensor, classes: Tensor) -> Tensor:
-        model, embedded = self.model, self._gate().attributes[classes]
-        sizes = model.architecture
+        model, sizes = self.model, self.model.architecture
+        with full_precision(model.device):
+            embedded = model.describe(self.classes.attributes[classes])
         width = len(classes) * max(sizes.feature_size, sizes.hidden_size)
 
         @full_precision(model.device)
         def redraw(rows: Tensor) -> Tensor:
-            points = model.generator(model.encode(rows)[1][:, None], embedded)
+            points = model.counterfactuals(model.encode(rows)[1][:, None], embedded)
             return model.space.restore(points, rows).cpu()
 
         return torch.cat([redraw(rows.to(model.device)) for rows in self._dense_batches(x, width)])
@@ -140,13 +158,14 @@ class Predictor:
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         classes = self.classes
         tensors = {
-            **{name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
+            **self.model.state_dict(),
             "attributes": classes.attributes,
             "seen": classes.seen,
             "latents": self.latents,
         }
         return tensors, {
             "architecture": asdict(self.model.architecture),
+            "inference": asdict(self.how),
             "calibration": asdict(self.calibration),
             "classes": {
                 "by_name": classes.by_name,
@@ -154,24 +173,6 @@ class Predictor:
                 "names": classes.names,
             },
         }
-
-    @classmethod
-    def from_state(cls, tensors: dict[str, Tensor], config: dict[str, Any], k: int) -> "Predictor":
-        names, columns = (config["classes"][key] for key in ("names", "columns"))
-        classes = Classes(
-            tensors.pop("attributes"),
-            tensors.pop("seen"),
-            names and tuple(names),
-            columns and tuple(columns),
-            config["classes"]["by_name"],
-        )
-        # Built without memory: the file's tensors decide what is allocated, not its metadata.
-        with torch.device("meta"):
-            model = GenerativeModel(Architecture(**config["architecture"]))
-        latents = tensors.pop("latents", torch.zeros(1, model.architecture.latent_size))
-        model.load_state_dict(tensors, assign=True)
-        calibration = Calibration(**config["calibration"])
-        return cls(model.requires_grad_(False), classes, calibration, latents, k)
 
 
 def _best(label: Tensor, classes: Tensor, probability: Tensor, n: int) -> tuple[Tensor, Tensor]:

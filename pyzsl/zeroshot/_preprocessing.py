@@ -12,9 +12,9 @@ from pyzsl.nn._outputs import outcome_of
 from pyzsl.nn._prototypes import nearest
 from pyzsl.ops._gate import decide
 from pyzsl.zeroshot import _embedding, _space
-from pyzsl.zeroshot._embedding import ClassEmbedding, fit_embedding
+from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes, fit_embedding
 from pyzsl.zeroshot._holdout import Fold, Task, class_means
-from pyzsl.zeroshot._space import FeatureSpace, Scatter
+from pyzsl.zeroshot._space import FeatureSpace, MinMaxSpace, Scatter
 
 
 def clearly_beats(rival: float, default: float) -> bool:
@@ -50,10 +50,10 @@ class Prepared(NamedTuple):
     """A task's samples and classes, as points of one space."""
 
     task: Task
-    space: FeatureSpace
-    embedding: ClassEmbedding
+    space: FeatureSpace | MinMaxSpace
+    embedding: ClassEmbedding | UnitAttributes
     points: Tensor
-    prototypes: Tensor
+    prototypes: Tensor  # or, in the papers' space, unit attributes
 
     def nearest_prototype(self, x: Tensor, labels: Tensor) -> Outcome:
         seen = self.task.seen
@@ -74,8 +74,12 @@ class Preparer:
 
         self._project = project
 
-    def __call__(self, settings: Settings) -> Prepared:
+    def __call__(self, settings: Settings | None) -> Prepared:
+        """None is the papers' preprocessing."""
         task = self.task
+        if settings is None:
+            scaler, unit = MinMaxSpace.of(task.x), UnitAttributes()
+            return Prepared(task, scaler, unit, scaler(task.x), unit(task.attributes))
         space, points = self._project(settings.feature_scaling, settings.shrinkage, settings.width)
         embedding = fit_embedding(
             task.attributes[task.seen],

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from pyzsl.zeroshot._holdout import Task, class_means
+from pyzsl.zeroshot._random import seeded
 
 # "root" takes signed square roots and then unit length; "unit" only the length; "standard" gives
 # every feature the same spread; "plain" leaves them be.
@@ -84,6 +85,32 @@ class FeatureSpace(nn.Module):
         return (restored * self.divisor).clamp(*self.bounds)
 
 
+class MinMaxSpace(nn.Module):
+    """The papers' space: each feature runs from 0 to 1 over the training set."""
+
+    scaling = "min-max"
+    low: Tensor
+    span: Tensor
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.register_buffer("low", torch.zeros(inputs))
+        self.register_buffer("span", torch.ones(inputs))
+
+    @classmethod
+    def of(cls, x: Tensor) -> "MinMaxSpace":
+        space = cls(x.shape[1])
+        space.low, high = x.aminmax(dim=0)
+        space.span = (high - space.low).where(high > space.low, 1)
+        return space
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.low) / self.span
+
+    def restore(self, points: Tensor, x: Tensor) -> Tensor:
+        return points * self.span + self.low
+
+
 class Scatter:
     """A task's covariances under one scaling. Spaces of any shrinkage and width follow from it."""
 
@@ -101,7 +128,8 @@ class Scatter:
         x = self._start.centred(self._task.x)
         basis = None
         if x.shape[1] > min(_WIDEST, len(x)):
-            basis = torch.svd_lowrank(x, min(_WIDEST, len(x)))[2]
+            with seeded("components"):
+                basis = torch.svd_lowrank(x, min(_WIDEST, len(x)))[2]
             x = x @ basis
         means = class_means(x, self._labels)
         residual = x - means[self._labels]

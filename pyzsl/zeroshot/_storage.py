@@ -39,9 +39,24 @@ def prepare_folder(folder: Path) -> None:
         raise PermissionError(f"{folder}: cannot be written to")
 
 
-def write(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+def pack(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> bytes:
+    """The content of a file that `read` opens."""
     metadata = {"format_version": str(FORMAT_VERSION), "config": json.dumps(config)}
-    content = save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
+    return save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata)
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def take(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Removes what `prefixed` made, and returns it under its own names."""
+    names = [name for name in tensors if name.startswith(f"{prefix}.")]
+    return {name[len(prefix) + 1 :]: tensors.pop(name) for name in names}
+
+
+def write(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+    content = pack(tensors, config)
     readable = json.dumps(
         {"format_version": FORMAT_VERSION, **config}, indent=2, ensure_ascii=False
     )

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 import pyzsl
-from pyzsl.cli import main
 from tests.synthetic import make_dataset
 
 SCORES = ["zsl_top1", "unseen", "seen", "harmonic", "ausuc", "gate_auroc"]
@@ -18,17 +17,6 @@ SCORES = ["zsl_top1", "unseen", "seen", "harmonic", "ausuc", "gate_auroc"]
 def in_subprocess(*arguments):
     command = [sys.executable, "-m", "pyzsl", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=True)
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pyzsl", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +121,11 @@ def test_a_bad_value_late_in_the_input_keeps_the_earlier_table(run, folder, data
         ("predict {f}/model {f}/data.npz --out {t}/p.csv --top 25", "has 24 classes"),
         ("predict {f}/model {f}/data.npz --out {t}/p.csv --device gpu", "device 'gpu'"),
         ("train {f}/data.npz --out {t}/m --device cuda:99", "device 'cuda:99'"),
+        ("train {f}/data.npz --out {t}/m --set kl_wieght=1", "did you mean 'kl_weight'?"),
+        ("train {f}/data.npz --out {t}/m --set epochs=many", "epochs must be an integer"),
+        ("train {f}/data.npz --out {t}/m --set epochs", "--set takes NAME=VALUE"),
+        ("train {f}/data.npz --out {t}/m --unlabeled {t}/narrow.npy", "narrow.npy: has 3 features"),
+        ("evaluate {f}/model {f}/data.npz --gate joint", "keeps no training samples"),
         ("demo --out {t}/narrow.npy", "narrow.npy"),
     ],
 )

@@ -41,6 +41,22 @@ def check_models(device):
         np.testing.assert_allclose(answer(there), answer(here), rtol=1e-2, atol=1e-2)
 
 
+def check_methods(device):
+    data = make_dataset()
+    x, training = data.test_features[:40], (data.train_features, data.train_labels, data.attributes)
+    small = {"hidden_size": 16, "synthetic": 20, "classifier_epochs": 1, "gate_epochs": 1}
+    for kind, options in [(pyzsl.GCMCF, {}), (pyzsl.TFVAEGAN, {"method": "f-clswgan-decoder"})]:
+        here, there = (
+            kind(preset="cub", epochs=1, settings=small, device=place, **options)
+            .fit(*training, unlabeled=x)
+            .add_classes(data.attributes[:1] + 1)
+            for place in ("cpu", device)
+        )
+        for gate in ("distance", "joint", "classifier", "discriminant"):
+            answers = (model.set_gate(gate).predict_proba(x[:3]) for model in (there, here))
+            np.testing.assert_allclose(*answers, atol=1e-2)
+
+
 def check_benchmarks(device):
     for op in ("distance", "loss", "gate", "topk"):
         check = Checker(Field(Case(op, Shape(3, 40, 16, 8), device=resolve(device))))
@@ -50,6 +66,7 @@ def check_benchmarks(device):
 
 def check(device):
     check_models(device)
+    check_methods(device)
     check_benchmarks(device)
 
 

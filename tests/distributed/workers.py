@@ -71,6 +71,15 @@ def training(rank):
     together, alone = (model.gate(data.test_features) for model in models)
     np.testing.assert_allclose(together.seen_logits, alone.seen_logits, rtol=1e-3, atol=1e-3)
     assert (together.label == alone.label).all()
+    # A critic's fast learning would magnify rounding.
+    settings = {"calibrated": False, "critic_rate": 1e-3}
+    together, alone = (
+        pyzsl.TFVAEGAN(epochs=2, settings=settings, device="cpu", distributed=shared)
+        .fit(*arguments, unlabeled=data.test_features)
+        .gate(data.test_features)
+        for shared in (True, False)
+    )
+    np.testing.assert_allclose(together.seen_logits, alone.seen_logits, atol=0.02)
     with pytest.raises(ValueError, match="same training data and settings"):
         pyzsl.GCMCF(seed=rank, device="cpu", distributed=True).fit(*arguments)
 

@@ -1,15 +1,24 @@
 from dataclasses import replace
-from itertools import islice
 
 import pytest
 import torch
 
 from pyzsl.zeroshot import _batches
-from pyzsl.zeroshot._fit import _FREE
 from pyzsl.zeroshot._holdout import Task
+from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._preprocessing import Preparer, Settings
+from pyzsl.zeroshot._presets import FREE
 from pyzsl.zeroshot._training import step_count
+
+
+def batches_of(prepared, **settings):
+    """Each class is described by its number."""
+    recipe = FREE.changed(settings)
+    model = GenerativeModel.starting_from(prepared, recipe)
+    batches = _batches.Batches(prepared, model, recipe, Peers(), 0)
+    batches.classes = torch.arange(len(batches.classes))[:, None]
+    return batches
 
 
 def test_neighbours_in_groups_are_nearly_the_true_ones(monkeypatch):
@@ -36,24 +45,27 @@ def test_a_batch_holds_only_its_own_classes_and_follows_the_weights(balanced, sh
     attributes, labels = torch.zeros(2000, 1), torch.arange(1000).repeat(2)
     attributes[950:1450] = 1
     prepared = Preparer(Task(torch.randn(2000, 3), labels, attributes))(Settings())
-    numbers, how = torch.arange(1000)[:, None], _batches.Draw(2, balanced, 1)
-    epoch = [batch for batch, _ in islice(_batches.batches(prepared, numbers, how, Peers()), 16)]
-    for batch in epoch:
-        used = torch.cat([batch.labels, batch.negatives.flatten()]).unique()
-        assert used.tolist() == list(range(len(batch.classes)))
+    batches = batches_of(prepared, negatives=2, compositional=balanced)
+    drawn = []
+    for batch in (batches[number] for number in range(16)):
+        classes, own, negatives = batches.rivals(batch)
+        used = torch.cat([own, negatives.flatten()]).unique()
+        assert used.tolist() == list(range(len(classes)))
         rows = torch.cdist(
             batch.x, prepared.points, compute_mode="donot_use_mm_for_euclid_dist"
         ).argmin(1)
-        assert torch.equal(batch.classes[batch.labels, 0], labels[rows])
-    drawn = torch.cat([batch.classes[batch.labels, 0] for batch in epoch])
-    assert (drawn >= 950).float().mean() == pytest.approx(share, abs=0.01)
+        assert torch.equal(classes[own, 0], labels[rows])
+        drawn.append(classes[own, 0])
+    assert (torch.cat(drawn) >= 950).float().mean() == pytest.approx(share, abs=0.01)
+
+
+def test_published_negatives_are_distinct_other_classes():
+    task = Task(torch.randn(200, 3), torch.arange(40).repeat(5), torch.randn(40, 2))
+    batches = batches_of(Preparer(task)(Settings()), negatives=30, hard_negatives=False)
+    _, own, negatives = batches.rivals(batches[0])
+    assert {len(set(row)) for row in torch.cat([own[:, None], negatives], 1).tolist()} == {31}
 
 
 def test_steps_are_bounded_but_cover_three_epochs():
-    assert [step_count(_FREE, n) for n in (128, 12_800, 128_000, 1_280_000)] == [
-        400,
-        3000,
-        5000,
-        30_000,
-    ]
-    assert step_count(replace(_FREE, most_steps=None), 128_000) == 30_000
+    assert [step_count(FREE, n) for n in (1, 100, 1000, 10_000)] == [400, 3000, 5000, 30_000]
+    assert step_count(replace(FREE, most_steps=None), 1000) == 30_000

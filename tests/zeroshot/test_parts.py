@@ -5,16 +5,15 @@ import pytest
 import torch
 from scipy.special import expit
 from sklearn.kernel_ridge import KernelRidge
-from torch.distributions import Normal, kl_divergence
-from torch.nn.functional import cross_entropy
+from sklearn.preprocessing import MinMaxScaler
 
-from pyzsl.nn import Generator
-from pyzsl.zeroshot import _embedding, _losses
+from pyzsl.zeroshot import _embedding
 from pyzsl.zeroshot._calibration import _platt, _softmax_scale
 from pyzsl.zeroshot._holdout import Task, class_means
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Preparer, Settings
-from pyzsl.zeroshot._space import SCALINGS, Scatter
+from pyzsl.zeroshot._recipe import Recipe
+from pyzsl.zeroshot._space import SCALINGS, MinMaxSpace, Scatter
 
 
 @pytest.fixture(autouse=True)
@@ -25,25 +24,6 @@ def _seed():
 @pytest.fixture
 def task(data):
     return Task(*map(torch.tensor, (data.train_features, data.train_labels, data.attributes)))
-
-
-def test_kl_matches_torch_distributions():
-    mean, log_var = torch.randn(2, 6, 4)
-    expected = kl_divergence(Normal(mean, (log_var / 2).exp()), Normal(0, 1)).sum(1).mean()
-    torch.testing.assert_close(_losses.kl_to_standard_normal(mean, log_var), expected)
-
-
-def test_losses_match_the_generator_run_class_by_class():
-    generator = Generator(3, 4, 5, hidden_size=8, activation="identity")
-    batch = _losses.Batch(torch.randn(6, 5), torch.arange(6) % 4, torch.randn(4, 4), None, None)
-    z = torch.randn(6, 3)
-    distance = (generator(z[:, None], batch.classes) - batch.x[:, None]).square().sum(-1)
-    torch.testing.assert_close(
-        _losses.contrastive(generator, batch, z, 0.3), cross_entropy(-0.3 * distance, batch.labels)
-    )
-    torch.testing.assert_close(
-        _losses.reconstruction(generator, batch, z), distance[range(6), batch.labels].mean() / 2
-    )
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
@@ -72,9 +52,19 @@ def test_embedding_is_kernel_ridge_regression(monkeypatch, landmarks, tolerance)
     np.testing.assert_allclose(found, expected, atol=tolerance)
 
 
-def test_an_untrained_generator_gives_the_prototypes(task):
+def test_min_max_scaling_is_scikit_learns(task):
+    x = torch.nn.functional.pad(task.x, (0, 1), value=3.0)
+    space, new = MinMaxSpace.of(x), 2 * x[:9]
+    np.testing.assert_allclose(space(new), MinMaxScaler().fit(x).transform(new), atol=1e-5)
+    torch.testing.assert_close(space.restore(space(new), new), new)
+
+
+@pytest.mark.parametrize("hidden_size", [None, 41])
+def test_an_untrained_generator_gives_the_prototypes(task, hidden_size):
     prepared = Preparer(task)(Settings())
-    generator = GenerativeModel.starting_from(prepared, 4, False).generator
+    generator = GenerativeModel.starting_from(
+        prepared, Recipe(latent_size=4, hidden_size=hidden_size)
+    ).generator
     generated = generator(torch.zeros(4), prepared.prototypes)
     torch.testing.assert_close(generated, prepared.prototypes, rtol=0, atol=1e-4)
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
@@ -13,22 +13,27 @@ from torch import Tensor
 
 import pyzsl
 from pyzsl._device import Device, resolve
-from pyzsl.data._reading import blaming
 from pyzsl.metrics._gzsl import Array
 from pyzsl.nn._gate import PRECISIONS
 from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput
-from pyzsl.ops._checks import MAX_K, choice, integer
+from pyzsl.ops._checks import MAX_K, choice, integer, sizes
 from pyzsl.zeroshot import _storage
+from pyzsl.zeroshot._checkpoint import Checkpoint
 from pyzsl.zeroshot._classes import Classes, Name, as_matrix
-from pyzsl.zeroshot._fit import Options, fit, plain_torch
+from pyzsl.zeroshot._fit import Study, Watch
 from pyzsl.zeroshot._holdout import Task
-from pyzsl.zeroshot._model import BATCH
+from pyzsl.zeroshot._model import BATCH, plain_torch
+from pyzsl.zeroshot._objective import unlabeled_weight
 from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._predictor import Mode, Predictor
+from pyzsl.zeroshot._presets import recipes_of
+from pyzsl.zeroshot._recipe import Recipe
+from pyzsl.zeroshot._staged import StagedPredictor
+from pyzsl.zeroshot._training import Context, Losses
 
-_METHOD = "gcm-cf"
-_SAVED = ("seed", "epochs", "latent_size", "k")
+# Settings that are arguments too.
+_SHORTCUTS = ("epochs", "latent_size", "k")
 # Numbers of the input that are read at a time.
 _BLOCK = 1 << 22
 
@@ -44,51 +49,79 @@ def as_mode(precision: str, shortlist: int | None) -> Mode:
 
 def _digest(task: Task) -> str:
     digest = hashlib.sha256()
-    for tensor in (task.x, task.labels, task.attributes):
-        digest.update(str(list(tensor.shape)).encode())
-        digest.update(tensor.contiguous().numpy().data)
+    for tensor in (task.x, task.labels, task.attributes, task.unlabeled):
+        if tensor is not None:
+            digest.update(str(list(tensor.shape)).encode())
+            digest.update(tensor.contiguous().numpy().data)
     return digest.hexdigest()
 
 
-class GCMCF:
-    """Generative causal model with counterfactual faithfulness (Yue et al., CVPR 2021).
+def _as_unlabeled(unlabeled: Any, x: Tensor, classes: Classes) -> Tensor | None:
+    if unlabeled is None:
+        return None
+    samples = as_matrix("unlabeled", unlabeled)
+    sizes("unlabeled", samples.shape[1], "columns", "features", x.shape[1], "a sample's width")
+    if classes.seen.all():
+        raise ValueError("unlabeled holds samples of unseen classes, but every class is seen")
+    return samples
 
-    It learns to redraw a sample as any class, and labels the sample by its nearest redrawings.
-    Inputs are NumPy arrays, tensors or DataFrames, and results are NumPy arrays.
 
-    Args:
-        seed: fixes the result, for one machine and number of threads.
-        epochs: of each training run. By default, each recipe has its own number.
-        latent_size: of the class-free latent.
-        k: the length of each of the gate's two lists.
-        progress: whether `fit` draws progress bars on standard error.
-        device: where the networks train and predict. By default, a GPU if there is one.
-        distributed: whether the processes of `torch.distributed`'s default group share each
-            training batch. All call `fit` with the same arguments, and all get the model.
-    """
+@dataclass(kw_only=True, eq=False, repr=False)
+class Estimator:
+    """What `GCMCF` and `TFVAEGAN` share. Their docstrings describe the arguments."""
 
-    def __init__(
-        self,
-        *,
-        seed: int = 0,
-        epochs: int | None = None,
-        latent_size: int = 32,
-        k: int = 10,
-        progress: bool = False,
-        device: Device = None,
-        distributed: bool = False,
-    ) -> None:
-        self.seed = seed
-        self.epochs = epochs
-        self.latent_size = latent_size
-        self.k = k
-        self.progress = progress
-        self.device = device
-        self.distributed = distributed
+    seed: int = 0
+    epochs: int | None = None
+    latent_size: int | None = None
+    k: int | None = None
+    preset: str = "fast"
+    settings: Mapping[str, Any] | None = None
+    progress: bool = False
+    device: Device = None
+    distributed: bool = False
+
+    def __post_init__(self) -> None:
         self._fitted: Predictor | None = None
         self._record: dict[str, Any] = {}
+        self._history: Losses = {}
 
-    def fit(self, features: Any, labels: Any, attributes: Any, *, class_names: Any = None) -> Self:
+    @property
+    def _method(self) -> str:
+        raise NotImplementedError
+
+    def _recipes(self) -> tuple[dict[str, Recipe], dict[str, Any]]:
+        """Also gives the arguments that decide the model, checked and as they are saved."""
+        if not isinstance(self.settings, Mapping | None):
+            raise TypeError(f"settings must be a dict, not {type(self.settings).__name__}")
+        given = dict(self.settings or {})
+        own = {name: value for name in _SHORTCUTS if (value := getattr(self, name)) is not None}
+        if twice := own.keys() & given.keys():
+            raise ValueError(f"{min(twice)} is given twice: as an argument, and in settings")
+        changes = own | given
+        if "epochs" in changes:
+            changes = {"least_steps": 0, "most_steps": None} | changes
+        recipes: dict[str, Recipe] = {}
+        for name, recipe in recipes_of(self._method, self.preset).items():
+            if (changed := recipe.changed(changes).check()) not in recipes.values():
+                recipes[name] = changed
+        return recipes, {
+            "seed": integer("seed", self.seed, 0, 2**63 - 1),
+            **{name: getattr(changed, name) if name in own else None for name in _SHORTCUTS},
+            "preset": self.preset,
+            "settings": {name: getattr(changed, name) for name in given} or None,
+        }
+
+    def fit(
+        self,
+        features: Any,
+        labels: Any,
+        attributes: Any,
+        *,
+        class_names: Any = None,
+        unlabeled: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+    ) -> Self:
         """Trains on the seen classes. Those with no sample in `labels` are the unseen ones.
 
         Args:
@@ -96,31 +129,52 @@ class GCMCF:
             labels: [N], row numbers of `attributes` or names. Predictions are of the same kind.
             attributes: [C, A], a row for every class. A DataFrame's index names the classes.
             class_names: another way to name them.
+            unlabeled: [M, D], samples of the unseen classes, for transductive training.
+            checkpoint: a folder in which `checkpoint.safetensors` records the progress.
+            resume: whether to go on from that file, if it exists.
         """
+        given = features, labels, attributes, class_names, unlabeled
+        return self._fit(*given, None if checkpoint is None else Path(checkpoint), resume)
+
+    def _fit(
+        self,
+        features: Any,
+        labels: Any,
+        attributes: Any,
+        class_names: Any,
+        unlabeled: Any,
+        folder: Path | None,
+        resume: bool,
+        watch: Watch | None = None,
+    ) -> Self:
+        if resume and folder is None:
+            raise ValueError("resume needs checkpoint, the folder to resume from")
         peers = Peers.of_default_group() if self.distributed else Peers()
-        options = Options(
-            integer("seed", self.seed, 0, 2**63 - 1),
-            None if self.epochs is None else integer("epochs", self.epochs, 1, 10**6),
-            integer("latent_size", self.latent_size, 1, 4096),
-            integer("k", self.k, 1, 4096),
-            bool(self.progress) and peers.rank == 0,
-            resolve(self.device),
-            peers,
-        )
-        parameters = {name: getattr(options, name) for name in _SAVED}
-        with plain_torch(options.seed, options.device):
+        (recipes, parameters), device = self._recipes(), resolve(self.device)
+        with plain_torch(device):
             x = as_matrix("features", features)
             classes, rows = Classes.read(attributes, labels, class_names, len(x))
             if classes.seen.sum() < 2:
                 raise ValueError("labels must cover at least two classes, got one")
-            task = Task(x, rows, classes.attributes)
+            task = Task(x, rows, classes.attributes, _as_unlabeled(unlabeled, x, classes))
+            if unlabeled is not None and not all(map(unlabeled_weight, recipes.values())):
+                raise ValueError("unlabeled needs the setting unlabeled_weight above 0")
             digest = _digest(task)
-            peers.require_same("training data and settings", (digest, parameters))
-            model, calibration, latents, record = fit(task, options)
-        self._fitted = Predictor(model, classes, calibration, latents, options.k)
+            identity = parameters | {
+                "method": self._method,
+                "protocol": "validated" if watch is None else "published",
+                "hash of the training data": digest,
+                "pyzsl version": pyzsl.__version__,
+            }
+            peers.require_same("training data and settings", identity)
+            checkpoint = Checkpoint(folder, identity, peers, resume=resume)
+            progress = bool(self.progress) and peers.rank == 0
+            context = Context(parameters["seed"], device, peers, checkpoint, progress)
+            self._fitted, record, self._history = Study(task, classes, context).fit(recipes, watch)
         self._record = {
-            "method": _METHOD,
+            "method": self._method,
             "parameters": parameters,
+            "transductive": unlabeled is not None,
             "versions": {
                 "pyzsl": pyzsl.__version__,
                 "torch": torch.__version__,
@@ -130,6 +184,12 @@ class GCMCF:
             **record,
         }
         return self
+
+    @property
+    def history_(self) -> dict[str, Array]:
+        """Each unweighted loss of the last training run, as its mean in each epoch."""
+        _ = self._predictor
+        return {name: np.array(values) for name, values in self._history.items()}
 
     @property
     def classes_(self) -> Array:
@@ -148,7 +208,12 @@ class GCMCF:
         return self._predictor.calibration.margin
 
     def predict(
-        self, features: Any, *, precision: str = "float32", shortlist: int | None = None
+        self,
+        features: Any,
+        *,
+        precision: str = "float32",
+        shortlist: int | None = None,
+        zsl_classifier: Callable[[Array], Any] | None = None,
     ) -> Array:
         """[N], the gate's labels. A sample with NaN gets -1, or None if labels are strings.
 
@@ -156,9 +221,28 @@ class GCMCF:
             features: [N, D]. An array is read in blocks, so a memory-mapped one may be of any size.
             precision: "float32", "bfloat16" or "int8", as in `CounterfactualGate`.
             shortlist: the number of likely classes that each sample tries. By default, all.
+            zsl_classifier: gets the features of the samples that the gate calls unseen, and
+                returns their labels: another model's `predict_unseen`, for one.
         """
         predictor, mode = self._predictor, as_mode(precision, shortlist)
-        rows = [predictor.gate(x, mode).label for x in self._blocks(features)]
+
+        def rows_of(x: Tensor) -> Tensor:
+            out = predictor.gate(x, mode)
+            unseen = ~out.is_seen & (out.label >= 0)
+            if zsl_classifier is None or not unseen.any():
+                return out.label
+            answer = zsl_classifier(x[unseen].numpy())
+            rows = predictor.classes.rows("zsl_classifier's answer", answer, int(unseen.sum()))
+            return out.label.masked_scatter(unseen, rows)
+
+        return predictor.classes.labels(torch.cat([*map(rows_of, self._blocks(features))]))
+
+    def predict_unseen(self, features: Any) -> Array:
+        """[N], labels chosen among the unseen classes alone, as `zsl_top1` scores them."""
+        predictor = self._predictor
+        if predictor.classes.seen.all():
+            raise ValueError("the model has no unseen class; add_classes gives it some")
+        rows = [predictor.best_unseen(x) for x in self._blocks(features)]
         return predictor.classes.labels(torch.cat(rows))
 
     @overload
@@ -198,6 +282,7 @@ class GCMCF:
         `predict_proba`, and every class is tried in float32.
         """
         predictor, mode = self._predictor, as_mode(precision, shortlist)
+        predictor.check(mode)
         n = integer("n", n, 1, len(predictor.classes))
         parts = [predictor.top(x, n, mode) for x in self._blocks(features)]
         rows, probability = map(torch.cat, zip(*parts, strict=True))
@@ -228,7 +313,10 @@ class GCMCF:
         return self._predictor.counterfactuals(self._samples(features), rows).numpy()
 
     def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
-        """Appends unseen classes, without training. Earlier classes keep their labels."""
+        """Appends unseen classes. Earlier classes keep their labels.
+
+        The generator does not train again, though a model's classifiers do.
+        """
         classes = self._predictor.classes.extended(attributes, names)
         self._fitted = self._predictor.extended(classes)
         return self
@@ -244,9 +332,27 @@ class GCMCF:
         self._fitted = self._predictor.calibrated(x, rows)
         return self
 
+    def set_gate(self, gate: str, *, k: int | None = None) -> Self:
+        """Switches a model that has classifiers to another gate, without training its generator.
+
+        `gate` is "distance", "joint", "classifier" or "discriminant". The margin goes back to 0.
+        """
+        predictor = self._predictor
+        if not isinstance(predictor, StagedPredictor):
+            raise ValueError(
+                "this model keeps no training samples for another gate to learn from; train it "
+                "with the setting gate or classifier"
+            )
+        how = predictor.how.changed({"gate": gate} | ({} if k is None else {"k": k}))
+        if how != predictor.how:
+            self._fitted = predictor.with_gate(how)
+        return self
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the folder that `pyzsl.load` reads. A failure leaves an earlier model whole."""
         tensors, config = self._predictor.state()
+        history = {name: torch.from_numpy(values) for name, values in self.history_.items()}
+        tensors |= _storage.prefixed("history", history)
         _storage.write(Path(folder), tensors, self._record | config)
 
     @property
@@ -276,23 +382,5 @@ class GCMCF:
         return x
 
     def __repr__(self) -> str:
-        return f"GCMCF({', '.join(f'{name}={getattr(self, name)}' for name in _SAVED)})"
-
-
-def load(folder: str | os.PathLike[str], *, device: Device = None) -> GCMCF:
-    """Opens a model that `save` wrote. Nothing is unpickled. `device` is as in `GCMCF`."""
-    file, place = _storage.locate(Path(folder)), resolve(device)
-    with blaming(file):
-        tensors, config = _storage.read(file)
-        try:
-            if config["method"] != _METHOD:
-                raise ValueError(f"holds a {config['method']!r} model; upgrade pyzsl to open it")
-            model = GCMCF(**config["parameters"], device=device)
-            model._fitted = Predictor.from_state(tensors, config, model.k)
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise ValueError(
-                f"damaged: its configuration and tensors do not fit ({error})"
-            ) from error
-    model._predictor.model.to(place)
-    model._record = config
-    return model
+        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in changed)})"

@@ -1,0 +1,203 @@
+"""`pyzsl train`, and `pyzsl history` for what it recorded."""
+
+import json
+import sys
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pyzsl.cli._options import DataArgument, DeviceOption, ModelArgument, SplitsOption
+
+if TYPE_CHECKING:
+    from pyzsl import Dataset
+    from pyzsl.zeroshot._estimator import Estimator
+    from pyzsl.zeroshot._fit import Watch
+
+
+class _Method(StrEnum):
+    GCM_CF = "gcm-cf"
+    TF_VAEGAN = "tf-vaegan"
+    F_VAEGAN_D2 = "f-vaegan-d2"
+    F_CLSWGAN = "f-clswgan"
+    F_CLSWGAN_DECODER = "f-clswgan-decoder"
+    FEEDBACK_ONLY = "feedback-only"
+    TRANSFORM_ONLY = "transform-only"
+    CRITIC_FEEDBACK = "critic-feedback"
+    TWO_STAGE_FEEDBACK = "two-stage-feedback"
+
+
+class _Preset(StrEnum):
+    FAST = "fast"
+    CUB = "cub"
+    AWA2 = "awa2"
+    SUN = "sun"
+    FLO = "flo"
+    APY = "apy"
+
+
+class _Protocol(StrEnum):
+    VALIDATED = "validated"
+    PUBLISHED = "published"
+
+
+def _settings(pairs: list[str]) -> dict[str, Any]:
+    """A value is JSON, or else a word."""
+    settings = {}
+    for pair in pairs:
+        name, equals, text = (part.strip() for part in pair.lower().partition("="))
+        if not equals:
+            raise ValueError(f"--set takes NAME=VALUE, not {pair!r}")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        settings[name.replace("-", "_")] = value
+    return settings
+
+
+def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
+    from pyzsl.data._convert import as_matrix
+    from pyzsl.data._reading import blaming
+    from pyzsl.data._samples import read_samples
+
+    width = dataset.features.shape[1]
+    if file is None:
+        rows = dataset.test[~dataset.seen[dataset.test_labels]]
+        if not len(rows):
+            raise ValueError(f"{data}: has no test sample of an unseen class; give --unlabeled")
+        return dataset.features[rows]
+    with blaming(file):
+        samples = as_matrix("features", read_samples(file, width=width)[0])
+        if samples.shape[1] != width:
+            raise ValueError(f"has {samples.shape[1]} features in a sample, and {data} has {width}")
+    return samples
+
+
+def _test_scores(data: Path, dataset: "Dataset") -> "Watch":
+    import torch
+
+    from pyzsl.zeroshot._protocol import best_scores
+
+    if len(set(dataset.seen[dataset.test_labels])) < 2:
+        raise ValueError(f"{data}: --protocol published needs seen and unseen test samples")
+    return partial(
+        best_scores, torch.tensor(dataset.test_features), torch.tensor(dataset.test_labels)
+    )
+
+
+def _report(model: "Estimator") -> None:
+    from pyzsl.report._tables import method_title, scores_table, show
+    from pyzsl.zeroshot._protocol import best_of
+
+    title = method_title(model._method)
+    if held_out := model._record["held_out"]:
+        caption = "On held-out training classes, which also chose the settings"
+        show(scores_table({title: held_out}, caption))
+    if "test_harmonic" in model._history:
+        print("Published protocol: chosen on test data. The saved model is the last epoch's.")
+        show(scores_table({title: best_of(model._history)}, "Best test epoch, no margin"))
+
+
+def train(
+    data: DataArgument,
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
+    method: Annotated[
+        _Method, typer.Option(case_sensitive=False, help="The model to train.")
+    ] = _Method.GCM_CF,
+    preset: Annotated[
+        _Preset,
+        typer.Option(case_sensitive=False, help="Ours, or a dataset's published settings."),
+    ] = _Preset.FAST,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Changes a setting; may be repeated."),
+    ] = None,
+    splits: SplitsOption = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Fixes the result.")
+    ] = 0,
+    epochs: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=10**6, metavar="N", help="Of each training run, in place of the preset's."
+        ),
+    ] = None,
+    transductive: Annotated[
+        bool, typer.Option("--transductive", help="Also learn from unlabelled unseen samples.")
+    ] = False,
+    unlabeled: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Those samples, if not the dataset's unseen test ones."),
+    ] = None,
+    protocol: Annotated[
+        _Protocol,
+        typer.Option(case_sensitive=False, help="published also prints the best test epoch."),
+    ] = _Protocol.VALIDATED,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint in MODEL.")
+    ] = False,
+    device: DeviceOption = None,
+) -> None:
+    """Train a model on a dataset's training samples.
+
+    Under `torchrun -m pyzsl train`, the processes share each batch and the first saves the model.
+    """
+    from pyzsl import load_dataset
+    from pyzsl.cli._torchrun import joined
+    from pyzsl.data._reading import blaming
+    from pyzsl.zeroshot import _checkpoint
+    from pyzsl.zeroshot._methods import estimator
+
+    with joined(device) as job:
+        model = estimator(
+            method.value,
+            preset=preset.value,
+            settings=_settings(changes or []),
+            seed=seed,
+            epochs=epochs,
+            progress=True,
+            device=job.device,
+            distributed=job.distributed,
+        )
+        try:
+            model._recipes()
+        except TypeError as error:
+            raise ValueError(error) from None
+        dataset = load_dataset(data, splits=splits)
+        extra = _unlabeled(data, dataset, unlabeled) if transductive or unlabeled else None
+        watch = _test_scores(data, dataset) if protocol is _Protocol.PUBLISHED else None
+        training = dataset.train_features, dataset.train_labels, dataset.attributes
+        try:
+            with blaming(data):
+                model._fit(*training, dataset.class_names, extra, out, resume, watch)
+        except KeyboardInterrupt:
+            print("pyzsl: interrupted; the same command with --resume goes on", file=sys.stderr)
+            raise
+    if job.leads:
+        model.save(out)
+        (out / _checkpoint.FILE).unlink(missing_ok=True)
+        _report(model)
+        print(f"Saved the model in {out}")
+
+
+def history(
+    model: ModelArgument,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Plot it, in place of printing it.")
+    ] = None,
+) -> None:
+    """Print the losses of each training epoch as CSV, or plot them."""
+    import pyzsl
+    from pyzsl.report._history import plot_history, write_history
+
+    losses = pyzsl.load(model, device="cpu").history_
+    if not losses:
+        raise ValueError(f"{model}: was saved without a history")
+    if out is None:
+        write_history(losses, sys.stdout)
+    else:
+        plot_history(losses, out)
+        print(f"Wrote {out}")

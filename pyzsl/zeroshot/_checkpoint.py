@@ -1,0 +1,94 @@
+"""What a `fit` has done so far, in one file from which it can go on."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from time import monotonic
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pyzsl._files import replacing
+from pyzsl.data._reading import blaming
+from pyzsl.zeroshot import _storage
+from pyzsl.zeroshot._peers import Peers
+
+FILE, _SET_ASIDE = "checkpoint.safetensors", "checkpoint-earlier.safetensors"
+# Checkpoints are this many seconds apart, or further if writing would take over 3% of the time.
+_INTERVAL, _WORK_PER_WRITE = 10.0, 30
+
+
+class State(NamedTuple):
+    tensors: Mapping[str, Tensor]
+    notes: dict[str, Any]
+
+
+class Checkpoint:
+    """The results of finished stages, and the latest state of the run under way.
+
+    `identity` holds all that decides the result. Without a folder, nothing is kept.
+    """
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        identity: Mapping[str, Any] = {},
+        peers: Peers = Peers(),  # noqa: B008
+        *,
+        resume: bool = False,
+    ) -> None:
+        self._identity = dict(identity)
+        self._file = None if folder is None or peers.rank else folder / FILE
+        self._stages = peers.agree(lambda: self._open(resume))
+        self._next = monotonic() + _INTERVAL
+
+    def _open(self, resume: bool) -> dict[str, State]:
+        if (file := self._file) is None:
+            return {}
+        _storage.prepare_folder(file.parent)
+        if not file.exists():
+            return {}
+        if not resume:
+            aside = file.replace(file.with_name(_SET_ASIDE))
+            message = f"starting afresh, not resuming; the earlier checkpoint is now {aside}"
+            warnings.warn(message, stacklevel=6)
+            return {}
+        with blaming(file):
+            tensors, config = _storage.read(file)
+            theirs = config.get("identity", {})
+            for name, ours in self._identity.items():
+                if theirs.get(name) != ours:
+                    raise ValueError(
+                        f"cannot resume: its {name} is {theirs.get(name)!r}, and now it is {ours!r}"
+                    )
+        return {n: State(_storage.take(n, tensors), notes) for n, notes in config["stages"].items()}
+
+    def _write(self, stages: Mapping[str, State]) -> None:
+        if self._file is None:
+            return
+        start, tensors = monotonic(), dict[str, Tensor]()
+        for name, state in stages.items():
+            tensors |= _storage.prefixed(name, state.tensors)
+        notes = {name: state.notes for name, state in stages.items()}
+        with replacing(self._file) as file:
+            file.write_bytes(_storage.pack(tensors, {"identity": self._identity, "stages": notes}))
+        self._next = monotonic() + max(_INTERVAL, _WORK_PER_WRITE * (monotonic() - start))
+
+    def stage(self, name: str, compute: Callable[[], State]) -> State:
+        """Computes a stage's result, unless it is known."""
+        if name in self._stages:
+            return self._stages[name]
+        state = compute()
+        if self._file is not None:
+            self._stages[name] = state
+            self._write(self._stages)
+        return state
+
+    def due(self) -> bool:
+        return self._file is not None and monotonic() >= self._next
+
+    def unfinished(self, name: str) -> State | None:
+        return self._stages.pop(f"{name} so far", None)
+
+    def keep_unfinished(self, name: str, state: State) -> None:
+        self._write(self._stages | {f"{name} so far": state})

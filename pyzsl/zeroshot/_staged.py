@@ -1,0 +1,123 @@
+"""Inference in two stages: a gate picks the side, and a classifier the class."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyzsl.nn._outputs import concatenate
+from pyzsl.ops import GateOutput, topk_gate
+from pyzsl.ops._gate import pick_side
+from pyzsl.zeroshot import _classifiers
+from pyzsl.zeroshot._calibration import Calibration
+from pyzsl.zeroshot._classes import Classes
+from pyzsl.zeroshot._classifiers import Layers, Real
+from pyzsl.zeroshot._model import plain_torch
+from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
+from pyzsl.zeroshot._recipe import Inference
+from pyzsl.zeroshot._sample_gates import DiscriminantGate, SoftmaxGate
+from pyzsl.zeroshot._storage import prefixed
+
+# The lists give the probabilities, so they stay this long when the gate's K is 1.
+_LEAST_LISTED = 10
+
+
+@dataclass(frozen=True, eq=False)
+class StagedPredictor(Predictor):
+    """It keeps the training set, from which new classes and the per-sample gates learn."""
+
+    real: Real
+    layers: Layers
+
+    @property
+    def listed(self) -> int:
+        return max(self.how.k, _LEAST_LISTED)
+
+    def by_epoch(self) -> Iterator["StagedPredictor"]:
+        """Trains the classifiers afresh, and yields after each of their epochs."""
+        classes = self.classes
+        parts = self.model, self.real, classes.attributes, classes.seen, self.how
+        _classifiers.check_size(int((~classes.seen).sum()), self.real.points.shape[1], self.how)
+        if not _classifiers.wanted(self.how):
+            yield self
+            return
+        for layers in _classifiers.epochs(*parts):
+            yield replace(self, layers=layers)
+
+    def refitted(self) -> "StagedPredictor":
+        with plain_torch(self.model.device):
+            return deque(self.by_epoch(), maxlen=1).pop()
+
+    def extended(self, classes: Classes) -> "StagedPredictor":
+        return replace(self, classes=classes).refitted()
+
+    def with_gate(self, how: Inference) -> "StagedPredictor":
+        """The margin and P(side) belonged to the old gate, and are dropped."""
+        old = self.calibration
+        kept = Calibration(old.scale, seen_scale=old.seen_scale, unseen_scale=old.unseen_scale)
+        other = replace(self, how=how, calibration=kept)
+        return other if set(_classifiers.wanted(how)) <= set(self.layers) else other.refitted()
+
+    @cached_property
+    def _sample_gate(self) -> DiscriminantGate | SoftmaxGate:
+        kind = DiscriminantGate if self.how.gate == "discriminant" else SoftmaxGate
+        return kind(self.model, self.real, self.classes.attributes, self.classes.seen, self.how)
+
+    def _logits(self, source: str, x: Tensor) -> Tensor:
+        """[N, C], from a gate, a classifier, or the unseen side's classifier alone."""
+        if source == "distance":
+            return self._distance_logits(x)
+        points, seen = self.model.space(x.to(self.model.device)), self.classes.seen
+        if source in ("discriminant", "classifier"):
+            return self._sample_gate(points)
+        inputs = _classifiers.transformed(self.model, points, self.how)
+        if source == "joint":
+            return _classifiers.logits(self.layers["joint"], inputs)
+        logits = torch.full((len(x), len(seen)), -inf, dtype=torch.float32)
+        for name, side in [("seen", seen), ("unseen", ~seen)]:
+            if source in (name, "two-stage") and side.any():
+                logits[:, side] = _classifiers.logits(self.layers[name], inputs)
+        return logits
+
+    def _decided(self, x: Tensor) -> tuple[GateOutput, Tensor]:
+        how, seen = self.how, self.classes.seen
+        with plain_torch(self.model.device):
+            logits = gated = self._logits(how.classifier, x)
+            if how.gate != how.classifier and not seen.all():
+                gated = self._logits(how.gate, x)
+        out, log_odds = (
+            topk_gate(logits, seen, k=self.listed),
+            topk_gate(gated, seen, k=how.k).log_odds,
+        )
+        lists = out.seen_classes, out.unseen_classes
+        label, is_seen = pick_side(log_odds, self.calibration.margin, *lists)
+        return replace(out, label=label, is_seen=is_seen, log_odds=log_odds), logits
+
+    def check(self, mode: Mode) -> None:
+        if mode != EXACT:
+            raise ValueError(
+                "precision and shortlist apply to a model that labels by counterfactual distance; "
+                f"this one has the {self.how.gate} gate and the {self.how.classifier} classifier"
+            )
+
+    def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
+        self.check(mode)
+        return concatenate([self._decided(rows)[0] for rows in self._by_classes(x)])
+
+    def best_unseen(self, x: Tensor) -> Tensor:
+        source = "distance" if self.how.classifier == "distance" else "unseen"
+        with plain_torch(self.model.device):
+            parts = (self._logits(source, rows) for rows in self._by_classes(x))
+            return torch.cat(
+                [topk_gate(p, self.classes.seen, k=1).unseen_classes[:, 0] for p in parts]
+            )
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors, config = super().state()
+        tensors |= prefixed("real", self.real._asdict()) | prefixed("classifiers", self.layers)
+        return tensors, config
