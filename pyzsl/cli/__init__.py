@@ -1,5 +1,6 @@
 """The `pyzsl` command. Each command imports what it needs, so that `--help` is quick."""
 
+import re
 import sys
 import warnings
 from typing import Any
@@ -13,6 +14,8 @@ from pyzsl.cli._models import evaluate, predict
 from pyzsl.cli._train import history, train
 
 __all__ = ["main"]
+
+_NO_MEMORY = "can't allocate memory|out of memory"
 
 _app = typer.Typer(
     help="Zero-shot recognition through fused counterfactual kernels.",
@@ -43,4 +46,10 @@ def main() -> None:
             sys.exit(1)
         except (ValueError, FloatingPointError) as error:
             _say("error", error)
+            sys.exit(1)
+        except (MemoryError, RuntimeError) as error:
+            # torch has no exception of its own for the CPU's memory.
+            if isinstance(error, RuntimeError) and not re.search(_NO_MEMORY, str(error)):
+                raise
+            _say("error", f"out of memory ({error})")
             sys.exit(1)

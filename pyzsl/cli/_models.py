@@ -53,7 +53,7 @@ def evaluate(
     splits: SplitsOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     baselines: Annotated[
-        bool, typer.Option(help="Also train and score ESZSL and kernel-discriminant prototypes.")
+        bool, typer.Option(help="Also train and score ESZSL and kernel-ridge prototypes.")
     ] = True,
     gate: _GateOption = None,
     device: DeviceOption = None,
@@ -117,7 +117,10 @@ def predict(
             return loaded._samples(features[start : start + count], first_row=start)
 
     first = block(0, _CHECKED_ROWS)
-    if mode != EXACT:
+    if mode != EXACT and top > predictor.listed:
+        message = f"--top above {predictor.listed} tries every class, in float32"
+        warnings.warn(message, stacklevel=1)
+    elif mode != EXACT:
         print(
             f"On the first {len(first)} samples, {predictor.agreement(first, mode):.1%} of the "
             "labels are those of the exact search"

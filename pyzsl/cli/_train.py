@@ -98,6 +98,8 @@ def _report(model: "Estimator") -> None:
         show(scores_table({title: held_out}, caption))
     if "test_harmonic" in model._history:
         print("Published protocol: chosen on test data. The saved model is the last epoch's.")
+        if model._predictor.how.gate == "classifier":
+            print("The discriminant gate stood in for the per-sample classifier.")
         show(scores_table({title: best_of(model._history)}, "Best test epoch, no margin"))
 
 
@@ -150,7 +152,10 @@ def train(
     from pyzsl.data._reading import blaming
     from pyzsl.zeroshot import _checkpoint
     from pyzsl.zeroshot._methods import estimator
+    from pyzsl.zeroshot._storage import MODEL_FILE
 
+    if resume and (out / MODEL_FILE).exists() and not (out / _checkpoint.FILE).exists():
+        raise ValueError(f"{out}: holds a finished model and nothing to resume")
     with joined(device) as job:
         model = estimator(
             method.value,

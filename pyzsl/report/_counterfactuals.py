@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pyzsl._files import replacing
 from pyzsl.data import Dataset
 from pyzsl.metrics._gzsl import Array
+from pyzsl.report._figures import save_figure
 from pyzsl.zeroshot import GCMCF
 
 _PER_SIDE = 3
@@ -56,5 +56,4 @@ def draw_counterfactuals(
     ranks = [f"{side} {rank + 1}" for side in ("seen", "unseen") for rank in range(_PER_SIDE)]
     for axes, title in zip(grid[:, 0], ["sample", *ranks], strict=True):
         axes.set_ylabel(title)
-    with replacing(path) as temporary:
-        figure.savefig(temporary, dpi=110)
+    save_figure(figure, path)

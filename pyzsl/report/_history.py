@@ -10,8 +10,8 @@ from typing import TextIO
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pyzsl._files import replacing
 from pyzsl.metrics._gzsl import Array
+from pyzsl.report._figures import save_figure
 
 _COLUMNS = 3
 
@@ -29,5 +29,4 @@ def plot_history(history: Mapping[str, Array], path: Path) -> None:
         axes = figure.add_subplot(rows, _COLUMNS, number, title=name, xlabel="epoch")
         axes.plot(range(1, len(values) + 1), values, marker="." if len(values) < 50 else "")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:] or "png", dpi=110)
+    save_figure(figure, path)

@@ -32,6 +32,10 @@ class Calibration:
     seen_scale: float = 0.1
     unseen_scale: float = 0.1
 
+    def ungated(self) -> "Calibration":
+        """Without the margin and the curve for P(side), which belong to one gate."""
+        return replace(self, margin=0.0, slope=1.0, intercept=0.0)
+
     def probabilities(
         self, log_odds: Tensor, seen: Tensor, unseen: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -47,6 +47,8 @@ class Checkpoint:
             return {}
         _storage.prepare_folder(file.parent)
         if not file.exists():
+            if resume:
+                warnings.warn(f"{file.parent}: holds no checkpoint; starting afresh", stacklevel=6)
             return {}
         if not resume:
             aside = file.replace(file.with_name(_SET_ASIDE))

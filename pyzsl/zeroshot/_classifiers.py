@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from pyzsl.zeroshot import _softmax
 from pyzsl.zeroshot._losses import sample_latent
-from pyzsl.zeroshot._model import BATCH, GenerativeModel
+from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel
 from pyzsl.zeroshot._random import seeded
 from pyzsl.zeroshot._recipe import Inference
 
@@ -28,7 +28,10 @@ class Real(NamedTuple):
     labels: Tensor
 
 
-def check_size(unseen: int, width: int, how: Inference) -> None:
+def check_size(seen: Tensor, sizes: Architecture, how: Inference) -> None:
+    unseen, width = int((~seen).sum()), sizes.width
+    if how.transform != "none":
+        width += sizes.hidden_size + (how.transform == "both") * sizes.attribute_size
     if how.staged and unseen * how.synthetic * width > _MOST_NUMBERS:
         raise ValueError(
             f"{how.synthetic} synthetic features for each of {unseen} unseen classes pass the "

@@ -100,6 +100,8 @@ class Estimator:
         changes = own | given
         if "epochs" in changes:
             changes = {"least_steps": 0, "most_steps": None} | changes
+        if changes.get("space") == "min-max":
+            changes = {"noise": 0.0} | changes
         recipes: dict[str, Recipe] = {}
         for name, recipe in recipes_of(self._method, self.preset).items():
             if (changed := recipe.changed(changes).check()) not in recipes.values():
@@ -278,7 +280,7 @@ class Estimator:
     ) -> Array | tuple[Array, Array]:
         """[N, n]: the label of `predict`, then the most probable other classes.
 
-        A probability is P(side) P(class | that side's top k). With n above k it is that of
+        A probability is P(side) P(class | that side's list). With n above its length it is that of
         `predict_proba`, and every class is tried in float32.
         """
         predictor, mode = self._predictor, as_mode(precision, shortlist)
@@ -338,14 +340,16 @@ class Estimator:
         `gate` is "distance", "joint", "classifier" or "discriminant". The margin goes back to 0.
         """
         predictor = self._predictor
-        if not isinstance(predictor, StagedPredictor):
+        how = predictor.how.changed({"gate": gate} | ({} if k is None else {"k": k}))
+        if isinstance(predictor, StagedPredictor):
+            self._fitted = predictor.with_gate(how)
+        elif how.staged:
             raise ValueError(
                 "this model keeps no training samples for another gate to learn from; train it "
                 "with the setting gate or classifier"
             )
-        how = predictor.how.changed({"gate": gate} | ({} if k is None else {"k": k}))
-        if how != predictor.how:
-            self._fitted = predictor.with_gate(how)
+        else:
+            self._fitted = replace(predictor, how=how, calibration=predictor.calibration.ungated())
         return self
 
     def save(self, folder: str | os.PathLike[str]) -> None:

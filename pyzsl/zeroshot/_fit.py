@@ -18,7 +18,7 @@ from pyzsl.zeroshot._checkpoint import State
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._holdout import Fold, Task, make_folds
-from pyzsl.zeroshot._model import GenerativeModel
+from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import Predictor
 from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, clearly_beats, search
 from pyzsl.zeroshot._random import seeded
@@ -86,7 +86,9 @@ class Study:
     ) -> tuple[Predictor, Losses]:
         peers, settings, how = self._context.peers, self._suited(recipe), recipe.inference
         prepared = Prepared(task, *peers.agree(lambda: self._preparer(task)(settings)[1:]))
-        _classifiers.check_size(int((~task.seen).sum()), prepared.points.shape[1], how)
+        # The last run's classes too, so that a task that is too large is refused at the first.
+        for seen in (task.seen, self._task.seen):
+            _classifiers.check_size(seen, Architecture.of(prepared, recipe), how)
 
         def around(model: GenerativeModel) -> Predictor:
             with seeded("latents"):

@@ -92,7 +92,9 @@ def _predictor(tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
     real, layers = _storage.take("real", tensors), _storage.take("classifiers", tensors)
     model.load_state_dict(tensors, assign=True)
     parts = model.requires_grad_(False), classes, Calibration(**config["calibration"]), latents, how
-    return StagedPredictor(*parts, Real(**real), layers) if how.staged else Predictor(*parts)
+    return (
+        StagedPredictor(*parts, Real(**real), layers) if real or how.staged else Predictor(*parts)
+    )
 
 
 def load(folder: str | os.PathLike[str], *, device: Device = None) -> GCMCF | TFVAEGAN:

@@ -54,7 +54,7 @@ class Predictor:
         return 4 if self.how.gate == "classifier" else BATCH
 
     def check(self, mode: Mode) -> None:
-        if mode.precision == "int8" and not self.model.fused:
+        if mode.precision == "int8" and not self.how.staged and not self.model.fused:
             raise ValueError("int8 cannot run a generator with feedback or a conditional encoder")
 
     def _gate(self, mode: Mode = EXACT) -> CounterfactualGate:

@@ -107,6 +107,7 @@ class Recipe(Inference):
             (self.feedback == "decoder", "feedback from the decoder", "decoder_weight"),
             (self.transform != "none", "transform", "decoder_weight"),
             (self.feedback == "critic", "feedback from the critic", "critic_weight"),
+            (self.feedback != "none", "feedback", "feedback_strength"),
             (self.conditional_encoder, "conditional_encoder", "vae_weight"),
             (self.space != "min-max", f"the {self.space} space", "noise"),
         ]
@@ -121,7 +122,7 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         choice(name, value, get_args(kind))
         return value
     base, *optional = get_args(kind) or [kind]
-    if value is None and optional:
+    if optional and (value is None or value == "none"):
         return None
     if base is bool:
         if not isinstance(value, bool | np.bool_):
@@ -130,4 +131,5 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     most = _MOST.get(name, 10**9)
     if base is int:
         return integer(name, value, int(name not in _MAY_BE_ZERO), int(most))
-    return number(name, value, 1e-9 * (name == "scale"), most, f"from 0 to {most}")
+    least = 1e-9 if name == "scale" else 0
+    return number(name, value, least, most, f"from {least} to {most}")

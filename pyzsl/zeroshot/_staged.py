@@ -14,7 +14,6 @@ from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.ops._gate import pick_side
 from pyzsl.zeroshot import _classifiers
-from pyzsl.zeroshot._calibration import Calibration
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._classifiers import Layers, Real
 from pyzsl.zeroshot._model import plain_torch
@@ -36,15 +35,15 @@ class StagedPredictor(Predictor):
 
     @property
     def listed(self) -> int:
-        return max(self.how.k, _LEAST_LISTED)
+        return max(self.how.k, _LEAST_LISTED) if self.how.staged else self.how.k
 
     def by_epoch(self) -> Iterator["StagedPredictor"]:
         """Trains the classifiers afresh, and yields after each of their epochs."""
         classes = self.classes
         parts = self.model, self.real, classes.attributes, classes.seen, self.how
-        _classifiers.check_size(int((~classes.seen).sum()), self.real.points.shape[1], self.how)
+        _classifiers.check_size(classes.seen, self.model.architecture, self.how)
         if not _classifiers.wanted(self.how):
-            yield self
+            yield replace(self, layers={})
             return
         for layers in _classifiers.epochs(*parts):
             yield replace(self, layers=layers)
@@ -57,10 +56,7 @@ class StagedPredictor(Predictor):
         return replace(self, classes=classes).refitted()
 
     def with_gate(self, how: Inference) -> "StagedPredictor":
-        """The margin and P(side) belonged to the old gate, and are dropped."""
-        old = self.calibration
-        kept = Calibration(old.scale, seen_scale=old.seen_scale, unseen_scale=old.unseen_scale)
-        other = replace(self, how=how, calibration=kept)
+        other = replace(self, how=how, calibration=self.calibration.ungated())
         return other if set(_classifiers.wanted(how)) <= set(self.layers) else other.refitted()
 
     @cached_property
@@ -99,13 +95,16 @@ class StagedPredictor(Predictor):
         return replace(out, label=label, is_seen=is_seen, log_odds=log_odds), logits
 
     def check(self, mode: Mode) -> None:
-        if mode != EXACT:
+        super().check(mode)
+        if self.how.staged and mode != EXACT:
             raise ValueError(
                 "precision and shortlist apply to a model that labels by counterfactual distance; "
                 f"this one has the {self.how.gate} gate and the {self.how.classifier} classifier"
             )
 
     def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
+        if not self.how.staged:
+            return super().gate(x, mode)
         self.check(mode)
         return concatenate([self._decided(rows)[0] for rows in self._by_classes(x)])
 

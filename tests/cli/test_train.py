@@ -84,5 +84,6 @@ def test_a_stopped_command_resumes_to_the_same_model(run, data, tmp_path, stop):
 
     status, _, errors = run(*command, tmp_path / "broken", "--resume")
     assert (status, "Trying the gentle recipe" in errors, checkpoint.exists()) == (0, False, False)
+    assert "holds a finished model" in run(*command, tmp_path / "broken", "--resume")[2]
     run(*command, tmp_path / "whole")
     assert_same(tmp_path / "broken", tmp_path / "whole")

@@ -227,3 +227,21 @@ def test_bad_settings_are_named(data, options, message):
 def test_bad_unlabeled_samples_are_named(data):
     with pytest.raises(ValueError, match="unlabeled has 3 columns but features has 20"):
         fit(TFVAEGAN(), data, unlabeled=np.ones((4, 3)))
+
+
+def test_a_model_survives_any_order_of_gates_classes_and_saving(data, tmp_path):
+    settings, x = {"gate": "joint", "calibrated": False}, data.test_features
+    model = fit(GCMCF(epochs=1, k=1, settings=settings), data)
+    model.set_gate("discriminant").add_classes(data.attributes[:2] + 1)
+    for gate in ("joint", "distance", "discriminant"):
+        model.set_gate(gate).save(tmp_path)
+        before, model = model, pyzsl.load(tmp_path)
+        answers = (m.predict_top(x, 1, return_probability=True) for m in (before, model))
+        np.testing.assert_equal(*answers)
+    assert model.set_gate("distance").agreement(x, precision="int8") == 1
+
+
+def test_the_papers_space_brings_no_noise_and_none_is_a_word_or_a_value():
+    settings = {"space": "min-max", "feedback": "none", "hidden_size": "none"}
+    recipe = TFVAEGAN(settings=settings)._recipes()[0]["fast"]
+    assert (recipe.noise, recipe.feedback, recipe.hidden_size) == (0, "none", None)

@@ -43,6 +43,7 @@ def fit(model, data, **options):
     return model.fit(*training, unlabeled=data.test_features, **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*holds no checkpoint")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_run_that_is_interrupted_again_and_again_gives_the_same_model(
     data, tmp_path, steps, name
