@@ -19,6 +19,7 @@ import torch
 
 import pyzsl
 from pyzsl._files import replacing
+from pyzsl._learning.loop import Context
 from pyzsl.zeroshot._baselines import baseline_scores
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._evaluate import scores_of
@@ -26,7 +27,6 @@ from pyzsl.zeroshot._fit import Study
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._presets import recipes_of
 from pyzsl.zeroshot._recipe import Inference
-from pyzsl.zeroshot._training import Context
 
 JOINT = {"gate": "joint", "classifier": "joint", "k": 1}
 DISTANCE = {"gate": "distance", "classifier": "distance", "k": 10}

@@ -17,11 +17,12 @@ from rich.table import Table
 from pyzsl._bench import clock
 from pyzsl._device import has_bfloat16
 from pyzsl._environment import describe
+from pyzsl._learning.loop import Context
 from pyzsl.report._tables import show
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._preprocessing import Preparer
 from pyzsl.zeroshot._presets import recipes_of
-from pyzsl.zeroshot._training import Context, Trainer
+from pyzsl.zeroshot._training import Trainer
 
 CPU = torch.device("cpu")
 

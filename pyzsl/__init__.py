@@ -9,19 +9,32 @@ from typing import TYPE_CHECKING, Any
 __path__ = extend_path(__path__, __name__)
 
 __version__ = "0.1.0"
-__all__ = ["GCMCF", "TFVAEGAN", "Dataset", "evaluate", "load", "load_dataset", "nn", "ops"]
+__all__ = [
+    "GCMCF",
+    "TFVAEGAN",
+    "Dataset",
+    "OpenSetRecognizer",
+    "evaluate",
+    "load",
+    "load_dataset",
+    "nn",
+    "ops",
+]
 
 if TYPE_CHECKING:
     from pyzsl import nn, ops
+    from pyzsl._models import evaluate, load
     from pyzsl.data import Dataset, load_dataset
-    from pyzsl.zeroshot import GCMCF, TFVAEGAN, evaluate, load
+    from pyzsl.openset import OpenSetRecognizer
+    from pyzsl.zeroshot import GCMCF, TFVAEGAN
 
 # Loaded on first use, so that `import pyzsl.ops` brings in nothing but torch and NumPy.
 _HOMES = {
     "GCMCF": "zeroshot",
     "TFVAEGAN": "zeroshot",
-    "evaluate": "zeroshot",
-    "load": "zeroshot",
+    "OpenSetRecognizer": "openset",
+    "evaluate": "_models",
+    "load": "_models",
     "Dataset": "data",
     "load_dataset": "data",
 }

@@ -23,10 +23,10 @@ def demo(
     import pyzsl
     from pyzsl._bench import speedup
     from pyzsl._device import resolve
+    from pyzsl._learning.storage import prepare_folder
     from pyzsl.data._glyphs import GLYPH_SHAPE, accented_letters
     from pyzsl.report._counterfactuals import draw_counterfactuals
     from pyzsl.report._tables import evaluation_table, show
-    from pyzsl.zeroshot._storage import prepare_folder
 
     place = resolve(device)
     prepare_folder(out / "model")

@@ -8,11 +8,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pyzsl.cli._options import DataArgument, DeviceOption, ModelArgument, SplitsOption
+from pyzsl.cli import _openset
+from pyzsl.cli._options import (
+    DataArgument,
+    DeviceOption,
+    JsonOption,
+    ModelArgument,
+    RejectionOption,
+    Rule,
+    RuleOption,
+    SplitsOption,
+    refuse,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from pyzsl import OpenSetRecognizer
     from pyzsl.zeroshot._estimator import Estimator
 
 # Samples on which an approximate mode is held to the exact one.
@@ -38,11 +50,17 @@ class _Precision(StrEnum):
     INT8 = "int8"
 
 
-def _open(folder: Path, device: str | None, gate: _Gate | None) -> "Estimator":
+def _open(
+    folder: Path, device: str | None, gate: _Gate | None, rule: Rule | None, rate: float | None
+) -> "Estimator | OpenSetRecognizer":
     import pyzsl
     from pyzsl.data._reading import blaming
 
-    model = pyzsl.load(folder, device=device)
+    model: Estimator | OpenSetRecognizer = pyzsl.load(folder, device=device)
+    if isinstance(model, pyzsl.OpenSetRecognizer):
+        refuse("an open-set model", gate=gate)
+        return _openset.deciding(model, rule, rate)
+    refuse("a zero-shot model", rule=rule, false_rejection=rate)
     with blaming(folder):
         return model if gate is None else model.set_gate(gate.value)
 
@@ -51,11 +69,14 @@ def evaluate(
     model: ModelArgument,
     data: DataArgument,
     splits: SplitsOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
     baselines: Annotated[
-        bool, typer.Option(help="Also train and score ESZSL and kernel-ridge prototypes.")
+        bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes, or the other rules.")
     ] = True,
+    out: _openset.FiguresOption = None,
     gate: _GateOption = None,
+    rule: RuleOption = None,
+    false_rejection: RejectionOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Score a model on a dataset's test samples, in percent."""
@@ -63,7 +84,12 @@ def evaluate(
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import evaluation_table, show
 
-    loaded, dataset = _open(model, device, gate), pyzsl.load_dataset(data, splits=splits)
+    loaded = _open(model, device, gate, rule, false_rejection)
+    if isinstance(loaded, pyzsl.OpenSetRecognizer):
+        _openset.evaluate(loaded, data, splits, baselines, as_json, out)
+        return
+    refuse("a zero-shot model", out=out)
+    dataset = pyzsl.load_dataset(data, splits=splits)
     with blaming(data):
         result = pyzsl.evaluate(loaded, dataset, baselines=baselines, progress=True)
     if as_json:
@@ -90,9 +116,12 @@ def predict(
         ),
     ] = None,
     gate: _GateOption = None,
+    rule: RuleOption = None,
+    false_rejection: RejectionOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Label samples, and write a row for each."""
+    from pyzsl import OpenSetRecognizer
     from pyzsl._progress import track
     from pyzsl.data._reading import blaming
     from pyzsl.data._samples import read_samples
@@ -100,11 +129,17 @@ def predict(
     from pyzsl.zeroshot._estimator import as_mode
     from pyzsl.zeroshot._predictor import EXACT
 
-    if out.suffix.lower() in (".npy", ".npz", ".mat", ".safetensors"):
+    if out.suffix.lower() in (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin"):
         raise ValueError(f"{out}: --out is a CSV table, and would replace data or a model here")
     if out.is_dir():
         raise IsADirectoryError(f"{out}: is a folder, and --out is a CSV table")
-    loaded, mode = _open(model, device, gate), as_mode(precision.value, shortlist)
+    loaded = _open(model, device, gate, rule, false_rejection)
+    if isinstance(loaded, OpenSetRecognizer):
+        inexact = precision is not _Precision.FLOAT32
+        refuse("an open-set model", top=top > 1, precision=inexact, shortlist=shortlist)
+        _openset.predict(loaded, samples, out)
+        return
+    mode = as_mode(precision.value, shortlist)
     predictor = loaded._predictor
     with blaming(model):
         predictor.check(mode)

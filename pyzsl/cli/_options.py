@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ DeviceOption = Annotated[
     ),
 ]
 DataArgument = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A folder of .mat files, or an .npz file.")
+    Path, typer.Argument(metavar="DATA", help="A dataset: its .npz file or its folder.")
 ]
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A folder that `train` wrote.")
@@ -22,3 +23,38 @@ ModelArgument = Annotated[
 SplitsOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The splits file, if not att_splits.mat.")
 ]
+SeedOption = Annotated[
+    int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Fixes the result.")
+]
+EpochsOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=10**6, metavar="N", help="Of each training run, in place of the default."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+class Rule(StrEnum):
+    COMBINED = "combined"
+    COUNTERFACTUAL = "counterfactual"
+    SOFTMAX = "softmax"
+    MAX_LOGIT = "max-logit"
+    NEAREST_NEIGHBOUR = "nearest-neighbour"
+    CGDL = "cgdl"
+
+
+RuleOption = Annotated[
+    Rule | None, typer.Option(case_sensitive=False, help="Open set: what makes a sample unknown.")
+]
+RejectionOption = Annotated[
+    float | None,
+    typer.Option(metavar="RATE", help="Open set: the share of known samples to reject, as 0.05."),
+]
+
+
+def refuse(model: str, **given: object) -> None:
+    """An option that would have no effect is a mistake."""
+    for name, value in given.items():
+        if value is not None and value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {model}")

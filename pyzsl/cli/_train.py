@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -9,10 +11,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pyzsl.cli._options import DataArgument, DeviceOption, ModelArgument, SplitsOption
+from pyzsl.cli import _openset
+from pyzsl.cli._options import (
+    DataArgument,
+    DeviceOption,
+    EpochsOption,
+    ModelArgument,
+    RejectionOption,
+    RuleOption,
+    SeedOption,
+    SplitsOption,
+    refuse,
+)
 
 if TYPE_CHECKING:
     from pyzsl import Dataset
+    from pyzsl._learning.estimator import Saved
     from pyzsl.zeroshot._estimator import Estimator
     from pyzsl.zeroshot._fit import Watch
 
@@ -27,6 +41,7 @@ class _Method(StrEnum):
     TRANSFORM_ONLY = "transform-only"
     CRITIC_FEEDBACK = "critic-feedback"
     TWO_STAGE_FEEDBACK = "two-stage-feedback"
+    OPEN_SET = "open-set"
 
 
 class _Preset(StrEnum):
@@ -103,6 +118,23 @@ def _report(model: "Estimator") -> None:
         show(scores_table({title: best_of(model._history)}, "Best test epoch, no margin"))
 
 
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("pyzsl: interrupted; the same command with --resume goes on", file=sys.stderr)
+        raise
+
+
+def _save(model: "Saved[Any]", out: Path) -> None:
+    from pyzsl._learning import checkpoint
+
+    model.save(out)
+    (out / checkpoint.FILE).unlink(missing_ok=True)
+    print(f"Saved the model in {out}")
+
+
 def train(
     data: DataArgument,
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
@@ -118,15 +150,8 @@ def train(
         typer.Option("--set", metavar="NAME=VALUE", help="Changes a setting; may be repeated."),
     ] = None,
     splits: SplitsOption = None,
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Fixes the result.")
-    ] = 0,
-    epochs: Annotated[
-        int | None,
-        typer.Option(
-            min=1, max=10**6, metavar="N", help="Of each training run, in place of the preset's."
-        ),
-    ] = None,
+    seed: SeedOption = 0,
+    epochs: EpochsOption = None,
     transductive: Annotated[
         bool, typer.Option("--transductive", help="Also learn from unlabelled unseen samples.")
     ] = False,
@@ -141,6 +166,12 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint in MODEL.")
     ] = False,
+    known: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,...", help="Open set: train on these classes alone."),
+    ] = None,
+    rule: RuleOption = None,
+    false_rejection: RejectionOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Train a model on a dataset's training samples.
@@ -148,14 +179,30 @@ def train(
     Under `torchrun -m pyzsl train`, the processes share each batch and the first saves the model.
     """
     from pyzsl import load_dataset
+    from pyzsl._learning import checkpoint
+    from pyzsl._learning.storage import MODEL_FILE
     from pyzsl.cli._torchrun import joined
     from pyzsl.data._reading import blaming
-    from pyzsl.zeroshot import _checkpoint
     from pyzsl.zeroshot._methods import estimator
-    from pyzsl.zeroshot._storage import MODEL_FILE
 
-    if resume and (out / MODEL_FILE).exists() and not (out / _checkpoint.FILE).exists():
+    if resume and (out / MODEL_FILE).exists() and not (out / checkpoint.FILE).exists():
         raise ValueError(f"{out}: holds a finished model and nothing to resume")
+    if method is _Method.OPEN_SET:
+        refuse(
+            "--method open-set",
+            preset=preset is not _Preset.FAST,
+            set=changes or None,
+            transductive=transductive,
+            unlabeled=unlabeled,
+            protocol=protocol is not _Protocol.VALIDATED,
+        )
+        arguments = {"seed": seed, "epochs": epochs, "device": device}
+        recognizer = _openset.recognizer(rule, false_rejection, **arguments)
+        with _resumable():
+            _openset.train(recognizer, data, splits, known, out, resume)
+        _save(recognizer, out)
+        return
+    refuse(f"--method {method}", known=known, rule=rule, false_rejection=false_rejection)
     with joined(device) as job:
         model = estimator(
             method.value,
@@ -175,17 +222,11 @@ def train(
         extra = _unlabeled(data, dataset, unlabeled) if transductive or unlabeled else None
         watch = _test_scores(data, dataset) if protocol is _Protocol.PUBLISHED else None
         training = dataset.train_features, dataset.train_labels, dataset.attributes
-        try:
-            with blaming(data):
-                model._fit(*training, dataset.class_names, extra, out, resume, watch)
-        except KeyboardInterrupt:
-            print("pyzsl: interrupted; the same command with --resume goes on", file=sys.stderr)
-            raise
+        with _resumable(), blaming(data):
+            model._fit(*training, dataset.class_names, extra, out, resume, watch)
     if job.leads:
-        model.save(out)
-        (out / _checkpoint.FILE).unlink(missing_ok=True)
+        _save(model, out)
         _report(model)
-        print(f"Saved the model in {out}")
 
 
 def history(

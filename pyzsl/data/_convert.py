@@ -54,6 +54,34 @@ def as_matrix(
     return matrix.T if transpose else matrix
 
 
+def as_samples(name: str, values: ArrayLike, *, first_row: int = 0) -> Floats:
+    """Finite vectors [N, D] or images [N, channels, height, width]. Grey ones may lack channels."""
+    array = as_array(name, values)
+    if not 2 <= array.ndim <= 4 or array.size == 0:
+        raise ValueError(
+            f"{name} must be vectors [N, D] or images [N, channels, height, width], and not "
+            f"empty, got shape {array.shape}"
+        )
+    array = array[:, None] if array.ndim == 3 else array
+    return as_matrix(name, array.reshape(len(array), -1), first_row=first_row).reshape(array.shape)
+
+
+def as_labels(name: str, values: Any, samples: int | None) -> NDArray[Any]:
+    """Names, or non-negative int64."""
+    array = as_vector(name, values)
+    if samples is not None:
+        check_length(name, len(array), samples, "samples")
+    if array.dtype.kind in "SUT":
+        return np.array(as_text(name, array, len(array), "samples"))
+    if array.dtype.kind not in "biuf" or array.size == 0:
+        raise ValueError(f"{name} must hold integers or names, got {array.size} of {array.dtype}")
+    with np.errstate(invalid="ignore"):
+        numbers = array.astype(np.int64)
+    if (bad := (numbers != array) | (numbers < 0)).any():
+        raise ValueError(f"{name} must be names or whole numbers from 0, got {array[bad][0]}")
+    return numbers
+
+
 def as_indices(name: str, values: ArrayLike, count: int, of: str, *, first: int = 0) -> Indices:
     """0-based positions among `count` things, from numbers that start at `first`."""
     array = as_vector(name, values)

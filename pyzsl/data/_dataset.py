@@ -57,7 +57,7 @@ class Dataset:
             convert.check_distinct("class_names", class_names)
         if sample_names is not None:
             sample_names = convert.as_text("sample_names", sample_names, samples, "samples")
-        train, test = _split(train, test, samples)
+        train, test = split_rows(train, test, samples)
         vars(self).update(
             features=features,
             labels=_labels(labels, samples, classes, class_names),
@@ -123,7 +123,7 @@ def _labels(
         raise ValueError(f"labels must be among class_names, got {error}") from None
 
 
-def _split(
+def split_rows(
     train: ArrayLike | None, test: ArrayLike | None, samples: int
 ) -> tuple[Indices, Indices]:
     test = convert.as_rows("test", [] if test is None else test, samples)

@@ -3,24 +3,14 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pyzsl.data import Dataset
 from pyzsl.metrics._gzsl import Array
-from pyzsl.report._figures import save_figure
+from pyzsl.report._figures import RIGHT, WRONG, save_figure, tile
 from pyzsl.zeroshot import GCMCF
 
 _PER_SIDE = 3
-_RIGHT, _WRONG = "#0072b2", "#d55e00"
-
-
-def _tile(axes: Axes, image: Array, caption: str, frame: str | None = None) -> None:
-    axes.imshow(image, cmap="gray_r", vmin=0, vmax=1)
-    axes.set(xticks=[], yticks=[])
-    axes.set_xlabel(caption, fontsize=9, labelpad=2, parse_math=False)
-    for spine in axes.spines.values():
-        spine.set(color=frame or "0.85", linewidth=3 if frame else 0.8)
 
 
 def draw_counterfactuals(
@@ -40,7 +30,7 @@ def draw_counterfactuals(
     grid = figure.subplots(1 + 2 * _PER_SIDE, len(rows), squeeze=False)
     for i, (row, column) in enumerate(zip(rows, grid.T, strict=True)):
         sample, truth = data.features[row], data.labels[row]
-        _tile(
+        tile(
             column[0],
             sample.reshape(shape),
             f"{names[truth]}, {'seen' if data.seen[truth] else 'unseen'}",
@@ -51,8 +41,8 @@ def draw_counterfactuals(
         for axes, image, label, logit in zip(
             column[1:], images, classes[i], logits[i], strict=True
         ):
-            frame = (_RIGHT if label == truth else _WRONG) if label == out.label[i] else None
-            _tile(axes, image.reshape(shape), f"{names[label]}  {logit:.1f}", frame)
+            frame = (RIGHT if label == truth else WRONG) if label == out.label[i] else None
+            tile(axes, image.reshape(shape), f"{names[label]}  {logit:.1f}", frame)
     ranks = [f"{side} {rank + 1}" for side in ("seen", "unseen") for rank in range(_PER_SIDE)]
     for axes, title in zip(grid[:, 0], ["sample", *ranks], strict=True):
         axes.set_ylabel(title)

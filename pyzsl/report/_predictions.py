@@ -4,6 +4,7 @@ import csv
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -11,10 +12,20 @@ from pyzsl._files import replacing
 from pyzsl.zeroshot._classes import Classes, Name
 
 
-def _as_text(name: Name) -> Name:
+def as_text(name: Name) -> Name:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads."""
     is_formula = isinstance(name, str) and name.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{name}" if is_formula else name
+
+
+@contextmanager
+def table_file(path: Path, *more_columns: str) -> Iterator[Any]:
+    """Yields a CSV writer, after the header."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["sample", "label", "is_seen", "probability", *more_columns])
+        yield table
 
 
 @contextmanager
@@ -27,17 +38,14 @@ def predictions_file(
     """
     names, seen = classes.names or range(len(classes)), classes.seen.tolist()
     others = [f"{name}_{place}" for place in range(2, top + 1) for name in ("label", "probability")]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(["sample", "label", "is_seen", "probability", *others])
+    with table_file(path, *others) as table:
 
         def write(samples: Sequence[Name], rows: Tensor, probabilities: Tensor) -> None:
             for sample, own, ps in zip(samples, rows.tolist(), probabilities.tolist(), strict=True):
                 cells: list[Name] = []
                 for row, p in zip(own, ps, strict=True):
-                    cells += ["", ""] if row < 0 else [_as_text(names[row]), f"{p:.6g}"]
+                    cells += ["", ""] if row < 0 else [as_text(names[row]), f"{p:.6g}"]
                 cells.insert(1, "" if own[0] < 0 else seen[own[0]])
-                table.writerow([_as_text(sample), *cells])
+                table.writerow([as_text(sample), *cells])
 
         yield write

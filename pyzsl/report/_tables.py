@@ -1,6 +1,7 @@
 """Tables for the terminal."""
 
 from collections.abc import Mapping
+from statistics import fmean, pstdev
 from typing import Any
 
 from rich import box
@@ -14,6 +15,12 @@ _SCORES = {
     "harmonic": "H",
     "ausuc": "AUSUC",
     "gate_auroc": "Gate AUROC",
+    "macro_f1": "Macro-F1",
+    "auroc": "AUROC",
+    "oscr": "OSCR",
+    "fpr_at_95_tpr": "FPR95",
+    "accuracy": "Accuracy",
+    "false_rejection": "Rejected",
 }
 _METHODS = {
     "gcm-cf": "GCM-CF",
@@ -29,16 +36,27 @@ def method_title(method: str) -> str:
 
 
 def show(table: Table) -> None:
-    Console(markup=False, highlight=False).print(table)
+    """A table that is too wide for the terminal wraps there, and loses no digit."""
+    console = Console(markup=False, highlight=False)
+    if table.show_header:
+        needed = console.measure(table, options=console.options.update_width(1000)).maximum
+        console.width = max(console.width, needed)
+    console.print(table)
+
+
+def _cell(score: float | list[float] | None) -> str:
+    if isinstance(score, list):
+        return f"{fmean(score):.1f}±{pstdev(score):.1f}"
+    return "-" if score is None else f"{score:.1f}"
 
 
 def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
-    table = Table("Method", title=title, box=box.SIMPLE_HEAD)
+    table = Table("Method", title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     names = [name for name in _SCORES if any(name in scores for scores in rows.values())]
     for name in names:
         table.add_column(_SCORES[name], justify="right")
     for method, scores in rows.items():
-        table.add_row(method, *("-" if scores[s] is None else f"{scores[s]:.1f}" for s in names))
+        table.add_row(method, *(_cell(scores[name]) for name in names))
     return table
 
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pyzsl._learning.space import class_means
 from pyzsl._progress import track
 from pyzsl.metrics._gzsl import Outcome, ausuc, best_margin, scores
 from pyzsl.nn._outputs import concatenate, outcome_of
 from pyzsl.ops import topk_gate
-from pyzsl.zeroshot._holdout import Fold, Task, class_means, make_folds
+from pyzsl.zeroshot._holdout import Fold, Task, make_folds
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, search
 

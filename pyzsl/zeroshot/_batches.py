@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._learning.peers import Peers
+from pyzsl._learning.random import seeded
 from pyzsl.zeroshot._model import GenerativeModel
-from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._preprocessing import Prepared
-from pyzsl.zeroshot._random import seeded
 from pyzsl.zeroshot._recipe import Recipe
 
 # Half of a sample's negatives are drawn from this many classes nearest to its own.

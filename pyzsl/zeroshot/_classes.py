@@ -8,26 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyzsl._learning.estimator import as_tensor, on_host
 from pyzsl.data import _convert as convert
 from pyzsl.metrics._gzsl import Array
 
 Name = str | int
 
 
-def _on_host(values: Any) -> Any:
-    if not isinstance(values, Tensor):
-        return values
-    return (values.float() if values.is_floating_point() else values).numpy(force=True)
-
-
 def as_matrix(name: str, values: Any, *, allow_nan: bool = False, first_row: int = 0) -> Tensor:
-    array = convert.as_matrix(name, _on_host(values), allow_nan=allow_nan, first_row=first_row)
-    # torch has no read-only tensors.
-    return torch.from_numpy(np.require(array, requirements="W"))
+    array = convert.as_matrix(name, on_host(values), allow_nan=allow_nan, first_row=first_row)
+    return as_tensor(array)
 
 
 def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
-    array = convert.as_vector(name, _on_host(values))
+    array = convert.as_vector(name, on_host(values))
     convert.check_length(name, len(array), count, "rows of attributes")
     if array.dtype.kind not in "UTiu":
         raise ValueError(f"{name} must be strings or integers, got dtype {array.dtype}")
@@ -62,7 +56,7 @@ class Classes:
         """The classes of a training set, and each sample's row."""
         matrix = as_matrix("attributes", attributes).clone()
         names = _names_of(attributes, names, "class_names", len(matrix))
-        labels = convert.as_vector("labels", _on_host(labels))
+        labels = convert.as_vector("labels", on_host(labels))
         by_name = names is not None and (labels.dtype.kind in "SUT" or isinstance(names[0], int))
         columns = tuple(map(str, attributes.columns)) if _is_frame(attributes) else None
         seen = torch.zeros(len(matrix), dtype=torch.bool)
@@ -75,7 +69,7 @@ class Classes:
         return len(self.attributes)
 
     def rows(self, name: str, labels: Any, samples: int | None = None) -> Tensor:
-        array = convert.as_vector(name, _on_host(labels))
+        array = convert.as_vector(name, on_host(labels))
         if samples is not None:
             convert.check_length(name, len(array), samples, "rows of features")
         is_text = array.dtype.kind in "SUT"

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from pyzsl._learning.losses import sample_latent
+from pyzsl._learning.random import seeded
 from pyzsl.zeroshot import _softmax
-from pyzsl.zeroshot._losses import sample_latent
 from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel
-from pyzsl.zeroshot._random import seeded
 from pyzsl.zeroshot._recipe import Inference
 
 # Of the synthetic set, which is held in memory.

@@ -1,36 +1,33 @@
 """The estimator that users hold: it converts and checks, and hands the work on."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import pyzsl
 from pyzsl._device import Device, resolve
+from pyzsl._learning.checkpoint import Checkpoint
+from pyzsl._learning.estimator import Saved, digest, plain_torch
+from pyzsl._learning.loop import Context
+from pyzsl._learning.peers import Peers
 from pyzsl.metrics._gzsl import Array
 from pyzsl.nn._gate import PRECISIONS
 from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput
 from pyzsl.ops._checks import MAX_K, choice, integer, sizes
-from pyzsl.zeroshot import _storage
-from pyzsl.zeroshot._checkpoint import Checkpoint
 from pyzsl.zeroshot._classes import Classes, Name, as_matrix
 from pyzsl.zeroshot._fit import Study, Watch
 from pyzsl.zeroshot._holdout import Task
-from pyzsl.zeroshot._model import BATCH, plain_torch
+from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._objective import unlabeled_weight
-from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._predictor import Mode, Predictor
 from pyzsl.zeroshot._presets import recipes_of
 from pyzsl.zeroshot._recipe import Recipe
-from pyzsl.zeroshot._staged import StagedPredictor
-from pyzsl.zeroshot._training import Context, Losses
+from pyzsl.zeroshot._staged import StagedPredictor, from_state
 
 # Settings that are arguments too.
 _SHORTCUTS = ("epochs", "latent_size", "k")
@@ -38,22 +35,9 @@ _SHORTCUTS = ("epochs", "latent_size", "k")
 _BLOCK = 1 << 22
 
 
-class NotFittedError(ValueError, AttributeError):
-    """Also an AttributeError, so that `hasattr(model, "classes_")` tells a fitted model."""
-
-
 def as_mode(precision: str, shortlist: int | None) -> Mode:
     choice("precision", precision, PRECISIONS)
     return Mode(precision, None if shortlist is None else integer("shortlist", shortlist, 2, MAX_K))
-
-
-def _digest(task: Task) -> str:
-    digest = hashlib.sha256()
-    for tensor in (task.x, task.labels, task.attributes, task.unlabeled):
-        if tensor is not None:
-            digest.update(str(list(tensor.shape)).encode())
-            digest.update(tensor.contiguous().numpy().data)
-    return digest.hexdigest()
 
 
 def _as_unlabeled(unlabeled: Any, x: Tensor, classes: Classes) -> Tensor | None:
@@ -67,7 +51,7 @@ def _as_unlabeled(unlabeled: Any, x: Tensor, classes: Classes) -> Tensor | None:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Estimator:
+class Estimator(Saved[Predictor]):
     """What `GCMCF` and `TFVAEGAN` share. Their docstrings describe the arguments."""
 
     seed: int = 0
@@ -79,11 +63,6 @@ class Estimator:
     progress: bool = False
     device: Device = None
     distributed: bool = False
-
-    def __post_init__(self) -> None:
-        self._fitted: Predictor | None = None
-        self._record: dict[str, Any] = {}
-        self._history: Losses = {}
 
     @property
     def _method(self) -> str:
@@ -136,7 +115,7 @@ class Estimator:
             resume: whether to go on from that file, if it exists.
         """
         given = features, labels, attributes, class_names, unlabeled
-        return self._fit(*given, None if checkpoint is None else Path(checkpoint), resume)
+        return self._fit(*given, checkpoint, resume)
 
     def _fit(
         self,
@@ -145,12 +124,10 @@ class Estimator:
         attributes: Any,
         class_names: Any,
         unlabeled: Any,
-        folder: Path | None,
+        folder: str | os.PathLike[str] | None,
         resume: bool,
         watch: Watch | None = None,
     ) -> Self:
-        if resume and folder is None:
-            raise ValueError("resume needs checkpoint, the folder to resume from")
         peers = Peers.of_default_group() if self.distributed else Peers()
         (recipes, parameters), device = self._recipes(), resolve(self.device)
         with plain_torch(device):
@@ -161,37 +138,17 @@ class Estimator:
             task = Task(x, rows, classes.attributes, _as_unlabeled(unlabeled, x, classes))
             if unlabeled is not None and not all(map(unlabeled_weight, recipes.values())):
                 raise ValueError("unlabeled needs the setting unlabeled_weight above 0")
-            digest = _digest(task)
-            identity = parameters | {
-                "method": self._method,
+            data = digest(task.x, task.labels, task.attributes, task.unlabeled)
+            record = self._new_record(self._method, parameters, data) | {
+                "transductive": unlabeled is not None,
                 "protocol": "validated" if watch is None else "published",
-                "hash of the training data": digest,
-                "pyzsl version": pyzsl.__version__,
             }
-            peers.require_same("training data and settings", identity)
-            checkpoint = Checkpoint(folder, identity, peers, resume=resume)
+            checkpoint = Checkpoint.of(folder, record, peers, resume=resume)
             progress = bool(self.progress) and peers.rank == 0
             context = Context(parameters["seed"], device, peers, checkpoint, progress)
-            self._fitted, record, self._history = Study(task, classes, context).fit(recipes, watch)
-        self._record = {
-            "method": self._method,
-            "parameters": parameters,
-            "transductive": unlabeled is not None,
-            "versions": {
-                "pyzsl": pyzsl.__version__,
-                "torch": torch.__version__,
-                "numpy": np.__version__,
-            },
-            "training_data_sha256": digest,
-            **record,
-        }
+            self._fitted, chosen, self._history = Study(task, classes, context).fit(recipes, watch)
+        self._record = record | chosen
         return self
-
-    @property
-    def history_(self) -> dict[str, Array]:
-        """Each unweighted loss of the last training run, as its mean in each epoch."""
-        _ = self._predictor
-        return {name: np.array(values) for name, values in self._history.items()}
 
     @property
     def classes_(self) -> Array:
@@ -352,18 +309,9 @@ class Estimator:
             self._fitted = replace(predictor, how=how, calibration=predictor.calibration.ungated())
         return self
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the folder that `pyzsl.load` reads. A failure leaves an earlier model whole."""
-        tensors, config = self._predictor.state()
-        history = {name: torch.from_numpy(values) for name, values in self.history_.items()}
-        tensors |= _storage.prefixed("history", history)
-        _storage.write(Path(folder), tensors, self._record | config)
-
     @property
     def _predictor(self) -> Predictor:
-        if self._fitted is None:
-            raise NotFittedError("this model is not trained yet; call fit, or use pyzsl.load")
-        return self._fitted
+        return self._trained
 
     def _blocks(self, features: Any) -> Iterator[Tensor]:
         is_matrix = isinstance(features, np.ndarray) and features.ndim == 2 and features.size > 0
@@ -385,6 +333,11 @@ class Estimator:
             )
         return x
 
-    def __repr__(self) -> str:
-        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in changed)})"
+    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        return self._predictor.state()
+
+    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+        self._fitted = from_state(tensors, config)
+
+    def _move(self, device: torch.device) -> None:
+        self._predictor.model.to(device)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyzsl._learning.estimator import plain_torch
 from pyzsl._progress import track
 from pyzsl.data import Dataset
 from pyzsl.metrics._gzsl import scores
@@ -15,7 +16,6 @@ from pyzsl.zeroshot._baselines import baseline_scores
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._holdout import Task
-from pyzsl.zeroshot._model import plain_torch
 from pyzsl.zeroshot._predictor import Predictor
 
 
@@ -44,21 +44,7 @@ def scores_of(predictor: Predictor, out: GateOutput, x: Tensor, labels: Tensor) 
     return found
 
 
-def evaluate(
-    model: Estimator, data: Dataset, *, baselines: bool = True, progress: bool = False
-) -> dict[str, Any]:
-    """Scores in percent on `data.test`. Accuracies are means over classes.
-
-    Returns:
-        `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`, each None if it needs a
-        side that has no test sample. Unless `baselines` is false, `baselines` holds the same for
-        `eszsl` and `kernel_ridge`. These are tuned and trained on `data.train` first, with the
-        model's attributes.
-    """
-    if not isinstance(data, Dataset):
-        raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
-    if len(data.test) == 0:
-        raise ValueError("the dataset has no test samples")
+def evaluate(model: Estimator, data: Dataset, *, baselines: bool, progress: bool) -> dict[str, Any]:
     predictor, x = model._predictor, model._samples(data.test_features)
     classes = predictor.classes
     rows = _model_rows(classes, data)

@@ -8,23 +8,24 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pyzsl._learning.checkpoint import State
+from pyzsl._learning.loop import Context, Losses
+from pyzsl._learning.random import seeded
 from pyzsl.metrics._gzsl import ausuc, scores
 from pyzsl.nn._index import k_means
 from pyzsl.nn._outputs import concatenate, outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot import _classifiers
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
-from pyzsl.zeroshot._checkpoint import State
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._holdout import Fold, Task, make_folds
 from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import Predictor
 from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, clearly_beats, search
-from pyzsl.zeroshot._random import seeded
 from pyzsl.zeroshot._recipe import Recipe
 from pyzsl.zeroshot._staged import StagedPredictor
-from pyzsl.zeroshot._training import Context, Losses, Monitor, train
+from pyzsl.zeroshot._training import Monitor, train
 
 # The typical latents that a model keeps for its shortlists, and the samples they are found among.
 _LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096

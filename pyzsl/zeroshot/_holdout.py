@@ -44,12 +44,6 @@ class Fold:
     labels: Tensor
 
 
-def class_means(x: Tensor, labels: Tensor) -> Tensor:
-    """`labels` run from 0 with no gaps."""
-    counts = torch.bincount(labels)
-    return x.new_zeros(len(counts), x.shape[1]).index_add_(0, labels, x) / counts[:, None]
-
-
 def make_folds(task: Task, seed: int) -> list[Fold]:
     """Empty if there are too few classes or samples to spare any."""
     rng = np.random.default_rng(seed)

@@ -1,7 +1,5 @@
 """The generative model: its preprocessing, and the networks that outlive training."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -9,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from pyzsl._learning.space import FeatureSpace, MinMaxSpace
+from pyzsl._learning.starts import initialise, pass_through
 from pyzsl.nn import CounterfactualGate, Critic, Encoder, Feedback, Generator, SemanticDecoder
 from pyzsl.nn._outputs import concatenate, on_host
 from pyzsl.ops import GateOutput, counterfactual_distance
@@ -16,30 +16,9 @@ from pyzsl.ops._torch import ACTIVATIONS
 from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes
 from pyzsl.zeroshot._preprocessing import Prepared
 from pyzsl.zeroshot._recipe import Recipe
-from pyzsl.zeroshot._space import FeatureSpace, MinMaxSpace
 
 # Samples, or (sample, class) pairs, that go through the networks together.
 BATCH = 1024
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Models predict and are calibrated in float32, whatever autocast the caller is under."""
-    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-        yield
-
-
-@contextmanager
-def plain_torch(device: torch.device) -> Iterator[None]:
-    """Sets aside the caller's autocast and gradient mode."""
-    with full_precision(device), torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-def initialise(network: nn.Module) -> None:
-    """As in the papers: weights N(0, 0.02²), and biases 0."""
-    for name, parameter in network.named_parameters():
-        nn.init.normal_(parameter, std=0 if name.endswith("bias") else 0.02)
 
 
 @dataclass(frozen=True)
@@ -151,15 +130,7 @@ class GenerativeModel(nn.Module):
     @torch.no_grad()
     def _start_at_prototypes(self) -> None:
         """The model then generates each class's prototype, which training has to improve on."""
-        a, generator = self.architecture, self.generator
-        half, end = a.hidden_size // 2, a.latent_size + a.width
-        # leaky_relu(u) - leaky_relu(-u) = (1 + slope) u, so mirrored units pass u on unchanged.
-        rotation = nn.init.orthogonal_(torch.empty(half, a.width, dtype=torch.float32))
-        mirrored = torch.cat([rotation, -rotation, torch.zeros(a.hidden_size % 2, a.width).float()])
-        initialise(generator)
-        generator.fc1.weight[:, a.latent_size : end] = mirrored
-        generator.fc1.weight[:, end:] /= 2
-        generator.fc2.weight.copy_(mirrored.T / (1 + generator.negative_slope))
+        pass_through(self.generator, self.architecture.width)
         if self.feedback is not None:
             self.feedback.fc2.weight /= 100
             self.feedback.fc2.bias.zero_()

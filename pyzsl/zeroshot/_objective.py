@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from pyzsl._learning import losses
+from pyzsl._learning.loop import Terms
 from pyzsl.nn import Critic
-from pyzsl.zeroshot import _losses, _softmax
+from pyzsl.zeroshot import _softmax
 from pyzsl.zeroshot._batches import Batch, Batches
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Prepared
@@ -16,9 +18,6 @@ from pyzsl.zeroshot._recipe import Recipe
 # Outside the papers' space, the weight of L_Y is given for this many dimensions. The
 # reconstruction term grows with the width, and L_Y keeps in step.
 _WIDTH = 128
-
-# Each loss by name: its weight and its value.
-Terms = dict[str, tuple[float, Tensor]]
 
 
 class Phase(NamedTuple):
@@ -58,7 +57,7 @@ class Objective:
 
     def _latent(self, batch: Batch, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, log_var = self.model.posterior(batch.x, classes)
-        return _losses.sample_latent(mean, log_var, self._prior(batch)), mean, log_var
+        return losses.sample_latent(mean, log_var, self._prior(batch)), mean, log_var
 
     def _prior(self, batch: Batch) -> Tensor:
         return batch.share.normal(self.model.architecture.latent_size)
@@ -85,7 +84,7 @@ class Objective:
     def _cycle(self, batch: Batch, x: Tensor) -> tuple[float, Tensor]:
         assert self.model.decoder is not None
         pair = self.model.decoder(x)[0], self._semantics[batch.labels]
-        return self.recipe.decoder_weight, _losses.cycle(*pair, weighted=self.recipe.weighted_l1)
+        return self.recipe.decoder_weight, losses.cycle(*pair, weighted=self.recipe.weighted_l1)
 
     def of_decoder(self, batch: Batch, phase: Phase) -> Terms:
         return {"cycle_real": self._cycle(batch, batch.x)}
@@ -102,7 +101,7 @@ class Objective:
                 else:
                     real, classes = batch.share.choose(self._unlabeled), None
                     fake = self._unseen_fake(batch, phase)
-            gap, penalty = _losses.wasserstein(critic, real, fake, classes, batch.share.uniform())
+            gap, penalty = losses.wasserstein(critic, real, fake, classes, batch.share.uniform())
             terms[name] = self._weights[name], gap
             terms[f"{name}_penalty"] = self._weights[name] * self.penalty_weights[name], penalty
         return terms
@@ -122,7 +121,7 @@ class Objective:
         output = None
         if recipe.vae_weight:
             output = model.output(z, classes, phase.strength)
-            divergence = _losses.kl_to_standard_normal(mean, log_var)
+            divergence = losses.kl_to_standard_normal(mean, log_var)
             terms["reconstruction"] = recipe.vae_weight, self._reconstruction(batch, output)
             terms["kl"] = recipe.vae_weight * phase.kl_weight, divergence
         if recipe.contrastive_weight:
@@ -145,19 +144,19 @@ class Objective:
         if recipe.target_noise:
             target = target + recipe.target_noise * batch.share.normal(target.shape[1])
         if self.model.architecture.min_max:
-            return _losses.bernoulli_reconstruction(output, target)
-        return _losses.gaussian_reconstruction(output, target, recipe.noise)
+            return losses.bernoulli_reconstruction(output, target)
+        return losses.gaussian_reconstruction(output, target, recipe.noise)
 
     def _contrastive(self, batch: Batch, z: Tensor, phase: Phase) -> Tensor:
         model, scale = self.model, self.recipe.scale / batch.x.shape[1]
         rivals = classes, labels, negatives = self.batches.rivals(batch)
         if not phase.strength:
-            return _losses.contrastive(model.generator, batch.x, z, *rivals, scale)
+            return losses.contrastive(model.generator, batch.x, z, *rivals, scale)
         if negatives is None:
             negatives = torch.arange(len(classes), device=z.device).expand(len(z), -1)
         listed = torch.cat([labels[:, None], negatives], dim=1)
         generated = model.activate(model.output(z[:, None], classes[listed], phase.strength))
-        return _losses.contrastive_of(generated, batch.x, listed, scale)
+        return losses.contrastive_of(generated, batch.x, listed, scale)
 
     def _of_fakes(self, batch: Batch, fake: Tensor, classes: Tensor) -> Terms:
         recipe, terms = self.recipe, {}

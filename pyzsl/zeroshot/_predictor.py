@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._learning.estimator import full_precision
 from pyzsl.nn import CounterfactualGate
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._classes import Classes
-from pyzsl.zeroshot._model import BATCH, GenerativeModel, full_precision
+from pyzsl.zeroshot._model import BATCH, GenerativeModel
 from pyzsl.zeroshot._recipe import Inference
 
 # Numbers in the dense results of one batch.

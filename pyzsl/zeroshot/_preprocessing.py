@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pyzsl._learning.space import SCALINGS, FeatureSpace, MinMaxSpace, Scatter, class_means
 from pyzsl._progress import track
 from pyzsl.metrics._gzsl import Outcome, ausuc
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.nn._prototypes import nearest
 from pyzsl.ops._gate import decide
-from pyzsl.zeroshot import _embedding, _space
+from pyzsl.zeroshot import _embedding
 from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes, fit_embedding
-from pyzsl.zeroshot._holdout import Fold, Task, class_means
-from pyzsl.zeroshot._space import FeatureSpace, MinMaxSpace, Scatter
+from pyzsl.zeroshot._holdout import Fold, Task
 
 
 def clearly_beats(rival: float, default: float) -> bool:
@@ -40,7 +40,7 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "sharpness": (0.01, 0.1, 0.5, 1.5),
     "ridge": (0.002, 0.015, 0.06, 0.25, 1.0),
     "attribute_scaling": _embedding.SCALINGS,
-    "feature_scaling": _space.SCALINGS,
+    "feature_scaling": SCALINGS,
     "shrinkage": (0.05, 0.4, 1.0),
     "width": (32, 64, 128, 256),
 }
@@ -66,7 +66,7 @@ class Preparer:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        scatter = cache(lambda scaling: Scatter(task, scaling))
+        scatter = cache(lambda scaling: Scatter(task.x, task.seen_labels, scaling))
 
         @cache
         def project(scaling: str, shrinkage: float, width: int) -> tuple[FeatureSpace, Tensor]:

@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyzsl._learning.random import seeded
+from pyzsl._learning.space import class_means
 from pyzsl.zeroshot import _softmax
 from pyzsl.zeroshot._classifiers import Real, synthesise
-from pyzsl.zeroshot._holdout import class_means
 from pyzsl.zeroshot._model import GenerativeModel
-from pyzsl.zeroshot._random import seeded
 from pyzsl.zeroshot._recipe import Inference
 
 # Of the covariance, toward a multiple of the identity.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from pyzsl.zeroshot._model import initialise
+from pyzsl._learning.starts import initialise
 from pyzsl.zeroshot._recipe import Inference
 
 

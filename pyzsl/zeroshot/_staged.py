@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyzsl._learning.estimator import plain_torch
+from pyzsl._learning.storage import prefixed, take
 from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.ops._gate import pick_side
 from pyzsl.zeroshot import _classifiers
+from pyzsl.zeroshot._calibration import Calibration
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._classifiers import Layers, Real
-from pyzsl.zeroshot._model import plain_torch
+from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
 from pyzsl.zeroshot._recipe import Inference
 from pyzsl.zeroshot._sample_gates import DiscriminantGate, SoftmaxGate
-from pyzsl.zeroshot._storage import prefixed
 
 # The lists give the probabilities, so they stay this long when the gate's K is 1.
 _LEAST_LISTED = 10
@@ -120,3 +122,26 @@ class StagedPredictor(Predictor):
         tensors, config = super().state()
         tensors |= prefixed("real", self.real._asdict()) | prefixed("classifiers", self.layers)
         return tensors, config
+
+
+def from_state(tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
+    """The reverse of `Predictor.state`."""
+    names, columns = (config["classes"][key] for key in ("names", "columns"))
+    classes = Classes(
+        tensors.pop("attributes"),
+        tensors.pop("seen"),
+        names and tuple(names),
+        columns and tuple(columns),
+        config["classes"]["by_name"],
+    )
+    how = Inference().changed(config.get("inference") or {"k": config["parameters"]["k"]})
+    # Built without memory: the file's tensors decide what is allocated, not its metadata.
+    with torch.device("meta"):
+        model = GenerativeModel(Architecture(**config["architecture"]))
+    latents = tensors.pop("latents", torch.zeros(1, model.architecture.latent_size))
+    real, layers = take("real", tensors), take("classifiers", tensors)
+    model.load_state_dict(tensors, assign=True)
+    parts = model.requires_grad_(False), classes, Calibration(**config["calibration"]), latents, how
+    return (
+        StagedPredictor(*parts, Real(**real), layers) if real or how.staged else Predictor(*parts)
+    )

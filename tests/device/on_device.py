@@ -12,6 +12,7 @@ from pyzsl._bench.check import Checker
 from pyzsl._bench.contenders import Field
 from pyzsl._bench.run import admit
 from pyzsl._device import resolve
+from tests.openset import shapes
 from tests.synthetic import make_dataset
 
 
@@ -57,6 +58,19 @@ def check_methods(device):
             np.testing.assert_allclose(*answers, atol=1e-2)
 
 
+def check_open_set(device):
+    for x, labels in (shapes.vectors(200), shapes.images(200)):
+        with TemporaryDirectory() as folder:
+            there = pyzsl.OpenSetRecognizer(epochs=1, device=device).fit(x, labels)
+            there.save(folder)
+            here, again = pyzsl.load(folder, device="cpu"), pyzsl.load(folder, device=device)
+        for model in (there, again):
+            np.testing.assert_allclose(model.unknown_score(x), here.unknown_score(x), atol=0.1)
+            np.testing.assert_allclose(
+                model.counterfactuals(x[:2]), here.counterfactuals(x[:2]), atol=1
+            )
+
+
 def check_benchmarks(device):
     for op in ("distance", "loss", "gate", "topk"):
         check = Checker(Field(Case(op, Shape(3, 40, 16, 8), device=resolve(device))))
@@ -67,6 +81,7 @@ def check_benchmarks(device):
 def check(device):
     check_models(device)
     check_methods(device)
+    check_open_set(device)
     check_benchmarks(device)
 
 

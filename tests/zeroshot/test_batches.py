@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pyzsl._learning.peers import Peers
 from pyzsl.zeroshot import _batches
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import GenerativeModel
-from pyzsl.zeroshot._peers import Peers
 from pyzsl.zeroshot._preprocessing import Preparer, Settings
 from pyzsl.zeroshot._presets import FREE
 from pyzsl.zeroshot._training import step_count

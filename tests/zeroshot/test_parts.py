@@ -7,13 +7,13 @@ from scipy.special import expit
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import MinMaxScaler
 
+from pyzsl._learning.space import SCALINGS, MinMaxSpace, Scatter, class_means
 from pyzsl.zeroshot import _embedding
 from pyzsl.zeroshot._calibration import _platt, _softmax_scale
-from pyzsl.zeroshot._holdout import Task, class_means
+from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Preparer, Settings
 from pyzsl.zeroshot._recipe import Recipe
-from pyzsl.zeroshot._space import SCALINGS, MinMaxSpace, Scatter
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def task(data):
 
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_a_full_width_space_can_be_undone(task, scaling):
-    space = Scatter(task, scaling).space(0.4, 999)[0]
+    space = Scatter(task.x, task.seen_labels, scaling).space(0.4, 999)[0]
     restored = space.restore(space(task.x)[:, None], task.x)[:, 0]
     torch.testing.assert_close(restored, task.x, rtol=1e-3, atol=1e-3)
 
@@ -36,7 +36,7 @@ def test_a_full_width_space_can_be_undone(task, scaling):
 def test_no_shrinkage_whitens_the_scatter_within_classes():
     labels = torch.arange(600) % 3
     x = torch.randn(600, 4) @ (torch.eye(4) + 0.5) + torch.randn(3, 4)[labels]
-    points = Scatter(Task(x, labels, torch.eye(3)), "plain").space(0, 4)[1]
+    points = Scatter(x, labels, "plain").space(0, 4)[1]
     residual = points - class_means(points, labels)[labels]
     torch.testing.assert_close(residual.T.cov(), torch.eye(4), rtol=0, atol=0.02)
 

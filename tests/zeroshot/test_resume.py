@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from pyzsl import GCMCF, TFVAEGAN
-from pyzsl.zeroshot import _checkpoint, _objective
+from pyzsl._learning import checkpoint
+from pyzsl.zeroshot import _objective
 from pyzsl.zeroshot._training import Trainer
 
 MODELS = {
@@ -19,8 +20,8 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def _after_every_step(monkeypatch):
-    monkeypatch.setattr(_checkpoint, "_INTERVAL", 0)
-    monkeypatch.setattr(_checkpoint, "_WORK_PER_WRITE", 0)
+    monkeypatch.setattr(checkpoint, "_INTERVAL", 0)
+    monkeypatch.setattr(checkpoint, "_WORK_PER_WRITE", 0)
 
 
 @pytest.fixture

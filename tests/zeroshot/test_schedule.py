@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
+from pyzsl._learning.loop import Context, one_cycle
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._preprocessing import Preparer
 from pyzsl.zeroshot._presets import recipes_of
-from pyzsl.zeroshot._training import Context, Trainer, one_cycle
+from pyzsl.zeroshot._training import Trainer
 
 
 @pytest.fixture(autouse=True)

@@ -46,6 +46,16 @@ def test_format_1_opens_whole():
     np.testing.assert_allclose(model.gate(x).log_odds, then["log_odds_with_new"], atol=1e-2)
 
 
+def test_format_1_with_classifiers_opens_whole():
+    model = pyzsl.load(FIXTURES / "tf-vaegan-v1")
+    then = np.load(FIXTURES / "tf-vaegan-v1" / "answers.npz")
+    x = then["features"]
+    np.testing.assert_allclose(model.predict_proba(x), then["probabilities"], atol=1e-3)
+    np.testing.assert_allclose(model.counterfactuals(x, [1]), then["redrawn"], atol=1e-3)
+    np.testing.assert_allclose(model.set_gate("distance").gate(x).log_odds, then["odds"], atol=1e-3)
+    assert len(model.add_classes(np.ones((1, 5))).predict_proba(x)[0]) == 25
+
+
 def test_a_failed_save_leaves_the_earlier_model(model, data, tmp_path, monkeypatch):
     model.save(tmp_path)
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}

@@ -1,5 +1,6 @@
 """What a `fit` has done so far, in one file from which it can go on."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pyzsl._files import replacing
+from pyzsl._learning import storage
+from pyzsl._learning.peers import Peers
 from pyzsl.data._reading import blaming
-from pyzsl.zeroshot import _storage
-from pyzsl.zeroshot._peers import Peers
 
 FILE, _SET_ASIDE = "checkpoint.safetensors", "checkpoint-earlier.safetensors"
 # Checkpoints are this many seconds apart, or further if writing would take over 3% of the time.
 _INTERVAL, _WORK_PER_WRITE = 10.0, 30
+_ALONE = Peers()
 
 
 class State(NamedTuple):
@@ -33,7 +35,7 @@ class Checkpoint:
         self,
         folder: Path | None = None,
         identity: Mapping[str, Any] = {},
-        peers: Peers = Peers(),  # noqa: B008
+        peers: Peers = _ALONE,
         *,
         resume: bool = False,
     ) -> None:
@@ -42,10 +44,31 @@ class Checkpoint:
         self._stages = peers.agree(lambda: self._open(resume))
         self._next = monotonic() + _INTERVAL
 
+    @classmethod
+    def of(
+        cls,
+        folder: str | os.PathLike[str] | None,
+        record: Mapping[str, Any],
+        peers: Peers = _ALONE,
+        *,
+        resume: bool,
+    ) -> "Checkpoint":
+        """For the fit that a model's `record` describes."""
+        if resume and folder is None:
+            raise ValueError("resume needs checkpoint, the folder to resume from")
+        identity = record["parameters"] | {
+            "method": record["method"],
+            "protocol": record.get("protocol"),
+            "hash of the training data": record["training_data_sha256"],
+            "pyzsl version": record["versions"]["pyzsl"],
+        }
+        peers.require_same("training data and settings", identity)
+        return cls(None if folder is None else Path(folder), identity, peers, resume=resume)
+
     def _open(self, resume: bool) -> dict[str, State]:
         if (file := self._file) is None:
             return {}
-        _storage.prepare_folder(file.parent)
+        storage.prepare_folder(file.parent)
         if not file.exists():
             if resume:
                 warnings.warn(f"{file.parent}: holds no checkpoint; starting afresh", stacklevel=6)
@@ -56,24 +79,24 @@ class Checkpoint:
             warnings.warn(message, stacklevel=6)
             return {}
         with blaming(file):
-            tensors, config = _storage.read(file)
+            tensors, config = storage.read(file)
             theirs = config.get("identity", {})
             for name, ours in self._identity.items():
                 if theirs.get(name) != ours:
                     raise ValueError(
                         f"cannot resume: its {name} is {theirs.get(name)!r}, and now it is {ours!r}"
                     )
-        return {n: State(_storage.take(n, tensors), notes) for n, notes in config["stages"].items()}
+        return {n: State(storage.take(n, tensors), notes) for n, notes in config["stages"].items()}
 
     def _write(self, stages: Mapping[str, State]) -> None:
         if self._file is None:
             return
         start, tensors = monotonic(), dict[str, Tensor]()
         for name, state in stages.items():
-            tensors |= _storage.prefixed(name, state.tensors)
+            tensors |= storage.prefixed(name, state.tensors)
         notes = {name: state.notes for name, state in stages.items()}
         with replacing(self._file) as file:
-            file.write_bytes(_storage.pack(tensors, {"identity": self._identity, "stages": notes}))
+            file.write_bytes(storage.pack(tensors, {"identity": self._identity, "stages": notes}))
         self._next = monotonic() + max(_INTERVAL, _WORK_PER_WRITE * (monotonic() - start))
 
     def stage(self, name: str, compute: Callable[[], State]) -> State:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from pyzsl.zeroshot._holdout import Task, class_means
-from pyzsl.zeroshot._random import seeded
+from pyzsl._learning.random import seeded
 
 # "root" takes signed square roots and then unit length; "unit" only the length; "standard" gives
 # every feature the same spread; "plain" leaves them be.
@@ -19,6 +18,12 @@ _WIDEST = 2048
 # Scatter within classes counts as at least this share of the whole, so noiseless data has a scale.
 _LEAST_SCATTER = 1e-3
 _TINY = 1e-12
+
+
+def class_means(x: Tensor, labels: Tensor) -> Tensor:
+    """`labels` run from 0 with no gaps."""
+    counts = torch.bincount(labels)
+    return x.new_zeros(len(counts), x.shape[1]).index_add_(0, labels, x) / counts[:, None]
 
 
 def signed_power(values: Tensor, power: float) -> Tensor:
@@ -112,20 +117,20 @@ class MinMaxSpace(nn.Module):
 
 
 class Scatter:
-    """A task's covariances under one scaling. Spaces of any shrinkage and width follow from it."""
+    """Samples' covariances under one scaling. Spaces of any shrinkage and width follow from it."""
 
-    def __init__(self, task: Task, scaling: str) -> None:
-        self._task, self._labels = task, task.seen_labels
-        self._start = start = FeatureSpace(scaling, task.x.shape[1], 0)
-        start.divisor = spread(task.x, by_column=scaling == "standard")
-        start.mean = start.centred(task.x).mean(0)
-        start.bounds = torch.stack(task.x.aminmax())
+    def __init__(self, x: Tensor, labels: Tensor, scaling: str) -> None:
+        self._x, self._labels = x, labels
+        self._start = start = FeatureSpace(scaling, x.shape[1], 0)
+        start.divisor = spread(x, by_column=scaling == "standard")
+        start.mean = start.centred(x).mean(0)
+        start.bounds = torch.stack(x.aminmax())
         self._components: dict[float, tuple[Tensor, Tensor]] = {}
 
     @cached_property
     def _decomposition(self) -> tuple[Tensor, Tensor, Tensor]:
         """The axes and variances of the scatter within classes, and that between them."""
-        x = self._start.centred(self._task.x)
+        x = self._start.centred(self._x)
         basis = None
         if x.shape[1] > min(_WIDEST, len(x)):
             with seeded("components"):
@@ -139,7 +144,7 @@ class Scatter:
         return axes if basis is None else basis @ axes, within, weighted.T @ weighted
 
     def space(self, shrinkage: float, width: int) -> tuple[FeatureSpace, Tensor]:
-        """Also gives the task's samples in it. `shrinkage` 0 whitens fully, and 1 is plain PCA."""
+        """Also gives the samples in it. `shrinkage` 0 whitens fully, and 1 is plain PCA."""
         axes, within, between = self._decomposition
         if shrinkage not in self._components:
             deviation = within.lerp(within.mean(), shrinkage).sqrt()
@@ -157,7 +162,7 @@ class Scatter:
         space.projection = axes @ (components / deviation[:, None])
         space.inverse = (components.T * deviation) @ axes.T
         # Unit variance within classes gives the losses' weights the same meaning on any data.
-        points = space(self._task.x)
+        points = space(self._x)
         residual = points - class_means(points, self._labels)[self._labels]
         variance = residual.square().mean() + _LEAST_SCATTER * points.square().mean()
         space.gain = variance.clamp(min=_TINY).rsqrt()

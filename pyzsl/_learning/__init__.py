@@ -1,0 +1,1 @@
+"""What all trained models share: losses, the loop, checkpoints and storage."""

@@ -1,0 +1,67 @@
+"""What works on a model of any kind."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyzsl._device import Device, resolve
+from pyzsl._learning import storage
+from pyzsl.data import Dataset
+from pyzsl.data._reading import blaming
+from pyzsl.openset import OpenSetRecognizer, _recognizer
+from pyzsl.zeroshot import _evaluate, _methods
+from pyzsl.zeroshot._estimator import Estimator
+
+
+def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
+    """Opens a model of any class that `save` wrote. Nothing is unpickled.
+
+    `device` is where it predicts: by default, a GPU if there is one.
+    """
+    file, place = storage.locate(Path(folder)), resolve(device)
+    model: Estimator | OpenSetRecognizer
+    with blaming(file):
+        tensors, config = storage.read(file)
+        try:
+            if config["method"] in _methods.METHODS:
+                model = _methods.estimator(config["method"], **config["parameters"], device=device)
+            elif config["method"] == _recognizer.METHOD:
+                model = OpenSetRecognizer(**config["parameters"], device=device)
+            else:
+                raise ValueError(f"holds a {config['method']!r} model; upgrade pyzsl to open it")
+            model._open(tensors, config)
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise ValueError(
+                f"damaged: its configuration and tensors do not fit ({error})"
+            ) from error
+    model._move(place)
+    return model
+
+
+def evaluate(
+    model: Estimator | OpenSetRecognizer,
+    data: Dataset,
+    *,
+    baselines: bool = True,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Scores in percent on `data.test`. Accuracies are means over classes.
+
+    Returns:
+        `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`, each None if it needs a
+        side that has no test sample. Unless `baselines` is false, `baselines` holds the same for
+        `eszsl` and `kernel_ridge`. These are tuned and trained on `data.train` first, with the
+        model's attributes. An `OpenSetRecognizer` gives the scores of its own `evaluate`.
+    """
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
+    if len(data.test) == 0:
+        raise ValueError("the dataset has no test samples")
+    if not isinstance(model, OpenSetRecognizer):
+        return _evaluate.evaluate(model, data, baselines=baselines, progress=progress)
+    labels = data.test_labels
+    if data.class_names is not None and model.classes_.dtype.kind != "i":
+        labels = np.array(data.class_names)[labels]
+    return model.evaluate(data.test_features, labels, baselines=baselines, progress=progress)

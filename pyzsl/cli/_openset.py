@@ -1,0 +1,197 @@
+"""`pyzsl open-set`, and what `train`, `evaluate` and `predict` do with an open-set model."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pyzsl.cli._options import (
+    DataArgument,
+    DeviceOption,
+    EpochsOption,
+    JsonOption,
+    RejectionOption,
+    Rule,
+    SeedOption,
+    SplitsOption,
+)
+
+if TYPE_CHECKING:
+    from pyzsl import OpenSetRecognizer
+    from pyzsl.data._labelled import Labelled
+
+FiguresOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Open set: the folder to write figures in.")
+]
+_KNOWN_SHARE = 0.6
+# Numbers that are predicted between two updates of the progress bar.
+_BLOCK = 1 << 21
+
+
+def deciding(
+    model: "OpenSetRecognizer", rule: Rule | None, rate: float | None
+) -> "OpenSetRecognizer":
+    model.rule = model.rule if rule is None else rule.value
+    model.false_rejection = model.false_rejection if rate is None else rate
+    model._decision()
+    return model
+
+
+def recognizer(rule: Rule | None, rate: float | None, **arguments: Any) -> "OpenSetRecognizer":
+    from pyzsl import OpenSetRecognizer
+
+    return deciding(OpenSetRecognizer(progress=True, **arguments), rule, rate)
+
+
+def train(
+    model: "OpenSetRecognizer",
+    data: Path,
+    splits: Path | None,
+    known: str | None,
+    out: Path,
+    resume: bool,
+) -> None:
+    import numpy as np
+
+    from pyzsl.data._labelled import read_labelled
+    from pyzsl.data._reading import blaming
+
+    samples, labels, rows, _ = read_labelled(data, splits)
+    with blaming(data):
+        if known is not None:
+            wanted, names = [name.strip() for name in known.split(",")], labels[rows].astype(str)
+            if absent := set(wanted) - set(names.tolist()):
+                raise ValueError(f"--known names {min(absent)!r}, which has no training sample")
+            rows = rows[np.isin(names, wanted)]
+        model.fit(samples[rows], labels[rows], checkpoint=out, resume=resume)
+    print(
+        "Accuracy on {samples} held-out samples: {accuracy:.1f}%".format_map(
+            model._record["held_out"]
+        )
+    )
+
+
+def _by_rule(model: "OpenSetRecognizer", result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {model.rule: result, **result.get("baselines", {})}
+
+
+def _draw(
+    model: "OpenSetRecognizer", data: "Labelled", runs: list[dict[str, Any]], out: Path
+) -> None:
+    import numpy as np
+
+    from pyzsl.report._openset import draw_counterfactuals, plot_openness
+
+    tables = [_by_rule(model, run) for run in runs]
+    curves = {rule: np.mean([t[rule]["openness"] for t in tables], axis=0) for rule in tables[0]}
+    if len(curves[model.rule]):
+        plot_openness(curves, out / "openness.png")
+    if data.samples.ndim == 4:
+        test = data.samples[data.test], data.labels[data.test]
+        draw_counterfactuals(model, *test, out / "counterfactuals.png")
+
+
+def evaluate(
+    model: "OpenSetRecognizer",
+    path: Path,
+    splits: Path | None,
+    baselines: bool,
+    as_json: bool,
+    out: Path | None,
+) -> None:
+    from pyzsl.data._labelled import read_labelled
+    from pyzsl.data._reading import blaming
+    from pyzsl.report._tables import scores_table, show
+
+    samples, labels, _, test = data = read_labelled(path, splits)
+    with blaming(path):
+        if not len(test):
+            raise ValueError("the dataset has no test samples")
+        result = model.evaluate(samples[test], labels[test], baselines=baselines, progress=True)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        show(scores_table(_by_rule(model, result), "Test scores in percent"))
+    if out is not None:
+        _draw(model, data, [result], out)
+
+
+def predict(model: "OpenSetRecognizer", path: Path, out: Path) -> None:
+    from math import prod
+
+    from pyzsl._progress import track
+    from pyzsl.data._labelled import read_unlabelled
+    from pyzsl.data._reading import blaming
+    from pyzsl.report._predictions import as_text, table_file
+
+    shape, threshold = model._trained.network.shape, model.threshold_
+    (samples, names), step = read_unlabelled(path, shape), max(1, _BLOCK // prod(shape))
+    classes = [as_text(label) for label in model.classes_.tolist()]
+    with blaming(path):
+        model._samples(samples[:step])  # before any progress is shown
+    with table_file(out, "unknown_score", "nearest") as table, blaming(path):
+        for start in track(range(0, len(samples), step), "Predicting"):
+            answers = (t.tolist() for t in model._answers(samples[start : start + step], start))
+            for name, best, score, chance in zip(
+                names[start : start + step], *answers, strict=True
+            ):
+                cells = (
+                    [-1, False, ""] if score > threshold else [classes[best], True, f"{chance:.6g}"]
+                )
+                table.writerow([as_text(name), *cells, f"{score:.6g}", classes[best]])
+    print(f"Wrote {len(samples)} predictions to {out}")
+
+
+def open_set(
+    data: DataArgument,
+    known: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="Known classes. By default, 60%.")
+    ] = None,
+    trials: Annotated[int, typer.Option(min=1, metavar="N", help="Random class splits.")] = 5,
+    splits: SplitsOption = None,
+    seed: SeedOption = 0,
+    epochs: EpochsOption = None,
+    false_rejection: RejectionOption = None,
+    as_json: JsonOption = False,
+    out: FiguresOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Run the open-set protocol: train on random sets of known classes, and test on all."""
+    import numpy as np
+
+    from pyzsl.data._labelled import Labelled, read_labelled
+    from pyzsl.data._reading import blaming
+    from pyzsl.metrics._openset import NAMES
+    from pyzsl.report._tables import scores_table, show
+
+    model = recognizer(None, false_rejection, seed=seed, epochs=epochs, device=device)
+    source = read_labelled(data, splits)
+    samples, labels, rows, test = source = (
+        source if len(source.test) else Labelled.split(*source[:2])
+    )
+    classes, rng, runs = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed), []
+    count = known or max(2, round(_KNOWN_SHARE * len(classes)))
+    if count >= len(classes):
+        raise ValueError(
+            f"{data}: {count} known classes leave none unknown; {len(classes)} have both training "
+            "and test samples"
+        )
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+    for _ in range(trials):
+        chosen = np.sort(rng.permutation(classes)[:count])
+        own = rows[np.isin(labels[rows], chosen)]
+        with blaming(data):
+            result = model.fit(samples[own], labels[own]).evaluate(samples[test], labels[test])
+        runs.append(result | {"known": chosen.tolist()})
+    tables = [_by_rule(model, run) for run in runs]
+    if as_json:
+        means = {r: {n: np.mean([t[r][n] for t in tables]) for n in NAMES} for r in tables[0]}
+        print(json.dumps(means.pop(model.rule) | {"baselines": means, "trials": runs}, indent=2))
+    else:
+        cells = {r: {n: [t[r][n] for t in tables] for n in NAMES} for r in tables[0]}
+        title = f"Percent: mean and spread over {trials} splits of {count} known classes"
+        show(scores_table(cells, title))
+    if out is not None:
+        _draw(model, source, runs, out)

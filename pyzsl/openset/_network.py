@@ -1,0 +1,57 @@
+"""What the recogniser needs of a network, whether it reads images or feature vectors."""
+
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from pyzsl._learning.loop import Terms
+
+
+class Reading(NamedTuple):
+    """A network's account of a batch."""
+
+    logits: Tensor  # [B, C], the classifier's
+    embedding: Tensor  # in which neighbours are sought
+    class_part: Tensor  # y, of which each class has a Gaussian
+    reconstruction: Tensor  # [B], the squared error
+    counterfactual: Tensor  # [B], that of the nearest counterfactual
+    nearest: Tensor  # [B], its class
+    detail: Tensor  # [B], in proportion to the error that such a sample has in any case
+
+
+class Schedule(NamedTuple):
+    epochs: int
+    least_steps: int
+    most_steps: int
+    batch_size: int
+    weight_decay: float
+
+
+class Network(nn.Module):
+    """Takes samples in the user's own units, on its device. `sizes` rebuild it."""
+
+    kind: ClassVar[str]
+    schedule: ClassVar[Schedule]
+    # The weights of the combined rule, for scores of unit spread among known samples.
+    combination: ClassVar[dict[str, float]]
+    sizes: dict[str, Any]
+    shape: tuple[int, ...]  # of a sample
+
+    def learners(self) -> dict[str, tuple[nn.Module, float]]:
+        """The parts that train, and their learning rates."""
+        raise NotImplementedError
+
+    def prepare(self, samples: Tensor) -> Tensor:
+        """As `losses` takes them, row for row."""
+        return samples
+
+    def losses(self, x: Tensor, labels: Tensor) -> Terms:
+        raise NotImplementedError
+
+    def read(self, samples: Tensor, labels: Tensor | None = None) -> Reading:
+        """With `labels`, a sample is redrawn as its own class alone."""
+        raise NotImplementedError
+
+    def counterfactuals(self, samples: Tensor, classes: Tensor) -> Tensor:
+        """[N, len(classes), ...], in the samples' units."""
+        raise NotImplementedError

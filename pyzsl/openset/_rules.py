@@ -1,0 +1,122 @@
+"""From a network's reading to a score, which is larger for a sample that is more unknown."""
+
+from math import ceil, inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyzsl._learning.space import class_means
+from pyzsl.openset._network import Network, Reading
+
+RULES = ("combined", "counterfactual", "softmax", "max-logit", "nearest-neighbour", "cgdl")
+
+# Samples that are read together, and at most so many of their numbers.
+_BATCH, _BATCH_NUMBERS = 256, 1 << 19
+# Training samples that are remembered, and the most numbers of their embeddings.
+_MOST_SAMPLES, _MOST_NUMBERS = 10_000, 1 << 24
+# A class's statistics count as this many samples of the pooled ones, besides its own.
+_PRIOR_SAMPLES = 10
+_TINY = 1e-12
+
+# Each kind of evidence against a sample being known, [N] on the CPU.
+Evidence = dict[str, Tensor]
+
+
+def in_batches(samples: Tensor) -> tuple[Tensor, ...]:
+    size = _BATCH_NUMBERS // samples.shape[1:].numel()
+    return torch.split(samples, max(1, min(_BATCH, size)))
+
+
+def _relative(reading: Reading) -> Tensor:
+    return (reading.counterfactual / reading.detail).clamp(min=_TINY).log()
+
+
+class Memory(NamedTuple):
+    """What the rules keep of the training set."""
+
+    neighbours: Tensor  # embeddings, at unit length for images
+    means: Tensor  # [C, Y], of the class part
+    variances: Tensor
+    typical: Tensor  # [C], the mean of `_relative` among a class's own samples
+
+    @classmethod
+    def of(
+        cls, network: Network, samples: Tensor, labels: Tensor, device: torch.device
+    ) -> "Memory":
+        """`labels` run from 0 with no gaps."""
+        order = torch.randperm(len(samples))
+        # Every class's first samples come first, so that a cut leaves none out.
+        by_class = labels[order].argsort(stable=True)
+        counts = torch.bincount(labels)
+        place = torch.arange(len(order)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+        order = order[by_class[place.argsort(stable=True)]][: max(_MOST_SAMPLES, 20 * len(counts))]
+        embeddings, parts, errors, room = [], [], [], _MOST_NUMBERS
+        for rows in order.split(len(in_batches(samples)[0])):
+            reading = network.read(samples[rows].to(device), labels[rows].to(device))
+            parts.append(reading.class_part.cpu())
+            errors.append(_relative(reading).cpu())
+            if room > 0:
+                embeddings.append(reading.embedding.cpu())
+                room -= reading.embedding.numel()
+        y, labels = torch.cat(parts), labels[order]
+        means, trust = class_means(y, labels), 1 / (1 + _PRIOR_SAMPLES / torch.bincount(labels))
+
+        def by_class_or_pooled(values: Tensor) -> Tensor:
+            return values.mean(0).lerp(class_means(values, labels), trust[:, None].float())
+
+        floor = 1e-3 * y.var(0, correction=0).mean() + _TINY
+        variances = by_class_or_pooled((y - means[labels]).square()) + floor
+        typical = by_class_or_pooled(torch.cat(errors)[:, None])[:, 0]
+        return cls(torch.cat(embeddings), means, variances, typical)
+
+    def to(self, device: torch.device) -> "Memory":
+        return Memory(*(tensor.to(device) for tensor in self))
+
+    def evidence(self, reading: Reading) -> Evidence:
+        """Distances become logarithms, and softmax its log-odds, so that none is crowded near 0."""
+        y, precisions = reading.class_part.double(), 1 / self.variances.double()
+        scaled = self.means * precisions
+        mahalanobis = y.square() @ precisions.T - 2 * y @ scaled.T + (self.means * scaled).sum(1)
+        best, where = reading.logits.max(1)
+        distances = {
+            "counterfactual": reading.counterfactual,
+            "reconstruction": reading.reconstruction,
+            "gaussian": mahalanobis.amin(1).float(),
+            "neighbour": torch.cdist(reading.embedding, self.neighbours).amin(1).square(),
+        }
+        found = {name: distance.clamp(min=_TINY).log() for name, distance in distances.items()}
+        found["softmax"] = reading.logits.scatter(1, where[:, None], -inf).logsumexp(1) - best
+        found["logit"] = -best
+        found["relative"] = _relative(reading) - self.typical[reading.nearest]
+        return {name: values.cpu() for name, values in found.items()}
+
+
+def score(rule: str, evidence: Evidence, held_out: Evidence, weights: dict[str, float]) -> Tensor:
+    """Scores are in standard deviations of each kind of evidence among held-out known samples."""
+
+    def standard(name: str) -> Tensor:
+        spread, mean = torch.std_mean(held_out[name], correction=0)
+        return (evidence[name] - mean) / spread.where(spread > 0, 1)
+
+    match rule:
+        case "combined":
+            total = torch.stack([weight * standard(name) for name, weight in weights.items()]).sum(
+                0
+            )
+            scores = total / sum(weights.values())
+        case "counterfactual":
+            scores = standard("counterfactual").maximum(standard("gaussian"))
+        case "cgdl":
+            scores = standard("reconstruction").maximum(standard("gaussian"))
+        case _:
+            names = {"softmax": "softmax", "max-logit": "logit", "nearest-neighbour": "neighbour"}
+            scores = standard(names[rule])
+    # Only a sample so large that the arithmetic overflowed has no number.
+    return scores.nan_to_num(torch.finfo(scores.dtype).max)
+
+
+def threshold(held_out: Tensor, false_rejection: float) -> float:
+    """A new known sample passes it with at most this probability, if there are enough scores."""
+    rank = ceil(round((len(held_out) + 1) * (1 - false_rejection), 9))
+    return float(held_out.kthvalue(max(1, min(rank, len(held_out)))).values)

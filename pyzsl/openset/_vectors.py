@@ -1,0 +1,108 @@
+"""For feature vectors: a fused two-layer generator with learned class embeddings."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from pyzsl._learning import losses
+from pyzsl._learning.loop import Terms
+from pyzsl._learning.space import FeatureSpace, Scatter, class_means
+from pyzsl._learning.starts import pass_through
+from pyzsl.nn import Encoder, Generator
+from pyzsl.openset._network import Network, Reading, Schedule
+from pyzsl.ops import counterfactual_gate
+
+_LATENT, _WIDTH, _SHRINKAGE = 16, 128, 0.4
+# As in GCM-CF's gentle recipe, for a space of _WIDTH dimensions.
+_CONTRASTIVE_WEIGHT, _SCALE, _NEGATIVES = 300.0, 2.56, 32
+# Narrower vectors keep their lengths, which there say much about what is unknown.
+_LEAST_SPHERICAL = 64
+
+
+class Vectors(Network):
+    kind = "vectors"
+    schedule = Schedule(8, 200, 2000, 128, 0.0)
+    combination: ClassVar = {"relative": 1.0, "gaussian": 1.0, "softmax": 1.0}
+
+    def __init__(self, scaling: str, features: int, width: int, classes: int) -> None:
+        super().__init__()
+        self.sizes = {"scaling": scaling, "features": features, "width": width, "classes": classes}
+        self.shape = (features,)
+        self.space = FeatureSpace(scaling, features, width)
+        self.encoder = Encoder(width, _LATENT, hidden_size=2 * _WIDTH)
+        self.generator = Generator(
+            _LATENT, width, width, hidden_size=2 * _WIDTH, activation="identity"
+        )
+        self.embeddings = nn.Embedding(classes, width)
+        self.classifier = nn.Linear(width, classes)
+        self.float()
+
+    @classmethod
+    def suiting(cls, samples: Tensor, labels: Tensor) -> "Vectors":
+        """It starts by generating each class's mean, and by classifying by the nearest one."""
+        is_pooled = samples.shape[1] >= _LEAST_SPHERICAL and bool(samples.min() >= 0)
+        scaling = "root" if is_pooled else "standard"
+        space, points = Scatter(samples, labels, scaling).space(_SHRINKAGE, _WIDTH)
+        means = class_means(points, labels)
+        network = cls(scaling, samples.shape[1], points.shape[1], len(means))
+        network.space, scale = space, 0.2
+        pass_through(network.generator, points.shape[1])
+        network.embeddings.weight.copy_(means)
+        network.classifier.weight.copy_(scale * means)
+        network.classifier.bias.copy_(-scale / 2 * means.square().sum(1))
+        return network
+
+    def learners(self) -> dict[str, tuple[nn.Module, float]]:
+        return {
+            "encoder": (self.encoder, 1e-3),
+            "generator": (self.generator, 2e-4),
+            "embeddings": (self.embeddings, 1e-3),
+            "classifier": (self.classifier, 1e-3),
+        }
+
+    def prepare(self, samples: Tensor) -> Tensor:
+        points: Tensor = self.space(samples)
+        return points
+
+    def losses(self, x: Tensor, labels: Tensor) -> Terms:
+        (mean, log_var), logits = self.encoder(x), self.classifier(x)
+        noise = torch.randn(mean.shape, dtype=torch.float32).to(x.device)
+        z = losses.sample_latent(mean, log_var, noise)
+        # The negatives are the classes that the classifier finds likeliest.
+        likeliest = logits.topk(min(logits.shape[1], _NEGATIVES)).indices
+        distinct, places = torch.cat([labels[:, None], likeliest], 1).unique(return_inverse=True)
+        rivals = self.embeddings(distinct), places[:, 0], places[:, 1:]
+        generated, growth = self.generator(z, self.embeddings(labels)), x.shape[1] / _WIDTH
+        return {
+            "reconstruction": (1, losses.gaussian_reconstruction(generated, x, 1)),
+            "kl": (1, losses.kl_to_standard_normal(mean, log_var)),
+            "classification": (1, cross_entropy(logits, labels)),
+            "contrastive": (
+                _CONTRASTIVE_WEIGHT * growth,
+                losses.contrastive(self.generator, x, z, *rivals, _SCALE / x.shape[1]),
+            ),
+        }
+
+    def read(self, samples: Tensor, labels: Tensor | None = None) -> Reading:
+        x, g = self.space(samples), self.generator
+        z, logits = self.encoder(x)[0], self.classifier(x)
+        nearest = counterfactual_gate(
+            x,
+            g.sample_hidden(z),
+            g.class_hidden(self.embeddings.weight),
+            g.fc2.weight,
+            g.fc2.bias,
+            torch.ones(logits.shape[1], dtype=torch.bool).to(x.device),
+            k=1,
+            candidates=None if labels is None else labels[:, None],
+            activation=g.activation,
+        )
+        error = (g(z, self.embeddings(logits.argmax(1))) - x).square().sum(1)
+        least = -nearest.seen_logits[:, 0]
+        return Reading(logits, x, x, error, least, nearest.label, torch.ones_like(least))
+
+    def counterfactuals(self, samples: Tensor, classes: Tensor) -> Tensor:
+        z = self.encoder(self.space(samples))[0]
+        return self.space.restore(self.generator(z[:, None], self.embeddings(classes)), samples)
