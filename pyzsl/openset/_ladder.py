@@ -1,7 +1,7 @@
 """For images: a convolutional ladder VAE whose top latent splits into z and a class part y."""
 
 from itertools import pairwise
-from math import ceil, log2
+from math import ceil, log2, prod
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from pyzsl._learning import losses
 from pyzsl._learning.loop import Terms
 from pyzsl.openset._network import Network, Reading, Schedule
 
-_Z, _Y, _RUNG, _HIDDEN = 10, 32, 4, 256
+_Z, _Y, _RUNG, _HIDDEN, _CANVAS = 10, 32, 4, 256, 32
 # Of the stages, each of which halves the image. Later ones repeat the last.
 _CHANNELS = (24, 48, 96)
 _KL_WEIGHT, _CLASS_WEIGHT, _CONTRASTIVE_WEIGHT, _SCALE = 2.0, 100.0, 20.0, 40.0
@@ -56,6 +56,11 @@ class Gaussian(NamedTuple):
 def _convolution(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
     layer = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
     return [layer, nn.GroupNorm(4, outputs), nn.LeakyReLU(0.2, inplace=True)]
+
+
+def _enlargement(outputs: int, factor: int) -> nn.Module:
+    layer = nn.Conv2d(_CANVAS, outputs * factor**2, 3, padding=1)
+    return nn.Sequential(nn.LeakyReLU(0.2), layer, *[nn.PixelShuffle(factor)] * (factor > 1))
 
 
 def _normal(*shape: int, like: Tensor) -> Tensor:
@@ -99,12 +104,15 @@ class Ladder(Network):
         self.descent = nn.Linear(_Z + _Y, _HIDDEN)
         self.priors = nn.ModuleList(nn.Linear(_HIDDEN, 2 * _RUNG) for _ in self.rungs)
         self.entries = nn.ModuleList(nn.Linear(_RUNG, _HIDDEN) for _ in self.rungs)
-        # The decoder runs once for every class, so it is the lighter half.
-        start = 32, *(ceil(side / 2 ** (count - 1)) for side in sides)
-        layers = [nn.Linear(_HIDDEN, start[0] * start[1] * start[2]), nn.Unflatten(1, start)]
-        for inputs, outputs in pairwise([start[0], *[16] * (count - 2), colours]):
-            layers += [nn.LeakyReLU(0.2), nn.ConvTranspose2d(inputs, outputs, 4, 2, 1)]
-        self.picture = nn.Sequential(*layers)
+        # The decoder runs once for every class, so it stays at a quarter of the image's side.
+        doublings = max(0, count - 3)
+        self._grid = tuple(ceil(side / 2 ** (doublings + 2)) for side in sides)
+        self.canvas = nn.Linear(_HIDDEN, prod(self._grid) * _CANVAS)
+        self.picture = nn.Sequential(
+            *(_enlargement(_CANVAS, 2) for _ in range(doublings)),
+            _enlargement(_CANVAS, 1),
+            _enlargement(colours, 4),
+        )
 
         self.register_buffer("mean", torch.zeros(colours, 1, 1))
         self.register_buffer("spread", torch.ones(colours, 1, 1))
@@ -150,7 +158,8 @@ class Ladder(Network):
                 own, own_prior = (Gaussian(g.mean[:, 0], g.log_var[:, 0]) for g in (merged, prior))
                 divergence = divergence + own.divergence(own_prior)
             hidden = hidden + leaky_relu(entry(latent), 0.2)
-        images = self.picture(hidden.flatten(0, 1))[..., : self.shape[1], : self.shape[2]]
+        canvas = self.canvas(hidden).view(-1, *self._grid, _CANVAS).permute(0, 3, 1, 2)
+        images = self.picture(canvas)[..., : self.shape[1], : self.shape[2]]
         return images.float().unflatten(0, y.shape[:2]), divergence
 
     def _standardised(self, samples: Tensor) -> Tensor:
