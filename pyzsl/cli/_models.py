@@ -129,7 +129,7 @@ def predict(
     from pyzsl.zeroshot._estimator import as_mode
     from pyzsl.zeroshot._predictor import EXACT
 
-    if out.suffix.lower() in (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin"):
+    if out.name.lower().endswith((".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte")):
         raise ValueError(f"{out}: --out is a CSV table, and would replace data or a model here")
     if out.is_dir():
         raise IsADirectoryError(f"{out}: is a folder, and --out is a CSV table")

@@ -1,6 +1,7 @@
 """`pyzsl open-set`, and what `train`, `evaluate` and `predict` do with an open-set model."""
 
 import json
+from math import comb, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -104,7 +105,8 @@ def evaluate(
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import scores_table, show
 
-    samples, labels, _, test = data = read_labelled(path, splits)
+    data = read_labelled(path, splits, by_name=model.classes_.dtype.kind != "i")
+    samples, labels, _, test = data
     with blaming(path):
         if not len(test):
             raise ValueError("the dataset has no test samples")
@@ -112,14 +114,12 @@ def evaluate(
     if as_json:
         print(json.dumps(result, indent=2))
     else:
-        show(scores_table(_by_rule(model, result), "Test scores in percent"))
+        show(scores_table(_by_rule(model, result), f"Percent, on {len(test)} test samples"))
     if out is not None:
         _draw(model, data, [result], out)
 
 
 def predict(model: "OpenSetRecognizer", path: Path, out: Path) -> None:
-    from math import prod
-
     from pyzsl._progress import track
     from pyzsl.data._labelled import read_unlabelled
     from pyzsl.data._reading import blaming
@@ -172,15 +172,17 @@ def open_set(
     )
     classes, rng, runs = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed), []
     count = known or max(2, round(_KNOWN_SHARE * len(classes)))
-    if count >= len(classes):
+    if count > len(classes) or count >= len(np.unique(labels[test])):
         raise ValueError(
-            f"{data}: {count} known classes leave none unknown; {len(classes)} have both training "
-            "and test samples"
+            f"{data}: {count} known classes are too many; {len(classes)} have both training "
+            "and test samples, and a tested class must stay unknown"
         )
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-    for _ in range(trials):
+    while len(runs) < min(trials, comb(len(classes), count)):
         chosen = np.sort(rng.permutation(classes)[:count])
+        if any(run["known"] == chosen.tolist() for run in runs):
+            continue
         own = rows[np.isin(labels[rows], chosen)]
         with blaming(data):
             result = model.fit(samples[own], labels[own]).evaluate(samples[test], labels[test])
@@ -191,7 +193,7 @@ def open_set(
         print(json.dumps(means.pop(model.rule) | {"baselines": means, "trials": runs}, indent=2))
     else:
         cells = {r: {n: [t[r][n] for t in tables] for n in NAMES} for r in tables[0]}
-        title = f"Percent: mean and spread over {trials} splits of {count} known classes"
+        title = f"Percent: mean and spread over {len(runs)} splits of {count} known classes"
         show(scores_table(cells, title))
     if out is not None:
         _draw(model, source, runs, out)

@@ -1,6 +1,7 @@
 """`pyzsl train`, and `pyzsl history` for what it recorded."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -196,6 +197,8 @@ def train(
             unlabeled=unlabeled,
             protocol=protocol is not _Protocol.VALIDATED,
         )
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise ValueError("--method open-set trains in one process; run it without torchrun")
         arguments = {"seed": seed, "epochs": epochs, "device": device}
         recognizer = _openset.recognizer(rule, false_rejection, **arguments)
         with _resumable():

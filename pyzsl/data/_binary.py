@@ -27,6 +27,16 @@ class Part(NamedTuple):
         return any(word in self.path.name.lower() for word in ("t10k", "test"))
 
     @property
+    def dataset(self) -> str:
+        """The same for the training and test files of one dataset."""
+        name = self.path.name.lower()
+        if self._is_cifar:
+            return re.sub(
+                r"^(train|test)\.bin", "100", re.sub(r"data_batch_\d+|test_batch", "", name)
+            )
+        return re.sub("train|test|t10k", "", _IDX_IMAGES.sub(r"\1", name))
+
+    @property
     def _is_cifar(self) -> bool:
         return self.path.suffix.lower() == ".bin"
 
@@ -60,14 +70,24 @@ def _files(folder: Path) -> list[Path]:
 def parts_in(path: Path) -> list[Part]:
     """The files of images that `path` is or holds. A gzipped twin is left out."""
     if not path.is_dir():
-        return [Part(path)] * bool(
-            _IDX_IMAGES.fullmatch(path.name) or path.suffix.lower() == ".bin"
-        )
+        is_part = _IDX_IMAGES.fullmatch(path.name) or path.suffix.lower() == ".bin"
+        return [Part(path)] if is_part and path.exists() else []
     found: dict[str, Part] = {}
     for file in _files(path):
         if match := _IDX_IMAGES.fullmatch(file.name) or _CIFAR.fullmatch(file.name):
             found.setdefault(match[1].lower(), Part(file))
     return list(found.values())
+
+
+def dataset_parts(path: Path) -> list[Part]:
+    """Those of one dataset: the folder's only one, or that to which the file belongs."""
+    parts = parts_in(path)
+    if parts and not path.is_dir():
+        return [part for part in parts_in(path.parent) if part.dataset == parts[0].dataset] or parts
+    if len(names := {part.dataset: part.path.name for part in parts}) > 1:
+        examples = ", ".join(names.values())
+        raise FileError(path, f"holds several datasets ({examples}); pass a file of the one to use")
+    return parts
 
 
 def _read_idx(path: Path) -> NDArray[Any]:

@@ -66,9 +66,14 @@ def as_samples(name: str, values: ArrayLike, *, first_row: int = 0) -> Floats:
     return as_matrix(name, array.reshape(len(array), -1), first_row=first_row).reshape(array.shape)
 
 
-def as_labels(name: str, values: Any, samples: int | None) -> NDArray[Any]:
-    """Names, or non-negative int64."""
+def as_labels(name: str, values: Any, samples: int | None, *, least: int = 0) -> NDArray[Any]:
+    """Names, or int64 from `least`."""
     array = as_vector(name, values)
+    if array.dtype.kind == "U" and "nan" in array:
+        # NumPy spells out the NaN with which pandas marks a missing name.
+        for row, value in enumerate(np.asarray(values, object).ravel()):
+            if value != value:
+                raise ValueError(f"{name} has no value at row {row} (counting from 0)")
     if samples is not None:
         check_length(name, len(array), samples, "samples")
     if array.dtype.kind in "SUT":
@@ -77,8 +82,8 @@ def as_labels(name: str, values: Any, samples: int | None) -> NDArray[Any]:
         raise ValueError(f"{name} must hold integers or names, got {array.size} of {array.dtype}")
     with np.errstate(invalid="ignore"):
         numbers = array.astype(np.int64)
-    if (bad := (numbers != array) | (numbers < 0)).any():
-        raise ValueError(f"{name} must be names or whole numbers from 0, got {array[bad][0]}")
+    if (bad := (numbers != array) | (numbers < least)).any():
+        raise ValueError(f"{name} must be names or whole numbers from {least}, got {array[bad][0]}")
     return numbers
 
 

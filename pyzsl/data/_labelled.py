@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyzsl.data import _convert as convert
-from pyzsl.data._binary import Part, parts_in
+from pyzsl.data._binary import Part, dataset_parts, parts_in
 from pyzsl.data._convert import Indices
 from pyzsl.data._dataset import split_rows
 from pyzsl.data._load import find_file, load_dataset
 from pyzsl.data._numpy import map_npy, read_npz
-from pyzsl.data._reading import FileError, blaming
+from pyzsl.data._reading import FileError, blaming, files_in
 from pyzsl.data._samples import read_samples
 
 _TEST_SHARE = 0.2
@@ -58,23 +58,39 @@ def _named(labels: NDArray[Any], names: Any) -> NDArray[Any]:
     return np.array(names)[convert.as_indices("labels", labels, len(names), "class_names")]
 
 
-def read_labelled(path: Path, splits: str | os.PathLike[str] | None = None) -> Labelled:
+def _find_file(path: Path) -> Path:
+    if path.is_dir() and not (files_in(path, ".mat") or files_in(path, ".npz")):
+        raise FileError(path, "the folder itself holds no .mat, .npz, IDX or CIFAR .bin file")
+    return find_file(path)
+
+
+def read_labelled(
+    path: Path, splits: str | os.PathLike[str] | None = None, *, by_name: bool = True
+) -> Labelled:
+    """With `by_name`, numbers become the dataset's class names, if it has any."""
     with blaming(path):
-        parts = parts_in(path) if path.exists() else []
-        file = path if parts else find_file(path)
+        parts = dataset_parts(path)
+        file = path if parts else _find_file(path)
         if splits is not None and (parts or file.suffix.lower() != ".mat"):
             raise ValueError("only the .mat layout takes a splits file")
         if parts:
             return _of_parts(path, parts)
     if file.suffix.lower() != ".npz":
         data = load_dataset(file, splits=splits)
-        return Labelled(data.features, _named(data.labels, data.class_names), data.train, data.test)
+        return Labelled(
+            data.features,
+            _named(data.labels, data.class_names if by_name else None),
+            data.train,
+            data.test,
+        )
     stored = read_npz(file, ["features", "labels"], _OTHER_KEYS, allow_others=False)
     with blaming(file):
         samples = convert.as_samples("features", stored["features"])
-        labels = convert.as_labels("labels", stored["labels"], len(samples))
+        labels = convert.as_labels("labels", stored["labels"], len(samples), least=-1)
         rows = split_rows(stored.get("train"), stored.get("test"), len(samples))
-        return Labelled(samples, _named(labels, stored.get("class_names")), *rows)
+        return Labelled(
+            samples, _named(labels, stored.get("class_names") if by_name else None), *rows
+        )
 
 
 def read_unlabelled(
@@ -83,10 +99,13 @@ def read_unlabelled(
     """As `read_samples`, for a model whose samples have this shape."""
     if len(shape) == 1:
         return read_samples(path, width=shape[0])
-    names = None
-    if parts := parts_in(path) if path.exists() else []:
-        images = _joined(path, [part.images() for part in parts])
-    elif (file := find_file(path)).suffix.lower() == ".npy":
+    names: Sequence[str] | None = None
+    if parts := parts_in(path):
+        each = {part.path.name: part.images() for part in parts}
+        images = _joined(path, list(each.values()))
+        if len(each) > 1:
+            names = [f"{name}:{row}" for name, own in each.items() for row in range(len(own))]
+    elif (file := _find_file(path)).suffix.lower() == ".npy":
         images = map_npy(file)
         images = images[None] if images.shape in (shape, shape[1:]) else np.atleast_1d(images)
     elif file.suffix.lower() == ".npz":

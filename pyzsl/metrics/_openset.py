@@ -28,11 +28,12 @@ def scores(outcome: Outcome, threshold: float) -> dict[str, float | None]:
     """In percent; None for one that needs known or unknown samples and has none."""
     truth, best, score = outcome
     known, rejected = truth >= 0, score > threshold
-    found = {"macro_f1": macro_f1(truth, np.where(rejected, -1, best))}
+    found = {}
     if known.any():
         found["accuracy"] = (best == truth)[known].mean()
         found["false_rejection"] = rejected[known].mean()
     if known.any() and not known.all():
+        found["macro_f1"] = macro_f1(truth, np.where(rejected, -1, best))
         unknown = ~known / (~known).sum()
         found["auroc"] = _area(-score, known / known.sum(), unknown)
         found["oscr"] = _area(-score, (best == truth) / known.sum(), unknown)

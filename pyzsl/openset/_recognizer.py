@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import dataclass
+from hashlib import blake2b
 from math import ceil
 from typing import Any, NamedTuple, Self
 
@@ -69,14 +70,23 @@ def _check_images(shape: torch.Size) -> None:
         )
 
 
-def _held_out(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows to train on, and rows for the threshold. Each class keeps at least one of the first."""
+def _held_out(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows to train on, and rows for the threshold, which have no copy among the first.
+
+    Each class keeps at least one sample to train on.
+    """
+    firsts: dict[bytes, int] = {}
+    keys = (blake2b(row.tobytes(), digest_size=16).digest() for row in x.numpy())
+    original = np.array([firsts.setdefault(key, row) for row, key in enumerate(keys)])
     order = torch.randperm(len(labels)).numpy()
-    spare = np.delete(order, np.unique(labels.numpy()[order], return_index=True)[1])
+    kept = original[order[np.unique(labels.numpy()[order], return_index=True)[1]]]
+    spare = order[(original[order] == order) & ~np.isin(order, kept)]
     if len(spare) == 0:
-        raise ValueError("every class has one sample, so none can be held out to set the threshold")
+        raise ValueError(
+            "every class has one distinct sample, so none can be held out to set the threshold"
+        )
     held = spare[: min(ceil(_HELD_SHARE * len(spare)), _MOST_HELD)]
-    return torch.from_numpy(np.setdiff1d(order, held)), torch.from_numpy(held)
+    return torch.from_numpy(np.flatnonzero(~np.isin(original, held))), torch.from_numpy(held)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -129,7 +139,7 @@ class OpenSetRecognizer(Saved[_Fitted]):
             if len(classes) < 2:
                 raise ValueError("labels must cover at least two classes, got one")
             rows = torch.from_numpy(inverse)
-            train, held = _held_out(rows)
+            train, held = _held_out(x, rows)
             record = self._new_record(METHOD, {"seed": seed, "epochs": epochs}, digest(x, rows))
             kept = Checkpoint.of(checkpoint, record, resume=resume)
             context = Context(seed, device, checkpoint=kept, progress=bool(self.progress))
@@ -207,7 +217,10 @@ class OpenSetRecognizer(Saved[_Fitted]):
 
     def _rows(self, name: str, labels: Any, count: int | None = None) -> Array:
         """Rows of `classes_`, and -1 for other labels."""
-        given, classes = convert.as_labels(name, on_host(labels), count), self._trained.classes
+        given, classes = (
+            convert.as_labels(name, on_host(labels), count, least=-1),
+            self._trained.classes,
+        )
         if given.dtype.kind != classes.dtype.kind:
             raise ValueError(
                 f"{name} must be like the model's {classes[0].item()!r}, got {given[0].item()!r}"
@@ -242,7 +255,7 @@ class OpenSetRecognizer(Saved[_Fitted]):
         """
         x, own = self._samples(samples), self._decision()["rule"]
         truth = self._rows("labels", labels, len(x))
-        groups = convert.as_labels("labels", on_host(labels), len(x))
+        groups = convert.as_labels("labels", on_host(labels), len(x), least=-1)
         best, evidence = self._trained.examine(x, progress)
 
         def scores(rule: str) -> dict[str, Any]:

@@ -101,10 +101,12 @@ def score(rule: str, evidence: Evidence, held_out: Evidence, weights: dict[str, 
 
     match rule:
         case "combined":
-            total = torch.stack([weight * standard(name) for name, weight in weights.items()]).sum(
-                0
-            )
-            scores = total / sum(weights.values())
+            terms = {name: standard(name) for name in weights}
+            if "softmax" in terms:
+                # It grows surer in step with a vector's length, and would outweigh any distance.
+                terms["softmax"].clamp_(min=-3)
+            scores = torch.stack([weights[name] * terms[name] for name in weights]).sum(0)
+            scores /= sum(weights.values())
         case "counterfactual":
             scores = standard("counterfactual").maximum(standard("gaussian"))
         case "cgdl":

@@ -10,6 +10,9 @@ from pyzsl._learning.loop import Context, Learner, Losses, one_cycle
 from pyzsl._learning.random import seeded
 from pyzsl.openset._network import Network
 
+# Large images come in smaller batches, since each is redrawn several times.
+_BATCH_NUMBERS = 1 << 20
+
 
 class Trainer(Learner):
     def __init__(
@@ -25,7 +28,8 @@ class Trainer(Learner):
         )
         self._network, self._x, self._labels = network, x, labels
         self._rates = {name: rate for name, (_, rate) in learners.items()}
-        self.epoch = ceil(len(x) / schedule.batch_size)
+        size = min(schedule.batch_size, max(4, _BATCH_NUMBERS // x[0].numel()))
+        self.epoch = ceil(len(x) / size)
         usual = min(max(schedule.epochs * self.epoch, schedule.least_steps), schedule.most_steps)
         self.steps = max(usual, self.epoch) if epochs is None else epochs * self.epoch
         self._order: tuple[int, tuple[Tensor, ...]] = -1, ()

@@ -44,7 +44,7 @@ def test_train_evaluate_and_predict_on_idx_files(run, tmp_path):
 def test_the_protocol_averages_different_class_splits(run, vectors):
     found = json.loads(run("open-set", vectors, "--epochs", 3, "--json")[1])
     assert [len(trial["known"]) for trial in found["trials"]] == [4] * 5
-    assert len({tuple(trial["known"]) for trial in found["trials"]}) > 2
+    assert len({tuple(trial["known"]) for trial in found["trials"]}) == 5
     assert found["auroc"] == pytest.approx(np.mean([trial["auroc"] for trial in found["trials"]]))
     out = run("open-set", vectors, "--epochs", 3)[1]
     assert f"{found['macro_f1']:.1f}±" in out
@@ -61,7 +61,8 @@ def test_the_protocol_averages_different_class_splits(run, vectors):
         ("evaluate {t}/m {v}", "v.npz: the dataset has no test samples"),
         ("predict {t}/m {v} --top 2 --out {t}/n", "--top does not apply"),
         ("predict {t}/m {t}/x.npy --out {t}/n", "x.npy: a sample has shape [3]"),
-        ("open-set {v} --known 6", "6 known classes leave none unknown"),
+        ("open-set {v} --known 6", "6 known classes are too many"),
+        ("predict {t}/m {v} --out {t}/a-labels-idx1-ubyte", "would replace data"),
     ],
 )
 def test_a_mistake_gets_one_line(run, vectors, tmp_path, arguments, message):

@@ -53,6 +53,15 @@ def test_cifar_records_are_a_label_and_three_planes(tmp_path, names, before):
     assert labels[test].tolist() == [4, 5]
 
 
+def test_datasets_in_one_folder_are_never_merged(tmp_path):
+    for stem, count in [("digits-train", 6), ("digits-test", 2), ("letters-train", 9)]:
+        write_idx(tmp_path, stem, IMAGES[:count], LABELS[:count])
+    with pytest.raises(ValueError, match="holds several datasets"):
+        read_labelled(tmp_path)
+    data = read_labelled(tmp_path / "digits-test-images-idx3-ubyte")
+    assert (len(data.train), len(data.test)) == (6, 2)
+
+
 def test_an_npz_needs_no_attributes_and_may_hold_images(tmp_path):
     np.savez(
         tmp_path / "a.npz", Features=IMAGES, labels=LABELS % 2, class_names=["x", "y"], test=[1]
@@ -78,4 +87,4 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
     write_idx(tmp_path, "a")
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}: .*{message}"):
-        read_labelled(tmp_path)
+        read_labelled(tmp_path / name.replace("labels-idx1", "images-idx3"))

@@ -28,7 +28,7 @@ def test_oscr_counts_the_pairs_in_which_a_right_known_sample_comes_first():
 
 def test_a_score_that_needs_absent_samples_is_none():
     found = scores(Outcome(np.array([0, 1]), np.array([0, 1]), np.zeros(2)), 1)
-    assert (found["macro_f1"], found["auroc"]) == (100, None)
+    assert (found["macro_f1"], found["auroc"], found["accuracy"]) == (None, None, 100)
 
 
 def test_f1_falls_as_classes_that_are_all_missed_are_added():

@@ -137,6 +137,21 @@ def test_many_classes_of_grey_images_without_a_channel_axis():
     np.testing.assert_array_equal(model.unknown_score(x), model.unknown_score(x[:, None]))
 
 
+@pytest.mark.parametrize("factor", [10, 1e3, -1e6])
+def test_a_vector_far_out_is_unknown_however_sure_the_classifier(factor):
+    train, (x, _) = TASKS["vectors"]
+    assert set(OpenSetRecognizer(epochs=2).fit(*train).predict(factor * x)) == {-1}
+
+
+def test_copies_of_samples_do_not_spoil_the_threshold():
+    (x, labels), (new, truth) = TASKS["vectors"]
+    model = OpenSetRecognizer(epochs=2, rule="nearest-neighbour").fit(
+        x.repeat(4, 0), labels.repeat(4)
+    )
+    found = model.evaluate(new, np.where(truth < KNOWN, truth, -1))
+    assert (found["false_rejection"] < 15, found["auroc"] > 95) == (True, True)
+
+
 def test_few_samples_give_a_warning():
     with pytest.warns(UserWarning, match="only 3 samples were held out"):
         OpenSetRecognizer(epochs=1).fit(*shapes.vectors(24))
@@ -145,11 +160,12 @@ def test_few_samples_give_a_warning():
 @pytest.mark.parametrize(
     ("samples", "labels", "message"),
     [
-        (np.ones((4, 3)), [0, 1, 2, 3], "every class has one sample"),
+        (np.ones((4, 3)), [0, 1, 2, 3], "every class has one distinct sample"),
         (np.ones((4, 3)), [0, 0, 0, 0], "at least two classes"),
         (np.ones((4, 3)), [0, 1, -1, 1], "whole numbers from 0, got -1"),
         (np.ones((4, 3)), [0, 1, 0.5, 1], "whole numbers from 0, got 0.5"),
         (np.ones((4, 3)), [0, 1], "one entry for each of the 4 samples"),
+        (np.ones((4, 3)), ["a", "b", np.nan, "a"], "labels has no value at row 2"),
         (np.ones(4), [0, 1, 0, 1], "must be vectors"),
         (np.ones((4, 32, 32, 3)), [0, 1, 0, 1], r"must be \[N, channels, height, width\]"),
         (np.full((4, 3), np.inf), [0, 1, 0, 1], "must be finite"),
