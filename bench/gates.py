@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from rich.table import Table
 
 import pyzsl
@@ -121,16 +122,15 @@ def plot(rows, path):
     )
     shortlists = [row for row in rows if row[0].startswith("shortlist")]
     others = [row for row in rows if row[0] in ("dense bfloat16", "pruned bfloat16", "int8")]
-    for group, style in ((shortlists, "o-"), (others, "s")):
-        axes.plot([row[2] for row in group], [100 * row[3] for row in group], style)
-        for number, (name, _, ratio, agreement) in enumerate(group):
-            place, offset = (
-                (ratio, 100 * agreement),
-                (-6, -12 if style == "o-" or number % 2 else 6),
-            )
-            align = "right" if style == "o-" else "left"
-            axes.annotate(name, place, offset, textcoords="offset points", ha=align, fontsize=8)
+    for group, style, label in ((shortlists, "o-", "shortlists, by size"), (others, "s", None)):
+        axes.plot([row[2] for row in group], [100 * row[3] for row in group], style, label=label)
+        for name, _, ratio, agreement in group:
+            text, place = name.removeprefix("shortlist "), (ratio, 100 * agreement)
+            axes.annotate(text, place, (3, 5), textcoords="offset points", fontsize=8)
+    axes.legend(loc="lower left")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_minor_formatter("")
     axes.margins(0.08, 0.12)
     figure.savefig(path, dpi=110)
 
