@@ -170,7 +170,8 @@ def open_set(
     samples, labels, rows, test = source = (
         source if len(source.test) else Labelled.split(*source[:2])
     )
-    classes, rng, runs = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed), []
+    classes, rng = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed)
+    runs: list[dict[str, Any]] = []
     count = known or max(2, round(_KNOWN_SHARE * len(classes)))
     if count > len(classes) or count >= len(np.unique(labels[test])):
         raise ValueError(
