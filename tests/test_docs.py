@@ -30,7 +30,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_own_model_example_learns_unseen_classes(capsys):
-    runpy.run_path(ROOT / "examples" / "own_model.py")
+    runpy.run_path(str(ROOT / "examples" / "own_model.py"))
     accuracy, agreement = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert accuracy > 70
     assert agreement > 90
