@@ -36,6 +36,12 @@ def one_cycle(done: float) -> float:
     return (1 + cos(pi * (done - 0.1) / 0.9)) / 2
 
 
+def step_count(epochs: int, epoch: int, least: int, most: int | None, least_epochs: int = 1) -> int:
+    """A small training set gets more epochs, and a large one fewer. `epoch` is in steps."""
+    steps = max(epochs * epoch, least)
+    return steps if most is None else min(steps, max(most, least_epochs * epoch))
+
+
 def means(losses: Losses) -> dict[str, float]:
     return {name: fmean(values) for name, values in losses.items()}
 

@@ -17,6 +17,7 @@ SCALINGS = ("root", "unit", "standard", "plain")
 _WIDEST = 2048
 # Scatter within classes counts as at least this share of the whole, so noiseless data has a scale.
 _LEAST_SCATTER = 1e-3
+_LEAST_SPHERICAL = 64
 _TINY = 1e-12
 
 
@@ -35,6 +36,11 @@ def spread(values: Tensor, *, by_column: bool) -> Tensor:
     largest = values.abs().max().clamp(min=torch.finfo(values.dtype).tiny)
     relative = (values / largest).std(0, correction=0)
     return largest * (relative.where(relative > 0, 1) if by_column else torch.ones_like(relative))
+
+
+def usual_scaling(x: Tensor) -> str:
+    """Roots suit a network's pooled features. Narrower or signed vectors keep their lengths."""
+    return "root" if x.shape[1] >= _LEAST_SPHERICAL and bool(x.min() >= 0) else "standard"
 
 
 def _by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -152,6 +158,10 @@ class Scatter:
             self._components[shrinkage] = deviation, torch.linalg.eigh(total)[1].flip(1)
         deviation, components = self._components[shrinkage]
         components = components[:, :width]
+        # An eigenvector's sign varies with the CPU and the threads, which would ruin a resumed run.
+        projection = axes @ (components / deviation[:, None])
+        signs = projection.gather(0, projection.abs().argmax(0)[None]).sign()
+        components = components * signs
 
         space = FeatureSpace(self._start.scaling, len(axes), components.shape[1])
         space.divisor, space.mean, space.bounds = (
@@ -159,7 +169,7 @@ class Scatter:
             self._start.mean,
             self._start.bounds,
         )
-        space.projection = axes @ (components / deviation[:, None])
+        space.projection = projection * signs
         space.inverse = (components.T * deviation) @ axes.T
         # Unit variance within classes gives the losses' weights the same meaning on any data.
         points = space(self._x)

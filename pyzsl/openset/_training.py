@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyzsl._device import has_bfloat16
-from pyzsl._learning.loop import Context, Learner, Losses, one_cycle
-from pyzsl._learning.random import seeded
+from pyzsl._learning.loop import Context, Learner, Losses, one_cycle, step_count
+from pyzsl._learning.random import Shuffled, seeded
 from pyzsl.openset._network import Network
 
 # Large images come in smaller batches, since each is redrawn several times.
@@ -30,16 +30,15 @@ class Trainer(Learner):
         self._rates = {name: rate for name, (_, rate) in learners.items()}
         size = min(schedule.batch_size, max(4, _BATCH_NUMBERS // x[0].numel()))
         self.epoch = ceil(len(x) / size)
-        usual = min(max(schedule.epochs * self.epoch, schedule.least_steps), schedule.most_steps)
-        self.steps = max(usual, self.epoch) if epochs is None else epochs * self.epoch
-        self._order: tuple[int, tuple[Tensor, ...]] = -1, ()
+        usual = step_count(schedule.epochs, self.epoch, schedule.least_steps, schedule.most_steps)
+        self.steps = usual if epochs is None else epochs * self.epoch
+        self._rows = Shuffled(
+            context.seed, self.epoch, lambda: torch.randperm(len(x)).tensor_split(self.epoch)
+        )
 
     def _step(self, losses: Losses) -> None:
-        (epoch, place), (seed, device, *_) = divmod(self.done, self.epoch), self._context
-        if epoch != self._order[0]:
-            with seeded(seed, "order", epoch):
-                self._order = epoch, torch.randperm(len(self._x)).tensor_split(self.epoch)
-        rows, share = self._order[1][place], one_cycle((self.done + 0.5) / self.steps)
+        seed, device, *_ = self._context
+        rows, share = self._rows[self.done], one_cycle((self.done + 0.5) / self.steps)
         self._set_rates(lambda name: share * self._rates[name])
         batch = self._x[rows].to(device), self._labels[rows].to(device)
         with seeded(seed, "step", self.done):

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from pyzsl._learning import losses
 from pyzsl._learning.loop import Terms
-from pyzsl._learning.space import FeatureSpace, Scatter, class_means
+from pyzsl._learning.space import FeatureSpace, Scatter, class_means, usual_scaling
 from pyzsl._learning.starts import pass_through
 from pyzsl.nn import Encoder, Generator
 from pyzsl.openset._network import Network, Reading, Schedule
@@ -17,8 +17,6 @@ from pyzsl.ops import counterfactual_gate
 _LATENT, _WIDTH, _SHRINKAGE = 16, 128, 0.4
 # As in GCM-CF's gentle recipe, for a space of _WIDTH dimensions.
 _CONTRASTIVE_WEIGHT, _SCALE, _NEGATIVES = 300.0, 2.56, 32
-# Narrower vectors keep their lengths, which there say much about what is unknown.
-_LEAST_SPHERICAL = 64
 
 
 class Vectors(Network):
@@ -42,8 +40,7 @@ class Vectors(Network):
     @classmethod
     def suiting(cls, samples: Tensor, labels: Tensor) -> "Vectors":
         """It starts by generating each class's mean, and by classifying by the nearest one."""
-        is_pooled = samples.shape[1] >= _LEAST_SPHERICAL and bool(samples.min() >= 0)
-        scaling = "root" if is_pooled else "standard"
+        scaling = usual_scaling(samples)
         space, points = Scatter(samples, labels, scaling).space(_SHRINKAGE, _WIDTH)
         means = class_means(points, labels)
         network = cls(scaling, samples.shape[1], points.shape[1], len(means))

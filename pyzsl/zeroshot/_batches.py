@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyzsl._learning.peers import Peers
-from pyzsl._learning.random import seeded
+from pyzsl._learning.random import Shuffled
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Prepared
 from pyzsl.zeroshot._recipe import Recipe
@@ -91,9 +91,9 @@ class Batches:
     ) -> None:
         task = prepared.task
         self._points, self._labels, self._recipe = prepared.points, task.seen_labels, recipe
-        self._peers, self._seed = peers, seed
+        self._peers = peers
         self.classes = model.describe(task.attributes[task.seen])
-        self._epoch: tuple[int, tuple[Tensor, ...]] = -1, ()
+        self._rows = Shuffled(seed, len(self), lambda: self._order().tensor_split(len(self)))
         self._near = self._ends = None
         if recipe.contrastive_weight and recipe.hard_negatives:
             count = min(_NEIGHBOURS + 1, len(self.classes))
@@ -116,11 +116,7 @@ class Batches:
         return torch.searchsorted(ends[:-1], draws)
 
     def __getitem__(self, number: int) -> Batch:
-        epoch, place = divmod(number, len(self))
-        if epoch != self._epoch[0]:
-            with seeded(self._seed, "order", epoch):
-                self._epoch = epoch, self._order().tensor_split(len(self))
-        rows = self._epoch[1][place]
+        rows = self._rows[number]
         mine = self._peers.part(torch.arange(len(rows)))
         weight = len(mine) / len(rows)
         if not weight:

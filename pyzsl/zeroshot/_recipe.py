@@ -1,21 +1,17 @@
 """Every setting of a method. The names are public: `settings=` and `--set` take them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from difflib import get_close_matches
-from typing import Any, Literal, Self, get_args, get_origin
+from dataclasses import dataclass, fields
+from typing import ClassVar, Literal, Self
 
-import numpy as np
-
-from pyzsl.ops._checks import choice, integer, number
-
-_MOST = {"latent_size": 4096, "k": 4096, "hidden_size": 1 << 16, "beta1": 0.999}
-_MAY_BE_ZERO = ("least_steps", "classifier_steps", "kl_ramp_epochs")
+from pyzsl._learning.settings import Changeable
 
 
 @dataclass(frozen=True)
-class Inference:
+class Inference(Changeable):
     """How a trained generative model labels samples."""
+
+    _LEAST: ClassVar = {"least_steps": 0, "classifier_steps": 0, "kl_ramp_epochs": 0, "scale": 1e-9}
+    _MOST: ClassVar = {"latent_size": 4096, "k": 4096, "hidden_size": 1 << 16, "beta1": 0.999}
 
     gate: Literal["distance", "joint", "classifier", "discriminant"] = "distance"
     classifier: Literal["distance", "joint", "two-stage"] = "distance"
@@ -31,15 +27,6 @@ class Inference:
     def staged(self) -> bool:
         """Whether anything but counterfactual distance takes part."""
         return (self.gate, self.classifier) != ("distance", "distance")
-
-    def changed(self, settings: Mapping[str, Any]) -> Self:
-        kinds = {field.name: field.type for field in fields(self)}
-        for name in settings:
-            if name not in kinds:
-                near = get_close_matches(str(name), kinds, n=1)
-                hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(kinds)}"
-                raise ValueError(f"there is no setting {name!r}; {hint}")
-        return replace(self, **{n: _checked(n, value, kinds[n]) for n, value in settings.items()})
 
 
 @dataclass(frozen=True)
@@ -115,21 +102,3 @@ class Recipe(Inference):
             if applies and not getattr(self, setting):
                 raise ValueError(f"{what} needs {setting} above 0")
         return self
-
-
-def _checked(name: str, value: Any, kind: Any) -> Any:
-    if get_origin(kind) is Literal:
-        choice(name, value, get_args(kind))
-        return value
-    base, *optional = get_args(kind) or [kind]
-    if optional and (value is None or value == "none"):
-        return None
-    if base is bool:
-        if not isinstance(value, bool | np.bool_):
-            raise TypeError(f"{name} must be true or false, not {value!r}")
-        return bool(value)
-    most = _MOST.get(name, 10**9)
-    if base is int:
-        return integer(name, value, int(name not in _MAY_BE_ZERO), int(most))
-    least = 1e-9 if name == "scale" else 0
-    return number(name, value, least, most, f"from {least} to {most}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pyzsl._device import has_bfloat16
-from pyzsl._learning.loop import Context, Learner, Losses, Terms, means, one_cycle, run
+from pyzsl._learning.loop import Context, Learner, Losses, Terms, means, one_cycle, run, step_count
 from pyzsl._learning.random import seeded
 from pyzsl.zeroshot._batches import Batch, Batches
 from pyzsl.zeroshot._model import GenerativeModel
@@ -18,10 +18,9 @@ _LEAST_MIXED_WIDTH = 1024
 Monitor = Callable[[GenerativeModel], dict[str, float]]
 
 
-def step_count(recipe: Recipe, batches: int) -> int:
-    """Generator steps, for so many batches in a pass. Feedback doubles them."""
-    steps = max(recipe.epochs * batches, recipe.least_steps)
-    return steps if recipe.most_steps is None else min(steps, max(recipe.most_steps, 3 * batches))
+def generator_steps(recipe: Recipe, batches: int) -> int:
+    """For so many batches in a pass. Feedback doubles them."""
+    return step_count(recipe.epochs, batches, recipe.least_steps, recipe.most_steps, least_epochs=3)
 
 
 class Trainer(Learner):
@@ -55,7 +54,7 @@ class Trainer(Learner):
         self._numbers = self._objective.penalty_weights
 
         passes = 1 if recipe.feedback == "none" else 2
-        self._stage = step_count(recipe, len(self._batches))
+        self._stage = generator_steps(recipe, len(self._batches))
         self.steps, self.epoch = passes * self._stage, passes * len(self._batches)
 
     def _plan(self) -> tuple[Phase, float, list[str]]:

@@ -9,7 +9,7 @@ from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Preparer, Settings
 from pyzsl.zeroshot._presets import FREE
-from pyzsl.zeroshot._training import step_count
+from pyzsl.zeroshot._training import generator_steps
 
 
 def batches_of(prepared, **settings):
@@ -67,5 +67,5 @@ def test_published_negatives_are_distinct_other_classes():
 
 
 def test_steps_are_bounded_but_cover_three_epochs():
-    assert [step_count(FREE, n) for n in (1, 100, 1000, 10_000)] == [400, 3000, 5000, 30_000]
-    assert step_count(replace(FREE, most_steps=None), 1000) == 30_000
+    assert [generator_steps(FREE, n) for n in (1, 100, 1000, 10_000)] == [400, 3000, 5000, 30_000]
+    assert generator_steps(replace(FREE, most_steps=None), 1000) == 30_000
