@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILT_FROM := pyproject.toml CMakeLists.txt csrc/cuda/cuda.cmake $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format bench release clean
 
 demo: $(VENV)/.installed
 	$(BIN)/pyzsl demo --out $(OUT)
@@ -31,6 +31,9 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench $(ARGS)
+
+release:
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' scripts/check-release
 
 clean:
 	rm -rf build dist $(VENV)

@@ -20,7 +20,7 @@ import torch
 import pyzsl
 from pyzsl._files import replacing
 from pyzsl._learning.loop import Context
-from pyzsl.zeroshot._baselines import baseline_scores
+from pyzsl.zeroshot._baselines import Baselines
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._evaluate import scores_of
 from pyzsl.zeroshot._fit import Study
@@ -123,7 +123,7 @@ def run_seed(path, splits, seed, file, threads):
         extra = {"held_out": record["held_out"]["ausuc"], "recipe": record["recipe"]["name"]}
         keep({title: scores_of(predictor, predictor.gate(x), x, labels) | extra})
     if not BASELINES.keys() <= results.keys():
-        found = baseline_scores(task, x, labels, seed, progress=False)
+        found = Baselines(task, seed, progress=False).scores(x, labels)
         keep({title: found[name] for title, name in BASELINES.items()})
     return results
 

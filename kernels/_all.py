@@ -1,4 +1,11 @@
-"""What `pyzsl.ops._triton` uses. Importing this loads Triton, which the package alone does not."""
+"""The Triton kernels behind `backend="triton"`. Nothing here is public.
+
+`pyzsl.ops._triton` cuts a problem into waves of (sample, slot) pairs, and these kernels each take
+one wave. None uses atomics: programs write partial results, which are added in a fixed order.
+
+The folder has no `__init__.py`. With one, Python started in the checkout would take it for the
+package `kernels` that transformers imports.
+"""
 
 from ._distance import distance_parts
 from ._hidden_gradient import hidden_gradient

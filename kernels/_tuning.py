@@ -13,6 +13,8 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
+from pyzsl._device import allows_tf32
+
 from ._tiling import Tile, arranged
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ def _arithmetic(weight: Tensor) -> str:
     if weight.dtype != torch.float32:
         return "narrow"
     # The older switches write this setting too, whereas reading them can raise once it is set.
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if allows_tf32() else "ieee"
 
 
 def product_arguments(tile: Tile, weight: Tensor) -> dict[str, Any]:

@@ -12,10 +12,13 @@ __version__ = "0.1.0"
 __all__ = [
     "GCMCF",
     "TFVAEGAN",
+    "Contrast",
     "Dataset",
+    "Explainer",
     "OpenSetRecognizer",
     "evaluate",
     "load",
+    "load_captions",
     "load_dataset",
     "nn",
     "ops",
@@ -24,19 +27,23 @@ __all__ = [
 if TYPE_CHECKING:
     from pyzsl import nn, ops
     from pyzsl._models import evaluate, load
-    from pyzsl.data import Dataset, load_dataset
+    from pyzsl.data import Dataset, load_captions, load_dataset
+    from pyzsl.explain import Explainer
     from pyzsl.openset import OpenSetRecognizer
-    from pyzsl.zeroshot import GCMCF, TFVAEGAN
+    from pyzsl.zeroshot import GCMCF, TFVAEGAN, Contrast
 
 # Loaded on first use, so that `import pyzsl.ops` brings in nothing but torch and NumPy.
 _HOMES = {
     "GCMCF": "zeroshot",
     "TFVAEGAN": "zeroshot",
+    "Contrast": "zeroshot",
     "OpenSetRecognizer": "openset",
+    "Explainer": "explain",
     "evaluate": "_models",
     "load": "_models",
     "Dataset": "data",
     "load_dataset": "data",
+    "load_captions": "data",
 }
 
 

@@ -20,6 +20,10 @@ def resolve(device: Device) -> torch.device:
     return probe.device
 
 
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bfloat16, and does not merely store it."""
     if device.type == "cuda":

@@ -8,8 +8,10 @@ import numpy as np
 
 from pyzsl._device import Device, resolve
 from pyzsl._learning import storage
+from pyzsl._learning.estimator import Saved
 from pyzsl.data import Dataset
 from pyzsl.data._reading import blaming
+from pyzsl.explain import Explainer, _explainer
 from pyzsl.openset import OpenSetRecognizer, _recognizer
 from pyzsl.zeroshot import _evaluate, _methods
 from pyzsl.zeroshot._estimator import Estimator
@@ -21,7 +23,7 @@ def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
     `device` is where it predicts: by default, a GPU if there is one.
     """
     file, place = storage.locate(Path(folder)), resolve(device)
-    model: Estimator | OpenSetRecognizer
+    model: Saved[Any]
     with blaming(file):
         tensors, config = storage.read(file)
         try:
@@ -29,10 +31,12 @@ def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
                 model = _methods.estimator(config["method"], **config["parameters"], device=device)
             elif config["method"] == _recognizer.METHOD:
                 model = OpenSetRecognizer(**config["parameters"], device=device)
+            elif config["method"] == _explainer.METHOD:
+                model = Explainer(**config["parameters"], device=device)
             else:
                 raise ValueError(f"holds a {config['method']!r} model; upgrade pyzsl to open it")
             model._open(tensors, config)
-        except (KeyError, TypeError, RuntimeError) as error:
+        except (LookupError, TypeError, RuntimeError) as error:
             raise ValueError(
                 f"damaged: its configuration and tensors do not fit ({error})"
             ) from error
@@ -57,10 +61,13 @@ def evaluate(
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
+    if isinstance(model, Explainer):
+        raise TypeError("an Explainer is scored on captions, by its own `evaluate`")
     if len(data.test) == 0:
         raise ValueError("the dataset has no test samples")
     if not isinstance(model, OpenSetRecognizer):
-        return _evaluate.evaluate(model, data, baselines=baselines, progress=progress)
+        train, test = (_evaluate.Part.of(model, data, rows) for rows in (data.train, data.test))
+        return _evaluate.evaluate(model, train, test, baselines=baselines, progress=progress).scores
     labels = data.test_labels
     if data.class_names is not None and model.classes_.dtype.kind != "i":
         labels = np.array(data.class_names)[labels]

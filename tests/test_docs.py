@@ -3,6 +3,9 @@ import runpy
 from pathlib import Path
 
 import pytest
+import typer
+
+from pyzsl.cli import _app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,8 +28,25 @@ def test_example_runs(code, tmp_path, monkeypatch, request):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_the_options_that_are_shown(page):
+    commands = typer.main.get_command(_app).commands
+    shown = re.findall(
+        r"(?:^    |^(?=.* birds/)|`)pyzsl ([\w-]+)([^`\n]*(?:\n {8,}.*)*)",
+        page.read_text("utf-8"),
+        re.MULTILINE,
+    )
+    for name, rest in shown:
+        known = {flag for own in commands[name].params for flag in own.opts + own.secondary_opts}
+        assert set(re.findall(r"--[\w-]+", rest)) <= known
 
 
 def test_own_model_example_learns_unseen_classes(capsys):

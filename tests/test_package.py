@@ -52,7 +52,7 @@ def site(wheel, tmp_path_factory):
 @pytest.mark.slow
 def test_wheel_is_typed_and_brings_no_runtime_of_its_own(wheel):
     names = zipfile.ZipFile(wheel).namelist()
-    assert "pyzsl/py.typed" in names
+    assert {"pyzsl/py.typed", "pyzsl/report/page.html"} <= set(names)
     assert [Path(name).name.split(".")[0] for name in names if ".so" in name] == ["_C"]
 
 
@@ -73,7 +73,7 @@ def test_installed_triton_kernels_run_in_the_interpreter(site, tmp_path, monkeyp
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     program = """if True:
-        import json, torch, pyzsl.kernels, pyzsl.ops
+        import json, torch, pyzsl.kernels._all, pyzsl.ops
         found = []
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             ones, weight = torch.ones(1, 2), torch.eye(2, dtype=dtype, requires_grad=True)
@@ -82,7 +82,7 @@ def test_installed_triton_kernels_run_in_the_interpreter(site, tmp_path, monkeyp
             )
             distance.backward()
             found.append([distance.item(), weight.grad.tolist()])
-        print(json.dumps([found, pyzsl.kernels.__file__]))
+        print(json.dumps([found, pyzsl.kernels._all.__file__]))
     """
     found, kernels = json.loads(
         python_without_the_editable_install(site, "-c", program, cwd=tmp_path)

@@ -16,6 +16,7 @@ import pyzsl
 from pyzsl._learning import storage
 from pyzsl._learning.loop import Losses
 from pyzsl.metrics._gzsl import Array
+from pyzsl.ops._checks import choice
 
 Fitted = TypeVar("Fitted")
 
@@ -100,17 +101,31 @@ class Saved(Generic[Fitted]):
     def _move(self, device: torch.device) -> None:
         raise NotImplementedError
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the folder that `pyzsl.load` reads. A failure leaves an earlier model whole."""
+    def _whole(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """All that `_open` takes."""
         tensors, config = self._state()
         history = {name: torch.from_numpy(values) for name, values in self.history_.items()}
-        tensors |= storage.prefixed("history", history)
-        storage.write(Path(folder), tensors, self._record | config)
+        return tensors | storage.prefixed("history", history), self._record | config
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the folder that `pyzsl.load` reads. A failure leaves an earlier model whole."""
+        storage.write(Path(folder), *self._whole())
 
     def _open(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Self:
         self._history = {name: t.tolist() for name, t in storage.take("history", tensors).items()}
         self._record = config
         self._restore(tensors, config)
+        return self
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments by name, as in scikit-learn. `deep` has no effect."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def set_params(self, **arguments: Any) -> Self:
+        """Changes arguments, which the next `fit` checks."""
+        for name in arguments:
+            choice("a parameter", name, self.get_params())
+        vars(self).update(arguments)
         return self
 
     def __repr__(self) -> str:

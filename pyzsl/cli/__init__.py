@@ -9,9 +9,12 @@ import typer
 
 from pyzsl.cli._bench import bench
 from pyzsl.cli._demo import demo
+from pyzsl.cli._explain import explain
+from pyzsl.cli._extract import extract
 from pyzsl.cli._info import info
 from pyzsl.cli._models import evaluate, predict
 from pyzsl.cli._openset import open_set
+from pyzsl.cli._report import report
 from pyzsl.cli._train import history, train
 
 __all__ = ["main"]
@@ -25,7 +28,19 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (demo, train, evaluate, predict, history, open_set, bench, info):
+for _command in (
+    demo,
+    extract,
+    train,
+    evaluate,
+    predict,
+    explain,
+    report,
+    history,
+    open_set,
+    bench,
+    info,
+):
     _app.command()(_command)
 
 

@@ -24,6 +24,7 @@ def demo(
     from pyzsl._bench import speedup
     from pyzsl._device import resolve
     from pyzsl._learning.storage import prepare_folder
+    from pyzsl.cli._inputs import remember
     from pyzsl.data._glyphs import GLYPH_SHAPE, accented_letters
     from pyzsl.report._counterfactuals import draw_counterfactuals
     from pyzsl.report._tables import evaluation_table, show
@@ -35,7 +36,8 @@ def demo(
     print(f"Accented letters: {data}", flush=True)
 
     model = pyzsl.GCMCF(progress=True, device=place)
-    model.fit(data.train_features, data.train_labels, data.attributes, class_names=data.class_names)
+    model.fit(data.train_features, data.train_labels, data)
+    remember(model, out / "model", data, {"path": out / "letters.npz"})
     model.save(out / "model")
     show(evaluation_table(pyzsl.evaluate(model, data, progress=True)))
 

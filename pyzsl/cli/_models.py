@@ -8,23 +8,27 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pyzsl.cli import _openset
+from pyzsl.cli import _explain, _openset
 from pyzsl.cli._options import (
-    DataArgument,
+    BackboneOption,
     DeviceOption,
+    InputArgument,
     JsonOption,
+    LabelsOption,
     ModelArgument,
     RejectionOption,
     Rule,
     RuleOption,
     SplitsOption,
+    TestArgument,
+    TrainOption,
     refuse,
 )
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pyzsl import OpenSetRecognizer
+    from pyzsl import Explainer, OpenSetRecognizer
     from pyzsl.zeroshot._estimator import Estimator
 
 # Samples on which an approximate mode is held to the exact one.
@@ -50,25 +54,34 @@ class _Precision(StrEnum):
     INT8 = "int8"
 
 
-def _open(
-    folder: Path, device: str | None, gate: _Gate | None, rule: Rule | None, rate: float | None
+def _configured(
+    model: "Estimator | OpenSetRecognizer | Explainer",
+    folder: Path,
+    gate: _Gate | None,
+    rule: Rule | None,
+    rate: float | None,
 ) -> "Estimator | OpenSetRecognizer":
+    """An explainer stands for its zero-shot classifier."""
     import pyzsl
     from pyzsl.data._reading import blaming
 
-    model: Estimator | OpenSetRecognizer = pyzsl.load(folder, device=device)
     if isinstance(model, pyzsl.OpenSetRecognizer):
         refuse("an open-set model", gate=gate)
         return _openset.deciding(model, rule, rate)
     refuse("a zero-shot model", rule=rule, false_rejection=rate)
+    found = model.classifier_ if isinstance(model, pyzsl.Explainer) else model
+    if found is None:
+        raise ValueError(f"{folder}: this explainer has no zero-shot model; use `pyzsl explain`")
     with blaming(folder):
-        return model if gate is None else model.set_gate(gate.value)
+        return found if gate is None else found.set_gate(gate.value)
 
 
 def evaluate(
     model: ModelArgument,
-    data: DataArgument,
+    data: TestArgument,
     splits: SplitsOption = None,
+    labels: LabelsOption = None,
+    train: TrainOption = None,
     as_json: JsonOption = False,
     baselines: Annotated[
         bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes, or the other rules.")
@@ -77,21 +90,45 @@ def evaluate(
     gate: _GateOption = None,
     rule: RuleOption = None,
     false_rejection: RejectionOption = None,
+    captions: _explain.CaptionsOption = None,
+    meteor: Annotated[bool, typer.Option("--meteor", help="Explainer: add METEOR.")] = False,
+    backbone: BackboneOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Score a model on a dataset's test samples, in percent."""
+    """Score a model on test samples, in percent. Without any, show its held-out scores."""
     import pyzsl
+    from pyzsl.cli._inputs import Sources, read_parts
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import evaluation_table, show
+    from pyzsl.zeroshot import _evaluate
 
-    loaded = _open(model, device, gate, rule, false_rejection)
+    loaded, sources = (
+        pyzsl.load(model, device=device),
+        Sources(splits, labels, train, backbone, device),
+    )
+    if isinstance(loaded, pyzsl.Explainer):
+        refuse(
+            "an explainer",
+            out=out,
+            gate=gate,
+            rule=rule,
+            false_rejection=false_rejection,
+            labels=labels,
+            train=train,
+            backbone=backbone,
+        )
+        _explain.evaluate(loaded, data, splits, captions, meteor, as_json)
+        return
+    refuse("a model that is no explainer", captions=captions, meteor=meteor)
+    loaded = _configured(loaded, model, gate, rule, false_rejection)
     if isinstance(loaded, pyzsl.OpenSetRecognizer):
-        _openset.evaluate(loaded, data, splits, baselines, as_json, out)
+        refuse("an open-set model", labels=labels, train=train)
+        _openset.evaluate(loaded, data, sources, baselines, as_json, out)
         return
     refuse("a zero-shot model", out=out)
-    dataset = pyzsl.load_dataset(data, splits=splits)
+    parts = read_parts(loaded, model, data, sources)
     with blaming(data):
-        result = pyzsl.evaluate(loaded, dataset, baselines=baselines, progress=True)
+        result = _evaluate.evaluate(loaded, *parts, baselines=baselines, progress=True).scores
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -100,10 +137,7 @@ def evaluate(
 
 def predict(
     model: ModelArgument,
-    samples: Annotated[
-        Path,
-        typer.Argument(metavar="INPUT", help="Features: .npy, .npz, .mat or a dataset's folder."),
-    ],
+    samples: InputArgument,
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="The table to write.")],
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Labels for each sample.")] = 1,
     precision: Annotated[
@@ -118,26 +152,24 @@ def predict(
     gate: _GateOption = None,
     rule: RuleOption = None,
     false_rejection: RejectionOption = None,
+    backbone: BackboneOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Label samples, and write a row for each."""
-    from pyzsl import OpenSetRecognizer
+    from pyzsl import OpenSetRecognizer, load
     from pyzsl._progress import track
+    from pyzsl.cli._inputs import read_input
     from pyzsl.data._reading import blaming
-    from pyzsl.data._samples import read_samples
-    from pyzsl.report._predictions import predictions_file
+    from pyzsl.report._predictions import check_table_name, predictions_file
     from pyzsl.zeroshot._estimator import as_mode
     from pyzsl.zeroshot._predictor import EXACT
 
-    if out.name.lower().endswith((".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte")):
-        raise ValueError(f"{out}: --out is a CSV table, and would replace data or a model here")
-    if out.is_dir():
-        raise IsADirectoryError(f"{out}: is a folder, and --out is a CSV table")
-    loaded = _open(model, device, gate, rule, false_rejection)
+    check_table_name(out, samples)
+    loaded = _configured(load(model, device=device), model, gate, rule, false_rejection)
     if isinstance(loaded, OpenSetRecognizer):
         inexact = precision is not _Precision.FLOAT32
         refuse("an open-set model", top=top > 1, precision=inexact, shortlist=shortlist)
-        _openset.predict(loaded, samples, out)
+        _openset.predict(loaded, samples, out, backbone, device)
         return
     mode = as_mode(precision.value, shortlist)
     predictor = loaded._predictor
@@ -145,7 +177,7 @@ def predict(
         predictor.check(mode)
     if top > len(predictor.classes):
         raise ValueError(f"--top is {top}, but {model} has {len(predictor.classes)} classes")
-    features, names = read_samples(samples, width=predictor.model.architecture.feature_size)
+    features, names, *_ = read_input(loaded, samples, loaded._width, backbone, device)
 
     def block(start: int, count: int) -> "Tensor":
         with blaming(samples):

@@ -20,6 +20,7 @@ from pyzsl.cli._options import (
 
 if TYPE_CHECKING:
     from pyzsl import OpenSetRecognizer
+    from pyzsl.cli._inputs import Sources
     from pyzsl.data._labelled import Labelled
 
 FiguresOption = Annotated[
@@ -58,7 +59,7 @@ def train(
     from pyzsl.data._labelled import read_labelled
     from pyzsl.data._reading import blaming
 
-    samples, labels, rows, _ = read_labelled(data, splits)
+    samples, labels, rows, _, backbone = read_labelled(data, splits)
     with blaming(data):
         if known is not None:
             wanted, names = [name.strip() for name in known.split(",")], labels[rows].astype(str)
@@ -66,6 +67,8 @@ def train(
                 raise ValueError(f"--known names {min(absent)!r}, which has no training sample")
             rows = rows[np.isin(names, wanted)]
         model.fit(samples[rows], labels[rows], checkpoint=out, resume=resume)
+    if backbone:
+        model._record["backbone"] = backbone
     print(
         "Accuracy on {samples} held-out samples: {accuracy:.1f}%".format_map(
             model._record["held_out"]
@@ -96,17 +99,26 @@ def _draw(
 def evaluate(
     model: "OpenSetRecognizer",
     path: Path,
-    splits: Path | None,
+    sources: "Sources",
     baselines: bool,
     as_json: bool,
     out: Path | None,
 ) -> None:
-    from pyzsl.data._labelled import read_labelled
+    import numpy as np
+
+    from pyzsl.cli._inputs import has_photos, read_test_photos
+    from pyzsl.data._labelled import Labelled, read_labelled
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import scores_table, show
 
-    data = read_labelled(path, splits, by_name=model.classes_.dtype.kind != "i")
-    samples, labels, _, test = data
+    if has_photos(path):
+        photos = read_test_photos(model, path, sources.backbone, sources.device)
+        data = Labelled(
+            photos.features, photos.labelled, np.arange(0), np.arange(len(photos.names))
+        )
+    else:
+        data = read_labelled(path, sources.splits, by_name=model.classes_.dtype.kind != "i")
+    samples, labels, _, test, _ = data
     with blaming(path):
         if not len(test):
             raise ValueError("the dataset has no test samples")
@@ -119,14 +131,23 @@ def evaluate(
         _draw(model, data, [result], out)
 
 
-def predict(model: "OpenSetRecognizer", path: Path, out: Path) -> None:
+def predict(
+    model: "OpenSetRecognizer", path: Path, out: Path, backbone: str | None, device: str | None
+) -> None:
     from pyzsl._progress import track
-    from pyzsl.data._labelled import read_unlabelled
+    from pyzsl.cli._inputs import read_input
+    from pyzsl.data._labelled import read_images
     from pyzsl.data._reading import blaming
     from pyzsl.report._predictions import as_text, table_file
 
     shape, threshold = model._trained.network.shape, model.threshold_
-    (samples, names), step = read_unlabelled(path, shape), max(1, _BLOCK // prod(shape))
+    is_vector, step = len(shape) == 1, max(1, _BLOCK // prod(shape))
+    found = (
+        read_input(model, path, shape[0], backbone, device)
+        if is_vector
+        else read_images(path, shape)
+    )
+    samples, names, *_ = found
     classes = [as_text(label) for label in model.classes_.tolist()]
     with blaming(path):
         model._samples(samples[:step])  # before any progress is shown
@@ -167,7 +188,7 @@ def open_set(
 
     model = recognizer(None, false_rejection, seed=seed, epochs=epochs, device=device)
     source = read_labelled(data, splits)
-    samples, labels, rows, test = source = (
+    samples, labels, rows, test, _ = source = (
         source if len(source.test) else Labelled.split(*source[:2])
     )
     classes, rng = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed)

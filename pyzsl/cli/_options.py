@@ -15,13 +15,42 @@ DeviceOption = Annotated[
     ),
 ]
 DataArgument = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A dataset: its .npz file or its folder.")
+    Path, typer.Argument(metavar="DATA", help="A dataset: its file or its folder.")
+]
+TestArgument = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA", help="A dataset, labelled features, or a folder of photos per class."
+    ),
+]
+InputArgument = Annotated[
+    Path,
+    typer.Argument(
+        metavar="INPUT", help="Photos, or features: .npy, .npz, .mat, CSV or a dataset."
+    ),
 ]
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A folder that `train` wrote.")
 ]
 SplitsOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The splits file, if not att_splits.mat.")
+]
+LabelsOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The labels, if the features' file has none.")
+]
+TrainOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DATA", help="The model's training set, if it has moved. Baselines need it."
+    ),
+]
+BackboneOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="For photos: the model's backbone, if it has moved."),
+]
+ExplainerOption = Annotated[
+    Path | None,
+    typer.Option(metavar="MODEL", help="An explainer, to add a sentence to each label."),
 ]
 SeedOption = Annotated[
     int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Fixes the result.")

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pyzsl.cli import _openset
+from pyzsl.cli import _explain, _openset
 from pyzsl.cli._options import (
     DataArgument,
     DeviceOption,
     EpochsOption,
+    LabelsOption,
     ModelArgument,
     RejectionOption,
     RuleOption,
@@ -43,6 +44,7 @@ class _Method(StrEnum):
     CRITIC_FEEDBACK = "critic-feedback"
     TWO_STAGE_FEEDBACK = "two-stage-feedback"
     OPEN_SET = "open-set"
+    EXPLAINER = "explainer"
 
 
 class _Preset(StrEnum):
@@ -72,6 +74,13 @@ def _settings(pairs: list[str]) -> dict[str, Any]:
             value = text
         settings[name.replace("-", "_")] = value
     return settings
+
+
+def _check(settings: Callable[[], object]) -> None:
+    try:
+        settings()
+    except TypeError as error:
+        raise ValueError(error) from None
 
 
 def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
@@ -105,13 +114,12 @@ def _test_scores(data: Path, dataset: "Dataset") -> "Watch":
 
 
 def _report(model: "Estimator") -> None:
-    from pyzsl.report._tables import method_title, scores_table, show
+    from pyzsl.report._tables import HELD_OUT, method_title, scores_table, show
     from pyzsl.zeroshot._protocol import best_of
 
     title = method_title(model._method)
     if held_out := model._record["held_out"]:
-        caption = "On held-out training classes, which also chose the settings"
-        show(scores_table({title: held_out}, caption))
+        show(scores_table({title: held_out}, HELD_OUT))
     if "test_harmonic" in model._history:
         print("Published protocol: chosen on test data. The saved model is the last epoch's.")
         if model._predictor.how.gate == "classifier":
@@ -151,6 +159,11 @@ def train(
         typer.Option("--set", metavar="NAME=VALUE", help="Changes a setting; may be repeated."),
     ] = None,
     splits: SplitsOption = None,
+    attributes: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="An attribute table, if DATA is features alone."),
+    ] = None,
+    labels: LabelsOption = None,
     seed: SeedOption = 0,
     epochs: EpochsOption = None,
     transductive: Annotated[
@@ -173,61 +186,81 @@ def train(
     ] = None,
     rule: RuleOption = None,
     false_rejection: RejectionOption = None,
+    captions: _explain.CaptionsOption = None,
+    variant: Annotated[
+        _explain.Variant | None, typer.Option(case_sensitive=False, help="Explainer: its kind.")
+    ] = None,
+    classifier: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL", help="Explainer: a zero-shot model, in place of a new one."),
+    ] = None,
     device: DeviceOption = None,
 ) -> None:
     """Train a model on a dataset's training samples.
 
     Under `torchrun -m pyzsl train`, the processes share each batch and the first saves the model.
     """
-    from pyzsl import load_dataset
+    from pyzsl import Explainer, load_dataset
     from pyzsl._learning import checkpoint
     from pyzsl._learning.storage import MODEL_FILE
+    from pyzsl.cli._inputs import remember, warn_of_copies
     from pyzsl.cli._torchrun import joined
+    from pyzsl.data._captions import with_caption_split
     from pyzsl.data._reading import blaming
     from pyzsl.zeroshot._methods import estimator
 
     if resume and (out / MODEL_FILE).exists() and not (out / checkpoint.FILE).exists():
         raise ValueError(f"{out}: holds a finished model and nothing to resume")
-    if method is _Method.OPEN_SET:
-        refuse(
-            "--method open-set",
-            preset=preset is not _Preset.FAST,
-            set=changes or None,
-            transductive=transductive,
-            unlabeled=unlabeled,
-            protocol=protocol is not _Protocol.VALIDATED,
-        )
+    title, files = (
+        f"--method {method}",
+        {"splits": splits, "attributes": attributes, "labels": labels},
+    )
+    if method is not _Method.OPEN_SET:
+        refuse(title, known=known, rule=rule, false_rejection=false_rejection)
+    if method is not _Method.EXPLAINER:
+        refuse(title, captions=captions, variant=variant, classifier=classifier)
+    if method in (_Method.OPEN_SET, _Method.EXPLAINER):
+        published = protocol is not _Protocol.VALIDATED
+        refuse(title, transductive=transductive, unlabeled=unlabeled, protocol=published)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise ValueError("--method open-set trains in one process; run it without torchrun")
-        arguments = {"seed": seed, "epochs": epochs, "device": device}
+            raise ValueError(f"{title} trains in one process; run it without torchrun")
+    arguments: dict[str, Any] = {"seed": seed, "epochs": epochs, "device": device}
+    if method is _Method.OPEN_SET:
+        fast = preset is _Preset.FAST
+        refuse(title, preset=not fast, set=changes or None, attributes=attributes, labels=labels)
         recognizer = _openset.recognizer(rule, false_rejection, **arguments)
         with _resumable():
             _openset.train(recognizer, data, splits, known, out, resume)
         _save(recognizer, out)
         return
-    refuse(f"--method {method}", known=known, rule=rule, false_rejection=false_rejection)
+    arguments |= {"preset": preset.value, "settings": _settings(changes or []), "progress": True}
+    if method is _Method.EXPLAINER:
+        explainer = Explainer(variant=(variant or _explain.Variant.EXPLANATION).value, **arguments)
+        _check(explainer._recipe)
+        dataset = load_dataset(data, **files)
+        captions = _explain.find_captions(data, captions)
+        dataset = with_caption_split(captions, dataset)
+        with _resumable(), blaming(data):
+            _explain.train(explainer, dataset, captions, classifier, checkpoint=out, resume=resume)
+        for own in (explainer, explainer.classifier_):
+            assert own is not None
+            remember(own, out, dataset, {"path": data} | files)
+        _save(explainer, out)
+        return
     with joined(device) as job:
         model = estimator(
-            method.value,
-            preset=preset.value,
-            settings=_settings(changes or []),
-            seed=seed,
-            epochs=epochs,
-            progress=True,
-            device=job.device,
-            distributed=job.distributed,
+            method.value, **arguments | {"device": job.device}, distributed=job.distributed
         )
-        try:
-            model._recipes()
-        except TypeError as error:
-            raise ValueError(error) from None
-        dataset = load_dataset(data, splits=splits)
+        _check(model._recipes)
+        dataset = load_dataset(data, **files)
+        warn_of_copies(data, dataset)
         extra = _unlabeled(data, dataset, unlabeled) if transductive or unlabeled else None
         watch = _test_scores(data, dataset) if protocol is _Protocol.PUBLISHED else None
-        training = dataset.train_features, dataset.train_labels, dataset.attributes
+        training = dataset.train_features, dataset.train_labels, dataset
         with _resumable(), blaming(data):
-            model._fit(*training, dataset.class_names, extra, out, resume, watch)
+            model._fit(*training, None, None, extra, out, resume, watch)
     if job.leads:
+        remember(model, out, dataset, {"path": data} | files)
         _save(model, out)
         _report(model)
 

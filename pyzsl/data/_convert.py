@@ -131,6 +131,15 @@ def as_text(name: str, values: Any, count: int, of: str) -> tuple[str, ...]:
     return tuple(array.tolist())
 
 
+def named(labels: NDArray[Any], names: Any) -> NDArray[Any]:
+    """Numbers become the class names that they index, if there are any."""
+    if names is None or labels.dtype.kind != "i":
+        return labels
+    names = as_text("class_names", names, np.size(names), "classes")
+    check_distinct("class_names", names)
+    return np.array(names)[as_indices("labels", labels, len(names), "class_names")]
+
+
 def check_length(name: str, length: int, count: int, of: str) -> None:
     if length != count:
         raise ValueError(f"{name} must have one entry for each of the {count} {of}, got {length}")

@@ -1,9 +1,11 @@
 """Samples, their classes' attributes, and a split into training and test rows."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +15,15 @@ from pyzsl.data import _convert as convert
 from pyzsl.data._convert import Floats, Indices
 
 FORMAT_VERSION = 1
+OPTIONAL_KEYS = (
+    "train",
+    "test",
+    "class_names",
+    "sample_names",
+    "attribute_names",
+    "pictures",
+    "provenance",
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, init=False, repr=False)
@@ -27,6 +38,9 @@ class Dataset:
         test: likewise, sharing no row with `train`. By default, none.
         class_names: C distinct strings.
         sample_names: N strings.
+        attribute_names: A strings, by which contrasts name the attributes.
+        pictures: `[N, height, width, 3]` uint8, a small picture of each sample, for reports.
+        provenance: a JSON object, in which `pyzsl extract` notes how it made the arrays.
     """
 
     features: Floats
@@ -36,6 +50,9 @@ class Dataset:
     test: Indices
     class_names: tuple[str, ...] | None
     sample_names: tuple[str, ...] | None
+    attribute_names: tuple[str, ...] | None
+    pictures: NDArray[np.uint8] | None
+    provenance: str | None
 
     # Written out because it accepts more types than the fields hold.
     def __init__(
@@ -48,6 +65,9 @@ class Dataset:
         test: ArrayLike | None = None,
         class_names: Sequence[str] | NDArray[np.str_] | None = None,
         sample_names: Sequence[str] | NDArray[np.str_] | None = None,
+        attribute_names: Sequence[str] | NDArray[np.str_] | None = None,
+        pictures: ArrayLike | None = None,
+        provenance: str | None = None,
     ) -> None:
         features = convert.as_matrix("features", features)
         attributes = convert.as_matrix("attributes", attributes)
@@ -57,6 +77,10 @@ class Dataset:
             convert.check_distinct("class_names", class_names)
         if sample_names is not None:
             sample_names = convert.as_text("sample_names", sample_names, samples, "samples")
+        if attribute_names is not None:
+            attribute_names = convert.as_text(
+                "attribute_names", attribute_names, attributes.shape[1], "columns of attributes"
+            )
         train, test = split_rows(train, test, samples)
         vars(self).update(
             features=features,
@@ -66,7 +90,11 @@ class Dataset:
             test=test,
             class_names=class_names,
             sample_names=sample_names,
+            attribute_names=attribute_names,
+            pictures=None if pictures is None else _pictures(pictures, samples),
+            provenance=None if provenance is None else str(provenance),
         )
+        made_with(self.provenance)
 
     @property
     def train_features(self) -> Floats:
@@ -104,6 +132,29 @@ class Dataset:
             f"{self.features.shape[1]} features, {seen.sum()} seen and {(~seen).sum()} unseen "
             f"classes, {self.attributes.shape[1]} attributes)"
         )
+
+
+def made_with(provenance: object) -> dict[str, Any]:
+    """May hold `backbone`, `encoding`, and `image_shape` if the features are pixels."""
+    try:
+        return {} if provenance is None else {**json.loads(str(provenance))}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"provenance must be a JSON object ({error})") from error
+
+
+def _pictures(pictures: ArrayLike, samples: int) -> NDArray[np.uint8]:
+    array = convert.as_array("pictures", pictures)
+    if (
+        array.dtype != np.uint8
+        or array.ndim != 4
+        or array.shape[::3] != (samples, 3)
+        or not array.size
+    ):
+        raise ValueError(
+            f"pictures must be uint8 [{samples}, height, width, 3], "
+            f"got {array.dtype} {list(array.shape)}"
+        )
+    return array
 
 
 def _labels(

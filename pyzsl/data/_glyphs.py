@@ -1,5 +1,6 @@
 """Zero-shot tasks drawn from fonts: a character is a class, and its Unicode parts describe it."""
 
+import json
 import math
 import unicodedata
 from collections.abc import Sequence
@@ -67,13 +68,14 @@ def glyph_dataset(
         test=_draw_test(labels, seen, rng),
         class_names=characters,
         sample_names=names,
+        attribute_names=[unicodedata.name(part, part).lower() for part in _all_parts(characters)],
+        provenance=json.dumps({"image_shape": shape}),
     )
 
 
 def part_attributes(characters: Sequence[str]) -> Floats:
     """`[C, parts]`: which parts each character decomposes into, in code point order."""
-    decomposed = [_parts(character) for character in characters]
-    parts = sorted(frozenset().union(*decomposed))
+    decomposed, parts = map(_parts, characters), _all_parts(characters)
     return np.array([[part in own for part in parts] for own in decomposed], np.float32)
 
 
@@ -98,6 +100,10 @@ def render(characters: Sequence[str], font: Path, shape: tuple[int, int]) -> Flo
 
 def _parts(character: str) -> frozenset[str]:
     return frozenset(unicodedata.normalize("NFD", character))
+
+
+def _all_parts(characters: Sequence[str]) -> list[str]:
+    return sorted(frozenset().union(*map(_parts, characters)))
 
 
 def _latin_letters() -> list[str]:

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from pyzsl.data import _convert as convert
 from pyzsl.data._binary import Part, dataset_parts, parts_in
 from pyzsl.data._convert import Indices
-from pyzsl.data._dataset import split_rows
-from pyzsl.data._load import find_file, load_dataset
+from pyzsl.data._dataset import OPTIONAL_KEYS, made_with, split_rows
+from pyzsl.data._load import load_dataset
 from pyzsl.data._numpy import map_npy, read_npz
-from pyzsl.data._reading import FileError, blaming, files_in
-from pyzsl.data._samples import read_samples
+from pyzsl.data._reading import FileError, blaming
+from pyzsl.data._samples import PLAIN_SUFFIXES, Samples, find_file, holds_features, read_samples
 
 _TEST_SHARE = 0.2
-_OTHER_KEYS = ["train", "test", "class_names", "sample_names", "attributes"]
 
 
 class Labelled(NamedTuple):
@@ -26,6 +25,7 @@ class Labelled(NamedTuple):
     labels: NDArray[Any]  # integers or names
     train: Indices
     test: Indices
+    backbone: dict[str, Any] | None = None  # that made the samples from photos
 
     @classmethod
     def split(cls, samples: NDArray[Any], labels: NDArray[Any]) -> "Labelled":
@@ -50,16 +50,8 @@ def _of_parts(path: Path, parts: list[Part]) -> Labelled:
     return Labelled(*both, np.flatnonzero(~is_test), np.flatnonzero(is_test))
 
 
-def _named(labels: NDArray[Any], names: Any) -> NDArray[Any]:
-    if names is None or labels.dtype.kind != "i":
-        return labels
-    names = convert.as_text("class_names", names, np.size(names), "classes")
-    convert.check_distinct("class_names", names)
-    return np.array(names)[convert.as_indices("labels", labels, len(names), "class_names")]
-
-
 def _find_file(path: Path) -> Path:
-    if path.is_dir() and not (files_in(path, ".mat") or files_in(path, ".npz")):
+    if path.is_dir() and not holds_features(path):
         raise FileError(path, "the folder itself holds no .mat, .npz, IDX or CIFAR .bin file")
     return find_file(path)
 
@@ -75,30 +67,31 @@ def read_labelled(
             raise ValueError("only the .mat layout takes a splits file")
         if parts:
             return _of_parts(path, parts)
+        if file.suffix.lower() in PLAIN_SUFFIXES:
+            found = read_samples(path, labelled=True)
+            rows = split_rows(found.train, found.test, len(found.names))
+            return Labelled(convert.as_samples("features", found.features), found.labelled, *rows)
     if file.suffix.lower() != ".npz":
         data = load_dataset(file, splits=splits)
         return Labelled(
             data.features,
-            _named(data.labels, data.class_names if by_name else None),
+            convert.named(data.labels, data.class_names if by_name else None),
             data.train,
             data.test,
         )
-    stored = read_npz(file, ["features", "labels"], _OTHER_KEYS, allow_others=False)
+    stored = read_npz(
+        file, ["features", "labels"], [*OPTIONAL_KEYS, "attributes"], allow_others=False
+    )
     with blaming(file):
         samples = convert.as_samples("features", stored["features"])
         labels = convert.as_labels("labels", stored["labels"], len(samples), least=-1)
         rows = split_rows(stored.get("train"), stored.get("test"), len(samples))
-        return Labelled(
-            samples, _named(labels, stored.get("class_names") if by_name else None), *rows
-        )
+        labels = convert.named(labels, stored.get("class_names") if by_name else None)
+        return Labelled(samples, labels, *rows, made_with(stored.get("provenance")).get("backbone"))
 
 
-def read_unlabelled(
-    path: Path, shape: tuple[int, ...]
-) -> tuple[NDArray[Any], Sequence[str] | range]:
-    """As `read_samples`, for a model whose samples have this shape."""
-    if len(shape) == 1:
-        return read_samples(path, width=shape[0])
+def read_images(path: Path, shape: tuple[int, ...]) -> Samples:
+    """As `read_samples`, for a model whose images have this shape."""
     names: Sequence[str] | None = None
     if parts := parts_in(path):
         each = {part.path.name: part.images() for part in parts}
@@ -118,4 +111,4 @@ def read_unlabelled(
                 )
     else:
         raise FileError(file, "images must be a .npy, .npz, IDX or CIFAR file, or a folder of them")
-    return images, names or range(len(images))
+    return Samples(images, names or range(len(images)))

@@ -1,59 +1,58 @@
-"""Opening a dataset in either format."""
+"""Opening a dataset in any format."""
 
 import os
 from pathlib import Path
+from typing import Any
 
-from pyzsl.data._dataset import Dataset
+from pyzsl.data import _table
+from pyzsl.data._dataset import OPTIONAL_KEYS, Dataset
+from pyzsl.data._described import Described
 from pyzsl.data._numpy import read_npz
-from pyzsl.data._reading import FileError, blaming, files_in
-from pyzsl.data._xian import find_features, read_xian
+from pyzsl.data._reading import FileError, blaming, file_named
+from pyzsl.data._samples import PLAIN_SUFFIXES, find_file, read_samples
+from pyzsl.data._xian import read_xian
 
 
 def load_dataset(
-    path: str | os.PathLike[str], *, splits: str | os.PathLike[str] | None = None
+    path: str | os.PathLike[str],
+    *,
+    splits: str | os.PathLike[str] | None = None,
+    attributes: str | os.PathLike[str] | None = None,
+    labels: str | os.PathLike[str] | None = None,
 ) -> Dataset:
-    """Read a dataset in the `.mat` layout of Xian et al., or from an `.npz` file.
+    """Read a dataset: an `.npz` file, the `.mat` layout of Xian et al., or features and a table.
 
     Args:
-        path: the `.mat` file that holds `features`, an `.npz` whose keys are `Dataset`'s fields,
-            or a folder with one such file.
+        path: an `.npz` whose keys are `Dataset`'s fields, the `.mat` file that holds `features`,
+            or a folder with one such file. With `attributes`, any file of features.
         splits: for the `.mat` layout, the file of attributes and splits: a name in the same
             folder, or a path. By default `att_splits.mat`.
+        attributes: a CSV, TSV or XLSX table with a row for each class. Labels are its names.
+        labels: with `attributes`, a file of labels, if the features have none.
 
     Raises:
         OSError: a file is missing or cannot be opened.
         ValueError: a file's content is wrong. The message names the file and the cause.
     """
-    path = find_file(path)
-    if path.suffix.lower() == ".mat":
+    given, path = Path(path), find_file(path)
+    suffix = path.suffix.lower()
+    if attributes is None and suffix in PLAIN_SUFFIXES and given.is_dir():
+        attributes = file_named(given, "attributes", *_table.SUFFIXES)
+    if attributes is not None:
+        if splits is not None:
+            raise FileError(path, "takes an attribute table or a splits file, not both")
+        table = Described(Path(attributes))
+        with blaming(path):
+            return table.dataset(read_samples(given, labelled=True, labels=labels))
+    if suffix in PLAIN_SUFFIXES or labels is not None:
+        raise FileError(path, "needs a table of the classes' attributes (--attributes)")
+    if suffix == ".mat":
         return read_xian(path, splits)
-    if path.suffix.lower() != ".npz":
+    if suffix != ".npz":
         raise FileError(path, "a dataset must be a .mat or .npz file, or a folder with one")
     if splits is not None:
         raise FileError(path, "an .npz holds its own train and test rows, so takes no splits file")
-    arrays = read_npz(
-        path,
-        ["features", "labels", "attributes"],
-        ["train", "test", "class_names", "sample_names"],
-        allow_others=False,
-    )
+    required = ["features", "labels", "attributes"]
+    arrays: dict[str, Any] = read_npz(path, required, OPTIONAL_KEYS, allow_others=False)
     with blaming(path):
         return Dataset(**arrays)
-
-
-def find_file(path: str | os.PathLike[str]) -> Path:
-    """`path` itself or, for a dataset's folder, the file in it that holds the features."""
-    path = Path(path)
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return path
-    if files_in(path, ".mat"):
-        return find_features(path)
-    archives = files_in(path, ".npz")
-    if not archives:
-        raise FileError(path, "the folder holds no .mat or .npz file")
-    if len(archives) > 1:
-        names = ", ".join(archive.name for archive in archives)
-        raise FileError(path, f"the folder holds several .npz files ({names}); pass the one to use")
-    return archives[0]

@@ -9,23 +9,25 @@ import numpy as np
 import scipy.io
 from numpy.typing import NDArray
 
+from pyzsl.data import _mat73
 from pyzsl.data._reading import MAX_COMPRESSION, FileError, check_size, parsing, select
 
 _KIND = "a MATLAB .mat file"
 _HEADER_BYTES = 128
+_HDF5 = 2
+
+
+def _version(path: Path, file: BinaryIO) -> int:
+    is_plain_hdf5 = file.read(8) == b"\x89HDF\r\n\x1a\n"
+    return _HDF5 if is_plain_hdf5 else scipy.io.matlab.matfile_version(path)[0]
 
 
 def variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
     """Each variable's shape and MATLAB class, from the headers alone."""
     with parsing(path, _KIND) as file:
-        start = file.read(8)
-        major = 2 if start == b"\x89HDF\r\n\x1a\n" else scipy.io.matlab.matfile_version(path)[0]
-        if major == 2:
-            raise FileError(
-                path,
-                "MATLAB v7.3 (HDF5) files are not supported; re-save it in MATLAB with "
-                f"s = load('{path.name}'); save('{path.name}', '-struct', 's', '-v7')",
-            )
+        major = _version(path, file)
+        if major == _HDF5:
+            return _mat73.variables(file)
         if major == 1:
             _check_whole(path, file)
         try:
@@ -47,11 +49,14 @@ def read_mat(
     found = select(path, declared, required, optional)
     for name in found.values():
         shape, kind = declared[name]
-        if kind in ("sparse", "struct"):
+        if kind in ("sparse", "struct", "MATLAB object"):
             raise FileError(path, f"{name} must be a full array, got a {kind} one")
         check_size(path, name, shape, MAX_COMPRESSION * path.stat().st_size)
-    with parsing(path, _KIND):
-        loaded = scipy.io.loadmat(path, variable_names=list(found.values()))
+    with parsing(path, _KIND) as file:
+        if _version(path, file) == _HDF5:
+            loaded = _mat73.load(path, file, list(found.values()))
+        else:
+            loaded = scipy.io.loadmat(path, variable_names=list(found.values()))
         return {
             name: _plain(path, stored, loaded[stored], declared[stored][1])
             for name, stored in found.items()

@@ -21,6 +21,12 @@ def map_npy(path: Path) -> NDArray[Any]:
         return mapped
 
 
+def keys_of(path: Path) -> list[str]:
+    """In lower case."""
+    with parsing(path, "a NumPy .npz file") as file, zipfile.ZipFile(file) as archive:
+        return [name.removesuffix(".npy").lower() for name in archive.namelist()]
+
+
 def read_npz(
     path: Path, required: Collection[str], optional: Collection[str], *, allow_others: bool
 ) -> dict[str, NDArray[Any]]:

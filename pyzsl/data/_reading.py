@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 MAX_NUMBERS = 2**34
+# Of captions, attribute tables and lists, which become Python strings.
+MAX_TEXT_BYTES = 2**31
 # No deflate stream expands by more than this.
 MAX_COMPRESSION = 1032
 
@@ -49,13 +51,44 @@ def parsing(path: Path, kind: str) -> Iterator[BinaryIO]:
             raise FileError(path, f"truncated, damaged or not {kind} ({error})") from error
 
 
-def files_in(folder: Path, suffix: str) -> list[Path]:
-    """The folder's files of one kind, without hidden ones such as macOS's `._` companions."""
+def text_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
+    if path.stat().st_size > limit:
+        raise FileError(path, f"is over the limit of {limit} bytes")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from file
+    except UnicodeDecodeError as error:
+        raise FileError(
+            path, 'is not UTF-8 text; in a spreadsheet, save it as "CSV UTF-8"'
+        ) from error
+
+
+def read_list(path: Path) -> list[str]:
+    """The lines that are not empty."""
+    return [text for line in text_lines(path) if (text := line.strip())]
+
+
+def files_in(folder: Path, *suffixes: str, stem: str | None = None) -> list[Path]:
+    """The folder's files of some kinds, without hidden ones such as macOS's `._` companions."""
     return sorted(
         path
         for path in folder.iterdir()
-        if path.suffix.lower() == suffix and not path.name.startswith(".") and not path.is_dir()
+        if path.suffix.lower() in suffixes and stem in (None, path.stem.lower())
+        if not path.name.startswith(".") and not path.is_dir()
     )
+
+
+def file_named(folder: Path, stem: str, *suffixes: str) -> Path | None:
+    found = files_in(folder, *suffixes, stem=stem)
+    if len(found) > 1:
+        raise FileError(folder, f"holds both {found[0].name} and {found[1].name}; keep one")
+    return found[0] if found else None
+
+
+def some(names: Iterable[object]) -> str:
+    """The first few, for a message."""
+    shown = [repr(name) for name in names]
+    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
 
 
 def check_size(

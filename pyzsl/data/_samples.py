@@ -1,51 +1,154 @@
-"""Samples to label, which need no labels, attributes or splits."""
+"""A file of features, with whatever names, labels and split it has."""
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyzsl.data._convert import Floats, as_matrix, as_text
-from pyzsl.data._load import find_file
+from pyzsl.data import _convert as convert
+from pyzsl.data import _table
+from pyzsl.data._convert import Floats
+from pyzsl.data._feature_table import read_feature_table
 from pyzsl.data._mat import read_mat
-from pyzsl.data._numpy import map_npy, read_npz
-from pyzsl.data._reading import blaming
-from pyzsl.data._xian import samples_of
+from pyzsl.data._numpy import keys_of, map_npy, read_npz
+from pyzsl.data._reading import FileError, blaming, file_named, files_in, read_list, some
+from pyzsl.data._xian import find_features, samples_of
+
+PLAIN_SUFFIXES = (".npy", *_table.SUFFIXES)
+
+
+class Samples(NamedTuple):
+    features: NDArray[Any]  # [N, D], in which NaN is allowed
+    names: Sequence[str] | range
+    labels: NDArray[Any] | None = None  # names or numbers, not yet checked
+    train: NDArray[Any] | None = None
+    test: NDArray[Any] | None = None
+    pictures: NDArray[np.uint8] | None = None
+
+    @property
+    def labelled(self) -> NDArray[Any]:
+        if self.labels is None:
+            raise ValueError("has no labels; give it a column 'label', or a file of them")
+        labels = convert.as_labels("labels", self.labels, len(self.features))
+        if labels.dtype.kind == "U" and "" in labels:
+            raise ValueError(f"has no label for sample {self.names[int((labels == '').argmax())]}")
+        return labels
+
+
+def holds_features(folder: Path) -> bool:
+    return bool(files_in(folder, ".mat", ".npz") or file_named(folder, "features", *PLAIN_SUFFIXES))
+
+
+def find_file(path: str | os.PathLike[str]) -> Path:
+    """`path` itself or, for a dataset's folder, the file in it that holds the features."""
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return path
+    if files_in(path, ".mat"):
+        return find_features(path)
+    archives = files_in(path, ".npz")
+    if len(archives) > 1:
+        names = ", ".join(archive.name for archive in archives)
+        raise FileError(path, f"the folder holds several .npz files ({names}); pass the one to use")
+    file = archives[0] if archives else file_named(path, "features", *PLAIN_SUFFIXES)
+    if file is None:
+        raise FileError(
+            path,
+            "the folder holds no .mat or .npz file, features.npy or features.csv; `pyzsl extract` "
+            "makes a dataset of photos",
+        )
+    return file
+
+
+def is_dataset(path: Path) -> bool:
+    """Whether `path` has attributes of its own, and not just features."""
+    file = find_file(path)
+    if file.suffix.lower() == ".npz":
+        return "attributes" in keys_of(file)
+    if file.suffix.lower() == ".mat":
+        return bool(file_named(file.parent, "att_splits", ".mat"))
+    return path.is_dir() and bool(file_named(path, "attributes", *_table.SUFFIXES))
+
+
+def _as_samples(array: NDArray[Any]) -> Floats:
+    return convert.as_matrix("features", array[None] if array.ndim == 1 else array, allow_nan=True)
+
+
+def _from_npz(path: Path, labelled: bool) -> Samples:
+    wanted = ["sample_names", *["labels", "class_names", "train", "test"] * labelled]
+    stored = read_npz(path, ["features"], wanted, allow_others=True)
+    features, names, labels = _as_samples(stored["features"]), None, stored.get("labels")
+    if "sample_names" in stored:
+        names = convert.as_text("sample_names", stored["sample_names"], len(features), "samples")
+    if labels is not None:
+        labels = convert.named(convert.as_labels("labels", labels, None), stored.get("class_names"))
+    split = stored.get("train"), stored.get("test")
+    return Samples(features, names or range(len(features)), labels, *split)
+
+
+def _from_table(path: Path, labelled: bool) -> Samples:
+    features, others = read_feature_table(path)
+    train = test = None
+    if labelled and "split" in others:
+        sides = np.char.lower(others["split"])
+        if odd := set(sides.tolist()) - {"train", "test", "val"}:
+            raise ValueError(f"split must be train, test or val, not {some(sorted(odd))}")
+        train, test = np.flatnonzero(sides != "test"), np.flatnonzero(sides == "test")
+    labels = np.array(others["label"]) if "label" in others else None
+    return Samples(features, others.get("sample") or range(len(features)), labels, train, test)
+
+
+def _read_labels(path: Path, count: int) -> NDArray[Any]:
+    with blaming(path):
+        if path.suffix.lower() == ".npy":
+            return convert.as_labels("labels", np.array(map_npy(path)), count)
+        if path.suffix.lower() not in (".txt", ".csv", ".tsv"):
+            raise ValueError("labels must be a .npy file, or text with one on each line")
+        lines = [line.strip('"') for line in read_list(path)]
+        has_header = lines and lines[0].lower() in ("label", "labels", "class")
+        return convert.as_labels("labels", lines[1:] if has_header else lines, count)
 
 
 def read_samples(
-    path: str | os.PathLike[str], *, width: int | None = None
-) -> tuple[NDArray[Any], Sequence[str] | range]:
-    """`[N, D]` features, in which NaN is allowed, and a name or number for each row.
+    path: str | os.PathLike[str],
+    *,
+    width: int | None = None,
+    labelled: bool = False,
+    labels: str | os.PathLike[str] | None = None,
+) -> Samples:
+    """With `labelled`, also the labels and split. `labels` is a file that replaces the former.
 
     A `.npy` file stays on disk in its own dtype, and of its values only the first row is checked.
 
     `width` is the D that the caller expects. It only settles which way round a `.mat` file's
     matrix lies when nothing in the file does.
     """
-    path = find_file(path)
-    names: Sequence[str] | None = None
+    folder, path = Path(path), find_file(path)
     with blaming(path):
         match path.suffix.lower():
             case ".npy":
-                features = np.atleast_2d(map_npy(path))
-                _as_samples(features[:1] if features.ndim == 2 else features)
+                mapped = np.atleast_2d(map_npy(path))
+                _as_samples(mapped[:1] if mapped.ndim == 2 else mapped)
+                found = Samples(mapped, range(len(mapped)))
             case ".npz":
-                stored = read_npz(path, ["features"], ["sample_names"], allow_others=True)
-                features = _as_samples(stored["features"])
-                if "sample_names" in stored:
-                    names = as_text(
-                        "sample_names", stored["sample_names"], len(features), "samples"
-                    )
+                found = _from_npz(path, labelled)
             case ".mat":
                 stored = read_mat(path, ["features"], ["labels", "image_files"])
                 features, names = samples_of(stored, allow_nan=True, width=width)
+                found = Samples(features, names or range(len(features)), stored.get("labels"))
+            case suffix if suffix in _table.SUFFIXES:
+                found = _from_table(path, labelled)
             case _:
-                raise ValueError("samples must be a .npy, .npz or .mat file, or a dataset's folder")
-    return features, names or range(len(features))
-
-
-def _as_samples(array: NDArray[Any]) -> Floats:
-    return as_matrix("features", array[None] if array.ndim == 1 else array, allow_nan=True)
+                raise ValueError(
+                    "samples must be a .npy, .npz or .mat file, a table or a dataset's folder"
+                )
+    if labelled and labels is None and found.labels is None and folder.is_dir():
+        labels = file_named(folder, "labels", *PLAIN_SUFFIXES)
+    if labels is None:
+        return found
+    return found._replace(labels=_read_labels(Path(labels), len(found.features)))

@@ -1,6 +1,7 @@
 """The layout of Xian et al.: a features file beside a splits file, both numbered from 1."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from pyzsl.data import _convert as convert
 from pyzsl.data._convert import Floats, Indices
 from pyzsl.data._dataset import Dataset
 from pyzsl.data._mat import read_mat, variables
-from pyzsl.data._reading import FileError, blaming, files_in
+from pyzsl.data._reading import FileError, blaming, file_named, files_in, read_list
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -52,7 +53,18 @@ def read_xian(path: Path, splits: str | os.PathLike[str] | None) -> Dataset:
             test=test,
             class_names=class_names,
             sample_names=sample_names,
+            attribute_names=_attribute_names(splits.parent, attributes.shape[1]),
         )
+
+
+def _attribute_names(folder: Path, count: int) -> list[str] | None:
+    """The file may describe another splits file's attributes, so it counts only if it fits."""
+    file = file_named(folder, "attribute_names", ".txt")
+    lines = read_list(file) if file else []
+    if len(lines) != count:
+        return None
+    names = [re.fullmatch(rf"{number}\s+(.+)", line) for number, line in enumerate(lines, 1)]
+    return [name[1] for name in names if name] if all(names) else lines
 
 
 def samples_of(

@@ -76,6 +76,11 @@ def best_margin(outcome: Outcome) -> float:
     return float(np.clip(0, low + 1, high - 1))
 
 
+def curve(outcome: Outcome) -> tuple[Array, Array]:
+    """Seen and unseen accuracy, as the margin rises."""
+    return _sweep(outcome.log_odds, *_credit(outcome, outcome.hit))[1:]
+
+
 def ausuc(outcome: Outcome) -> float:
     """The area under the curve of seen against unseen accuracy, over all margins."""
     return float(_area(outcome.log_odds, *_credit(outcome, outcome.hit)))

@@ -146,5 +146,8 @@ class Feedback(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """No gradient reaches `hidden`."""
-        first = leaky_relu(self.fc1(hidden.detach()), self.negative_slope)
+        return self._term(hidden.detach())
+
+    def _term(self, hidden: Tensor) -> Tensor:
+        first = leaky_relu(self.fc1(hidden), self.negative_slope)
         return leaky_relu(self.fc2(first), self.negative_slope)

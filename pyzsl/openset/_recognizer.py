@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import dataclass
-from hashlib import blake2b
 from math import ceil
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +18,7 @@ from pyzsl._learning.loop import Context, run
 from pyzsl._learning.random import seeded
 from pyzsl._progress import track
 from pyzsl.data import _convert as convert
+from pyzsl.data._leaks import fingerprints
 from pyzsl.metrics import _openset as metrics
 from pyzsl.metrics._gzsl import Array
 from pyzsl.openset import _rules
@@ -76,7 +76,7 @@ def _held_out(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     Each class keeps at least one sample to train on.
     """
     firsts: dict[bytes, int] = {}
-    keys = (blake2b(row.tobytes(), digest_size=16).digest() for row in x.numpy())
+    keys = fingerprints(x.numpy())
     original = np.array([firsts.setdefault(key, row) for row, key in enumerate(keys)])
     order = torch.randperm(len(labels)).numpy()
     kept = original[order[np.unique(labels.numpy()[order], return_index=True)[1]]]
@@ -130,7 +130,7 @@ class OpenSetRecognizer(Saved[_Fitted]):
         self._decision()
         seed, device = integer("seed", self.seed, 0, 2**63 - 1), resolve(self.device)
         epochs = None if self.epochs is None else integer("epochs", self.epochs, 1, 10**6)
-        with plain_torch(device), seeded(seed, "start"):
+        with plain_torch(device):
             x = _as_samples(samples)
             if x.ndim == 4:
                 _check_images(x.shape)
@@ -139,18 +139,20 @@ class OpenSetRecognizer(Saved[_Fitted]):
             if len(classes) < 2:
                 raise ValueError("labels must cover at least two classes, got one")
             rows = torch.from_numpy(inverse)
-            train, held = _held_out(x, rows)
             record = self._new_record(METHOD, {"seed": seed, "epochs": epochs}, digest(x, rows))
             kept = Checkpoint.of(checkpoint, record, resume=resume)
             context = Context(seed, device, checkpoint=kept, progress=bool(self.progress))
 
-            own, rows = x[train], rows[train]
-            network = (
-                Ladder.suiting(own, len(classes)) if x.ndim == 4 else Vectors.suiting(own, rows)
-            )
+            with seeded(seed, "start"):
+                train, held = _held_out(x, rows)
+                own, rows = x[train], rows[train]
+                network = (
+                    Ladder.suiting(own, len(classes)) if x.ndim == 4 else Vectors.suiting(own, rows)
+                )
             prepared = network.prepare(own)
             history = run("Training", Trainer(network.to(device), prepared, rows, epochs, context))
-            memory = Memory.of(network.eval().requires_grad_(False), own, rows, device)
+            with seeded(seed, "memory"):
+                memory = Memory.of(network.eval().requires_grad_(False), own, rows, device)
             fitted = _Fitted(network, memory.to(device), {}, classes)
             best, evidence = fitted.examine(x[held])
         accuracy = 100 * float((best.numpy() == inverse[held.numpy()]).mean())

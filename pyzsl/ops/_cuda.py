@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyzsl._device import allows_tf32
 from pyzsl.ops import _backends, _calls, _torch
 from pyzsl.ops._calls import Backend
 from pyzsl.ops._cpu import _prepared, _rows
 from pyzsl.ops._native import native
 from pyzsl.ops._problem import Problem, Ranking
 from pyzsl.ops._tiles import part, tiles
-from pyzsl.ops._trials import _allows_tf32
 
 _kernels: Any = getattr(native, "cuda", None)
 
@@ -90,7 +90,7 @@ def _distances(problem: Problem, place: _Place, out: Tensor | None = None) -> It
         wave = part(problem, rows, columns)
         values = wave.new_result(*wave.shape) if out is None else out[rows, columns]
         parts = wave.new_result(count * len(values) if count > 1 else 0, values.shape[1])
-        _kernels.distance(wave, width, _allows_tf32(), parts, values, place)
+        _kernels.distance(wave, width, allows_tf32(), parts, values, place)
         del parts  # before the next wave's are allocated
         yield _Wave(rows, columns.start, values, wave.candidates)
 

@@ -7,6 +7,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from pyzsl._device import allows_tf32
 from pyzsl.ops import _calls, _torch
 from pyzsl.ops._calls import Backend
 from pyzsl.ops._problem import Problem, Work, operand_of
@@ -79,7 +80,7 @@ def mismatch(op: str, backend: Backend, work: Work) -> str | None:
     else:
         logits = exact
     # TF32 is as coarse as half precision, and a backward pass may round more than once.
-    precise = operand_of(work).dtype == torch.float32 and not _allows_tf32()
+    precise = operand_of(work).dtype == torch.float32 and not allows_tf32()
     tolerance = 1e-3 if precise else 0.1 if op in ("loss", "distance_backward") else 0.01
     results = zip(_exercise(op, backend, tiny, 4), _exercise(op, _torch, exact, 4), strict=True)
     for number, (got, expected) in enumerate(results):
@@ -95,10 +96,6 @@ def mismatch(op: str, backend: Backend, work: Work) -> str | None:
                 f"result {number} of {op} differs from plain PyTorch's by {error:.2g} of its size"
             )
     return None
-
-
-def _allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def seconds(op: str, backend: Backend, work: Work, k: int) -> float:

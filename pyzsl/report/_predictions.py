@@ -11,11 +11,20 @@ from torch import Tensor
 from pyzsl._files import replacing
 from pyzsl.zeroshot._classes import Classes, Name
 
+_DATA_SUFFIXES = (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte", ".xlsx", ".jpg")
+
 
 def as_text(name: Name) -> Name:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads."""
     is_formula = isinstance(name, str) and name.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{name}" if is_formula else name
+
+
+def check_table_name(path: Path, *inputs: Path) -> None:
+    if path.name.lower().endswith(_DATA_SUFFIXES) or path.resolve() in map(Path.resolve, inputs):
+        raise ValueError(f"{path}: --out is a CSV table, and would replace data or a model here")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path}: is a folder, and --out is a CSV table")
 
 
 @contextmanager

@@ -21,7 +21,15 @@ _SCORES = {
     "fpr_at_95_tpr": "FPR95",
     "accuracy": "Accuracy",
     "false_rejection": "Rejected",
+    "cider": "CIDEr",
+    "meteor": "METEOR",
+    "class_similarity": "Similarity",
+    "class_rank": "Rank",
+    "class_accuracy": "Class accuracy",
+    "distinct": "Distinct",
+    "label_accuracy": "Label accuracy",
 }
+HELD_OUT = "On held-out training classes, which also chose the settings; not a test set"
 _METHODS = {
     "gcm-cf": "GCM-CF",
     "tf-vaegan": "TF-VAEGAN",
@@ -50,21 +58,33 @@ def _cell(score: float | list[float] | None) -> str:
     return "-" if score is None else f"{score:.1f}"
 
 
-def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
-    table = Table("Method", title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """The header, then a row for each method."""
     names = [name for name in _SCORES if any(name in scores for scores in rows.values())]
-    for name in names:
-        table.add_column(_SCORES[name], justify="right")
-    for method, scores in rows.items():
-        table.add_row(method, *(_cell(scores[name]) for name in names))
+    body = [[method, *(_cell(scores[name]) for name in names)] for method, scores in rows.items()]
+    return [["Method", *(_SCORES[name] for name in names)], *body]
+
+
+def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
+    (first, *others), *body = score_cells(rows)
+    table = Table(first, title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for name in others:
+        table.add_column(name, justify="right")
+    for cells in body:
+        table.add_row(*cells)
     return table
 
 
-def evaluation_table(result: Mapping[str, Any], method: str = "gcm-cf") -> Table:
-    """Takes what `pyzsl.evaluate` returns."""
+def evaluation_rows(result: Mapping[str, Any], method: str) -> tuple[dict[str, Any], str]:
+    """What `pyzsl.evaluate` returns, as scores by method, and their title."""
     found = result.get("baselines", {})
     baselines = {title: found[name] for name, title in _BASELINES.items() if name in found}
-    return scores_table({method_title(method): result, **baselines}, "Test scores in percent")
+    title = HELD_OUT if result.get("held_out") else "Test scores in percent"
+    return {method_title(method): result, **baselines}, title
+
+
+def evaluation_table(result: Mapping[str, Any], method: str = "gcm-cf") -> Table:
+    return scores_table(*evaluation_rows(result, method))
 
 
 def facts_table(facts: Mapping[str, object]) -> Table:

@@ -19,6 +19,7 @@ from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, search
 
 Method = Callable[[Prepared, Tensor, Tensor], Outcome]
+Scores = dict[str, float | None]
 
 # ESZSL's two penalties, as multiples of the mean eigenvalue of the matrix that each is added to.
 _PENALTIES = (0.01, 0.1, 1.0, 10.0)
@@ -54,24 +55,31 @@ def _pooled(method: Method, trials: Sequence[tuple[Prepared, Fold]]) -> Outcome:
     return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def baseline_scores(
-    task: Task, x: Tensor, labels: Tensor, seed: int, *, progress: bool
-) -> dict[str, dict[str, float | None]]:
-    methods: dict[str, Method] = {"eszsl": eszsl, "kernel_ridge": Prepared.nearest_prototype}
-    settings, margins = Settings(), dict.fromkeys(methods, 0.0)
-    if folds := make_folds(task, seed):
+class Baselines:
+    """`held_out` is their scores on the folds that tune them."""
+
+    def __init__(self, task: Task, seed: int, *, progress: bool) -> None:
+        methods: dict[str, Method] = {"eszsl": eszsl, "kernel_ridge": Prepared.nearest_prototype}
+        self._task, self._methods, self._settings = task, methods, Settings()
+        self._margins, self.held_out = dict.fromkeys(methods, 0.0), dict[str, Scores]()
+        if not (folds := make_folds(task, seed)):
+            return
         first = Preparer(folds[0].task)
-        settings = search(first, folds[0], progress=progress)
+        self._settings = search(first, folds[0], progress=progress)
         trials = [
-            ((first if fold is folds[0] else Preparer(fold.task))(settings), fold)
+            ((first if fold is folds[0] else Preparer(fold.task))(self._settings), fold)
             for fold in track(folds, "Tuning the baselines", show=progress)
         ]
-        grid: list[Method] = [
-            partial(eszsl, penalties=pair) for pair in product(_PENALTIES, repeat=2)
-        ]
+        grid: list[Method] = [partial(eszsl, penalties=p) for p in product(_PENALTIES, repeat=2)]
         methods["eszsl"] = max(grid, key=lambda method: ausuc(_pooled(method, trials)))
-        margins = {name: best_margin(_pooled(method, trials)) for name, method in methods.items()}
-    prepared = Preparer(task)(settings)
-    return {
-        name: scores(method(prepared, x, labels), margins[name]) for name, method in methods.items()
-    }
+        for name, method in methods.items():
+            outcome = _pooled(method, trials)
+            self._margins[name] = best_margin(outcome)
+            self.held_out[name] = scores(outcome, self._margins[name])
+
+    def scores(self, x: Tensor, labels: Tensor) -> dict[str, Scores]:
+        prepared = Preparer(self._task)(self._settings)
+        return {
+            name: scores(method(prepared, x, labels), self._margins[name])
+            for name, method in self._methods.items()
+        }

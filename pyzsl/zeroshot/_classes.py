@@ -1,7 +1,9 @@
 """A model's classes: their attributes, their names, and the labels that users give and get."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,9 @@ from torch import Tensor
 
 from pyzsl._learning.estimator import as_tensor, on_host
 from pyzsl.data import _convert as convert
+from pyzsl.data._attributes import Cells, Encoding
+from pyzsl.data._dataset import Dataset, made_with
+from pyzsl.data._reading import blaming
 from pyzsl.metrics._gzsl import Array
 
 Name = str | int
@@ -18,6 +23,16 @@ Name = str | int
 def as_matrix(name: str, values: Any, *, allow_nan: bool = False, first_row: int = 0) -> Tensor:
     array = convert.as_matrix(name, on_host(values), allow_nan=allow_nan, first_row=first_row)
     return as_tensor(array)
+
+
+def as_features(values: Any, width: int, *, allow_nan: bool = False, first_row: int = 0) -> Tensor:
+    """Samples for a trained model, of which there may be none."""
+    if getattr(values, "shape", None) == (0, width):
+        return torch.empty(0, width, dtype=torch.float32)
+    x = as_matrix("features", values, allow_nan=allow_nan, first_row=first_row)
+    if x.shape[1] != width:
+        raise ValueError(f"features has {x.shape[1]} columns but the model was trained on {width}")
+    return x
 
 
 def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
@@ -31,6 +46,10 @@ def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
 
 def _is_frame(values: Any) -> bool:
     return hasattr(values, "columns") and hasattr(values, "index")
+
+
+def _holds_numbers(frame: Any) -> bool:
+    return convert.as_array("attributes", frame).dtype.kind in "biuf"
 
 
 def _names_of(attributes: Any, names: Any, argument: str, count: int) -> tuple[Name, ...] | None:
@@ -48,19 +67,35 @@ class Classes:
     names: tuple[Name, ...] | None
     columns: tuple[str, ...] | None  # the attributes' names
     by_name: bool  # whether labels are names, and not row numbers
+    encoding: Encoding | None = None  # if the attributes were made from a table
 
     @classmethod
     def read(
-        cls, attributes: Any, labels: Any, names: Any, samples: int
+        cls, attributes: Any, labels: Any, names: Any, samples: int, columns: Any = None
     ) -> tuple["Classes", Tensor]:
-        """The classes of a training set, and each sample's row."""
-        matrix = as_matrix("attributes", attributes).clone()
+        """The classes of a training set, and each sample's row. `attributes` may be a `Dataset`."""
+        values, encoding = attributes, None
+        if isinstance(attributes, Dataset):
+            values, names, columns = (
+                attributes.attributes,
+                attributes.class_names,
+                attributes.attribute_names,
+            )
+            saved = made_with(attributes.provenance).get("encoding")
+            encoding = saved and Encoding.from_json(saved)
+        elif _is_frame(attributes) and not _holds_numbers(attributes):
+            encoding, values = Encoding.suiting(Cells.of_frame(attributes))
+            columns = encoding.names
+        elif _is_frame(attributes) and columns is None:
+            columns = [*map(str, attributes.columns)]
+        matrix = as_matrix("attributes", values).clone()
+        if columns is not None:
+            columns = convert.as_text("attribute_names", columns, matrix.shape[1], "attributes")
         names = _names_of(attributes, names, "class_names", len(matrix))
         labels = convert.as_vector("labels", on_host(labels))
         by_name = names is not None and (labels.dtype.kind in "SUT" or isinstance(names[0], int))
-        columns = tuple(map(str, attributes.columns)) if _is_frame(attributes) else None
         seen = torch.zeros(len(matrix), dtype=torch.bool)
-        classes = cls(matrix, seen, names, columns, by_name)
+        classes = cls(matrix, seen, names, columns, by_name, encoding)
         rows = classes.rows("labels", labels, samples)
         seen[rows] = True
         return classes, rows
@@ -94,16 +129,29 @@ class Classes:
         return np.array([*self.names, missing]).take(rows.numpy())
 
     def extended(self, attributes: Any, names: Sequence[Name] | None) -> "Classes":
-        """With more unseen classes at the end."""
-        if _is_frame(attributes) and self.columns is not None:
+        """With more unseen classes at the end. A table is encoded as the first one was."""
+        if isinstance(attributes, str | os.PathLike):
+            with blaming(Path(attributes)):
+                if self.encoding is None:
+                    raise ValueError(
+                        "the model's attributes were not made from a table; give them as numbers"
+                    )
+                table = Cells.read(Path(attributes))
+                return self.extended(
+                    self.encoding.encode(table), table.classes if names is None else names
+                )
+        values = attributes
+        if _is_frame(attributes) and self.encoding is not None:
+            values = self.encoding.encode(Cells.of_frame(attributes))
+        elif _is_frame(attributes) and self.columns is not None:
             given = list(map(str, attributes.columns))
             if odd := sorted(set(given) ^ set(self.columns)):
                 raise ValueError(
                     f"attributes must have the model's columns; {odd[0]!r} is in only one"
                 )
             if tuple(given) != self.columns:
-                attributes = attributes.iloc[:, [given.index(column) for column in self.columns]]
-        matrix = as_matrix("attributes", attributes)
+                values = attributes.iloc[:, [given.index(column) for column in self.columns]]
+        matrix = as_matrix("attributes", values)
         if matrix.shape[1] != self.attributes.shape[1]:
             raise ValueError(
                 f"attributes has {matrix.shape[1]} columns but the model was trained with "
@@ -129,3 +177,22 @@ class Classes:
         if type(old[0]) is not type(added[0]):
             raise ValueError(f"names must be like the model's {old[0]!r}, got {added[0]!r}")
         return _as_names("names", [*old, *added], len(self) + count)
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        config = {"by_name": self.by_name, "columns": self.columns, "names": self.names}
+        encoding = {} if self.encoding is None else {"encoding": self.encoding.as_json()}
+        return {"attributes": self.attributes, "seen": self.seen}, {"classes": config | encoding}
+
+    @classmethod
+    def from_state(cls, tensors: dict[str, Tensor], config: dict[str, Any]) -> "Classes":
+        """Takes its own out of `tensors`."""
+        saved = config["classes"]
+        names, columns, encoding = saved["names"], saved["columns"], saved.get("encoding")
+        return cls(
+            tensors.pop("attributes"),
+            tensors.pop("seen"),
+            names and tuple(names),
+            columns and tuple(columns),
+            saved["by_name"],
+            encoding and Encoding.from_json(encoding),
+        )

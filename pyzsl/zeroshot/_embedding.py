@@ -24,10 +24,13 @@ class UnitAttributes(nn.Module):
 
     scaling = "unit"
 
-    def forward(self, attributes: Tensor) -> Tensor:
-        return normalize(attributes.double(), dim=-1, eps=1e-300).float()
+    def scaled(self, attributes: Tensor) -> Tensor:
+        return attributes.double()
 
-    scaled = standardised = forward
+    def prototypes(self, scaled: Tensor) -> Tensor:
+        return normalize(scaled, dim=-1, eps=1e-300).float()
+
+    standardised = prototypes
 
 
 class ClassEmbedding(nn.Module):
@@ -53,15 +56,15 @@ class ClassEmbedding(nn.Module):
     def kernel(self, scaled: Tensor) -> Tensor:
         return torch.exp(-self.sharpness * torch.cdist(scaled, self.landmarks).square())
 
-    def forward(self, attributes: Tensor) -> Tensor:
-        parts = (self.kernel(self.scaled(rows)) for rows in attributes.split(_ROWS))
+    def prototypes(self, scaled: Tensor) -> Tensor:
+        parts = map(self.kernel, scaled.split(_ROWS))
         return torch.cat([(kernel @ self.coefficients).float() for kernel in parts])
 
-    def standardised(self, attributes: Tensor) -> Tensor:
+    def standardised(self, scaled: Tensor) -> Tensor:
         """The attributes themselves, about the seen classes' mean and at a fixed size."""
         variance, mean = torch.var_mean(self.landmarks, 0, correction=0)
         gain = (_ATTRIBUTE_SQUARES / variance.sum().clamp(min=1e-12)).sqrt()
-        return ((self.scaled(attributes) - mean) * gain).float()
+        return ((scaled - mean) * gain).float()
 
 
 def fit_embedding(

@@ -14,12 +14,14 @@ from pyzsl._learning.checkpoint import Checkpoint
 from pyzsl._learning.estimator import Saved, digest, plain_torch
 from pyzsl._learning.loop import Context
 from pyzsl._learning.peers import Peers
+from pyzsl._learning.settings import as_settings
 from pyzsl.metrics._gzsl import Array
 from pyzsl.nn._gate import PRECISIONS
 from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput
 from pyzsl.ops._checks import MAX_K, choice, integer, sizes
-from pyzsl.zeroshot._classes import Classes, Name, as_matrix
+from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix
+from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._fit import Study, Watch
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import BATCH
@@ -70,9 +72,7 @@ class Estimator(Saved[Predictor]):
 
     def _recipes(self) -> tuple[dict[str, Recipe], dict[str, Any]]:
         """Also gives the arguments that decide the model, checked and as they are saved."""
-        if not isinstance(self.settings, Mapping | None):
-            raise TypeError(f"settings must be a dict, not {type(self.settings).__name__}")
-        given = dict(self.settings or {})
+        given = as_settings(self.settings)
         own = {name: value for name in _SHORTCUTS if (value := getattr(self, name)) is not None}
         if twice := own.keys() & given.keys():
             raise ValueError(f"{min(twice)} is given twice: as an argument, and in settings")
@@ -99,6 +99,7 @@ class Estimator(Saved[Predictor]):
         attributes: Any,
         *,
         class_names: Any = None,
+        attribute_names: Any = None,
         unlabeled: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: bool = False,
@@ -109,12 +110,15 @@ class Estimator(Saved[Predictor]):
             features: [N, D].
             labels: [N], row numbers of `attributes` or names. Predictions are of the same kind.
             attributes: [C, A], a row for every class. A DataFrame's index names the classes.
+                If it holds text, it is encoded as an attribute table is. A `Dataset` stands for
+                its attributes, with their names and encoding.
             class_names: another way to name them.
+            attribute_names: for `contrast`. By default, a DataFrame's columns.
             unlabeled: [M, D], samples of the unseen classes, for transductive training.
             checkpoint: a folder in which `checkpoint.safetensors` records the progress.
             resume: whether to go on from that file, if it exists.
         """
-        given = features, labels, attributes, class_names, unlabeled
+        given = features, labels, attributes, class_names, attribute_names, unlabeled
         return self._fit(*given, checkpoint, resume)
 
     def _fit(
@@ -123,6 +127,7 @@ class Estimator(Saved[Predictor]):
         labels: Any,
         attributes: Any,
         class_names: Any,
+        attribute_names: Any,
         unlabeled: Any,
         folder: str | os.PathLike[str] | None,
         resume: bool,
@@ -132,7 +137,7 @@ class Estimator(Saved[Predictor]):
         (recipes, parameters), device = self._recipes(), resolve(self.device)
         with plain_torch(device):
             x = as_matrix("features", features)
-            classes, rows = Classes.read(attributes, labels, class_names, len(x))
+            classes, rows = Classes.read(attributes, labels, class_names, len(x), attribute_names)
             if classes.seen.sum() < 2:
                 raise ValueError("labels must cover at least two classes, got one")
             task = Task(x, rows, classes.attributes, _as_unlabeled(unlabeled, x, classes))
@@ -271,9 +276,32 @@ class Estimator(Saved[Predictor]):
         rows = self._predictor.classes.rows("classes", classes)
         return self._predictor.counterfactuals(self._samples(features), rows).numpy()
 
+    def contrast(
+        self, features: Any, labels: Any = None, rivals: Any = None, *, n: int = 5
+    ) -> list[Contrast]:
+        """Why each sample is one class and not another, in terms of at most `n` attributes.
+
+        Args:
+            features: [N, D], finite.
+            labels: [N]. By default, the predicted ones.
+            rivals: [N]. By default, each sample's likeliest other class.
+        """
+        predictor, x = self._predictor, self._samples(features, allow_nan=False)
+        classes, n = predictor.classes, integer("n", n, 1, 10**9)
+        own, rival = (
+            None if given is None else classes.rows(name, given, len(x))
+            for name, given in [("labels", labels), ("rivals", rivals)]
+        )
+        if own is None or rival is None:
+            first, second = predictor.top(x, 2)[0].T
+            own = first if own is None else own
+            rival = second.where(first == own, first) if rival is None else rival
+        return contrasts(predictor.model, classes, x, own, rival, n)
+
     def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
         """Appends unseen classes. Earlier classes keep their labels.
 
+        A model that was trained with an attribute table takes another: its path, or a DataFrame.
         The generator does not train again, though a model's classifiers do.
         """
         classes = self._predictor.classes.extended(attributes, names)
@@ -286,7 +314,7 @@ class Estimator(Saved[Predictor]):
         They must include seen and unseen classes, if the model has both. Their shares of the two
         sides become the prior of the probabilities.
         """
-        x = self._samples(features, allow_nan=False)
+        x = self._samples(as_matrix("features", features))
         rows = self._predictor.classes.rows("labels", labels, len(x))
         self._fitted = self._predictor.calibrated(x, rows)
         return self
@@ -322,16 +350,12 @@ class Estimator(Saved[Predictor]):
         for start in range(0, len(features), step):
             yield self._samples(features[start : start + step], first_row=start)
 
+    @property
+    def _width(self) -> int:
+        return self._predictor.model.architecture.feature_size
+
     def _samples(self, features: Any, *, allow_nan: bool = True, first_row: int = 0) -> Tensor:
-        width = self._predictor.model.architecture.feature_size
-        if allow_nan and getattr(features, "shape", None) == (0, width):
-            return torch.empty(0, width, dtype=torch.float32)
-        x = as_matrix("features", features, allow_nan=allow_nan, first_row=first_row)
-        if x.shape[1] != width:
-            raise ValueError(
-                f"features has {x.shape[1]} columns but the model was trained on {width}"
-            )
-        return x
+        return as_features(features, self._width, allow_nan=allow_nan, first_row=first_row)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self._predictor.state()

@@ -1,6 +1,7 @@
-"""Scores a model on a dataset's test samples."""
+"""Scores a model on test samples or, where there are none, gives its held-out scores."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,30 +10,66 @@ from torch import Tensor
 from pyzsl._learning.estimator import plain_torch
 from pyzsl._progress import track
 from pyzsl.data import Dataset
-from pyzsl.metrics._gzsl import scores
+from pyzsl.data._names import match
+from pyzsl.data._reading import some
+from pyzsl.data._samples import Samples
+from pyzsl.metrics._gzsl import Array, scores
 from pyzsl.nn._outputs import concatenate, outcome_of
 from pyzsl.ops import GateOutput
-from pyzsl.zeroshot._baselines import baseline_scores
+from pyzsl.zeroshot._baselines import Baselines
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._predictor import Predictor
 
 
-def _model_rows(classes: Classes, data: Dataset) -> Tensor:
-    """The model's class for each sample: by name if both have names, or else by row."""
-    if data.class_names is None or classes.names is None:
-        if data.labels.max() >= len(classes):
-            raise ValueError(
-                f"the dataset has {len(data.attributes)} classes but the model has {len(classes)}"
-            )
-        return torch.tensor(data.labels)
-    row_of = {str(name): row for row, name in enumerate(classes.names)}
-    rows = np.array([row_of.get(name, -1) for name in data.class_names])[data.labels]
-    if rows.min() < 0:
-        name = data.class_names[data.labels[rows.argmin()]]
-        raise ValueError(f"the dataset has the class {name!r}, and the model does not")
-    return torch.from_numpy(rows)
+def rows_by_name(classes: Classes, names: Array) -> Tensor:
+    """Classes without names go by their numbers."""
+    given, inverse = np.unique(names.astype(str), return_inverse=True)
+    rows = match(given.tolist(), [*map(str, classes.names or range(len(classes)))])
+    if (rows < 0).any():
+        raise ValueError(
+            f"the dataset has the class {some(given[rows < 0].tolist())}, and the model does not"
+        )
+    return torch.from_numpy(rows[inverse])
+
+
+def model_rows(classes: Classes, data: Dataset, rows: Array) -> Tensor:
+    """The model's class for these samples: by name if both have names, or else by row."""
+    if data.class_names is not None and classes.names is not None:
+        return rows_by_name(classes, np.array(data.class_names)[data.labels[rows]])
+    if data.labels.max() >= len(classes):
+        raise ValueError(
+            f"the dataset has {len(data.attributes)} classes but the model has {len(classes)}"
+        )
+    return torch.from_numpy(data.labels[rows])
+
+
+class Part(NamedTuple):
+    """Labelled samples, in a model's terms."""
+
+    x: Tensor
+    labels: Tensor
+    names: Sequence[str | int]
+    pictures: Array | None
+
+    @classmethod
+    def of(cls, model: Estimator, source: Dataset | Samples, rows: Array) -> "Part | None":
+        if not len(rows):
+            return None
+        classes, x = model._predictor.classes, model._samples(source.features[rows])
+        names: Sequence[str | int] | None
+        if isinstance(source, Dataset):
+            labels, names = model_rows(classes, source, rows), source.sample_names
+        else:
+            labels, names = rows_by_name(classes, source.labelled[rows]), source.names
+        pictures = None if source.pictures is None else source.pictures[rows]
+        return cls(x, labels, [names[row] if names else row for row in rows.tolist()], pictures)
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]
+    out: GateOutput | None  # of the test samples
 
 
 def scores_of(predictor: Predictor, out: GateOutput, x: Tensor, labels: Tensor) -> dict[str, Any]:
@@ -44,20 +81,33 @@ def scores_of(predictor: Predictor, out: GateOutput, x: Tensor, labels: Tensor) 
     return found
 
 
-def evaluate(model: Estimator, data: Dataset, *, baselines: bool, progress: bool) -> dict[str, Any]:
-    predictor, x = model._predictor, model._samples(data.test_features)
-    classes = predictor.classes
-    rows = _model_rows(classes, data)
-    labels = rows[data.test]
-    task = Task(torch.from_numpy(data.train_features), rows[data.train], classes.attributes)
-    if leaked := len(labels[classes.seen[labels] & ~task.seen[labels]].unique()):
-        raise ValueError(
-            f"the model was trained on {leaked} of this split's unseen classes; evaluate it on the "
-            "split that it was trained with"
+def evaluate(
+    model: Estimator, train: Part | None, test: Part | None, *, baselines: bool, progress: bool
+) -> Evaluation:
+    """Baselines need `train`."""
+    predictor, classes = model._predictor, model._predictor.classes
+    task = None if train is None else Task(train.x, train.labels, classes.attributes)
+    if test is None:
+        if not model._record.get("held_out"):
+            raise ValueError("the dataset has no test samples, and training held no classes out")
+        result, out = model._record["held_out"] | {"held_out": True}, None
+    else:
+        leaked = (
+            [] if task is None else test.labels[(classes.seen & ~task.seen)[test.labels]].unique()
         )
-    parts = track(x.split(predictor.pace), "Evaluating", show=progress)
-    result = scores_of(predictor, concatenate([*map(predictor.gate, parts)]), x, labels)
-    if baselines:
+        if len(leaked):
+            names = (classes.names[row] if classes.names else row for row in map(int, leaked))
+            raise ValueError(
+                f"the model was trained on {len(leaked)} of this split's unseen classes "
+                f"({some(names)}); evaluate it on the split that it was trained with"
+            )
+        parts = track(test.x.split(predictor.pace), "Evaluating", show=progress)
+        out = concatenate([*map(predictor.gate, parts)])
+        result = scores_of(predictor, out, test.x, test.labels)
+    if baselines and task is not None:
         with plain_torch(predictor.model.device):
-            result["baselines"] = baseline_scores(task, x, labels, model.seed, progress=progress)
-    return result
+            tuned = Baselines(task, model.seed, progress=progress)
+            result["baselines"] = (
+                tuned.held_out if test is None else tuned.scores(test.x, test.labels)
+            )
+    return Evaluation(result, out)

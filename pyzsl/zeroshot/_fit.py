@@ -6,12 +6,13 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from pyzsl._learning.checkpoint import State
 from pyzsl._learning.loop import Context, Losses
 from pyzsl._learning.random import seeded
-from pyzsl.metrics._gzsl import ausuc, scores
+from pyzsl.metrics._gzsl import Outcome, ausuc, scores
 from pyzsl.nn._index import k_means
 from pyzsl.nn._outputs import concatenate, outcome_of
 from pyzsl.ops import GateOutput
@@ -121,7 +122,7 @@ class Study:
 
         return GateOutput(**self._context.checkpoint.stage(name, run).tensors)
 
-    def _select(self, recipes: Mapping[str, Recipe]) -> tuple[str, Calibration, dict[str, Any]]:
+    def _select(self, recipes: Mapping[str, Recipe]) -> tuple[str, Calibration, Outcome]:
         """Chooses on the first fold, and calibrates on all."""
         default, folds = next(iter(recipes)), self._folds
         if recipes[default].gate == "classifier":
@@ -160,14 +161,17 @@ class Study:
         record = {
             "preprocessing": settings and asdict(settings),
             "recipe": {"name": name, **asdict(recipe)},
-            "held_out": held_out,
+            "held_out": held_out and scores(held_out, calibration.margin),
         }
+        if held_out is not None:
+            kept = held_out._asdict() | {"margin": np.array(calibration.margin)}
+            predictor = replace(predictor, held_out={n: torch.tensor(a) for n, a in kept.items()})
         return Fitted(replace(predictor, calibration=calibration), record, history)
 
 
 def _calibrate(
     folds: list[Fold], outs: list[GateOutput], recipe: Recipe
-) -> tuple[Calibration, dict[str, Any]]:
+) -> tuple[Calibration, Outcome]:
     """Pools the folds as one task, in which each fold's classes have numbers of their own."""
     shifted, labels, offset = [], [], 0
     for fold, out in zip(folds, outs, strict=True):
@@ -179,7 +183,4 @@ def _calibrate(
         labels.append(fold.labels + offset)
         offset += len(fold.task.attributes)
     pooled = concatenate(shifted), torch.cat(labels), torch.cat([f.task.seen for f in folds])
-    fitted, outcome = fit_calibration(
-        Calibration(), *pooled, balance=True, rescale=not recipe.staged
-    )
-    return fitted, scores(outcome, fitted.margin)
+    return fit_calibration(Calibration(), *pooled, balance=True, rescale=not recipe.staged)

@@ -148,15 +148,20 @@ class GenerativeModel(nn.Module):
 
     def describe(self, attributes: Tensor) -> Tensor:
         """Classes as the generator reads them."""
-        attributes = attributes.to(self.device)
-        prototypes: Tensor = self.embedding(attributes)
+        parts = attributes.to(self.device).split(4 * BATCH)
+        return torch.cat([self.describe_scaled(self.embedding.scaled(part)) for part in parts])
+
+    def describe_scaled(self, scaled: Tensor) -> Tensor:
+        prototypes = self.embedding.prototypes(scaled)
         if not self.architecture.reads_attributes:
             return prototypes
-        return torch.cat([prototypes, self.embedding.standardised(attributes)], dim=1)
+        return torch.cat([prototypes, self.embedding.standardised(scaled)], dim=1)
 
     def semantics(self, attributes: Tensor) -> Tensor:
         """Classes as the decoder should give them."""
-        return normalize(self.embedding.standardised(attributes.to(self.device)))
+        return normalize(
+            self.embedding.standardised(self.embedding.scaled(attributes.to(self.device)))
+        )
 
     def posterior(self, points: Tensor, classes: Tensor | None) -> tuple[Tensor, Tensor]:
         """The latent's mean and log-variance. Only a conditional encoder reads `classes`."""
@@ -170,14 +175,15 @@ class GenerativeModel(nn.Module):
         """The generator's last layer before its activation, with feedback of this strength."""
         hidden = self.generator.hidden(z, classes)
         if self.feedback is not None and strength:
-            with torch.no_grad():
+            # Training passes no gradient through the first pass. A contrast needs all of it.
+            with torch.set_grad_enabled(classes.requires_grad):
                 first = self.activate(self.generator.fc2(hidden))
                 if self.critic is not None:
                     source = self.critic.hidden(first, classes)
                 else:
                     assert self.decoder is not None
                     source = self.decoder.hidden(first)
-            hidden = hidden + strength * self.feedback(source)
+            hidden = hidden + strength * self.feedback._term(source)
         output: Tensor = self.generator.fc2(hidden)
         return output.float()
 

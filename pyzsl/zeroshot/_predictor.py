@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from pyzsl._learning.estimator import full_precision
+from pyzsl._learning.storage import prefixed
 from pyzsl.nn import CounterfactualGate
+from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._classes import Classes
@@ -41,6 +43,8 @@ class Predictor:
     calibration: Calibration
     latents: Tensor  # typical ones, for shortlists
     how: Inference
+    # The fields of the held-out samples' `Outcome`, and the margin that they gave.
+    held_out: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
     # The exact gate and the latest other one, once they have been used.
     _gates: dict[Mode, CounterfactualGate] = field(default_factory=dict, init=False)
 
@@ -131,17 +135,22 @@ class Predictor:
 
     def top(self, x: Tensor, n: int, mode: Mode = EXACT) -> tuple[Tensor, Tensor]:
         """[N, n] classes and their probabilities: the gate's label, then the most probable."""
+        return self.ranked(x, n, mode)[1:]
+
+    def ranked(self, x: Tensor, n: int, mode: Mode = EXACT) -> tuple[GateOutput, Tensor, Tensor]:
+        """The gate's answer, and that of `top`."""
         if n <= self.listed:
             out = self.gate(x, mode)
             sides = self.calibration.probabilities(out.log_odds, out.seen_logits, out.unseen_logits)
             classes = torch.cat([out.seen_classes, out.unseen_classes], dim=1)
-            return _best(out.label, classes, torch.cat(sides, dim=1), n)
+            return out, *_best(out.label, classes, torch.cat(sides, dim=1), n)
         everything = torch.arange(len(self.classes))
         parts = [
-            _best(out.label, everything.expand_as(dense), dense, n)
+            (out, *_best(out.label, everything.expand_as(dense), dense, n))
             for out, dense in map(self._dense, self._by_classes(x))
         ]
-        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+        outs, rows, probabilities = zip(*parts, strict=True)
+        return concatenate(outs), torch.cat(rows), torch.cat(probabilities)
 
     def counterfactuals(self, x: Tensor, classes: Tensor) -> Tensor:
         model, sizes = self.model, self.model.architecture
@@ -157,22 +166,12 @@ class Predictor:
         return torch.cat([redraw(rows.to(model.device)) for rows in self._dense_batches(x, width)])
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        classes = self.classes
-        tensors = {
-            **self.model.state_dict(),
-            "attributes": classes.attributes,
-            "seen": classes.seen,
-            "latents": self.latents,
-        }
-        return tensors, {
+        tensors, config = self.classes.state()
+        tensors |= prefixed("held_out", self.held_out)
+        return tensors | self.model.state_dict() | {"latents": self.latents}, config | {
             "architecture": asdict(self.model.architecture),
             "inference": asdict(self.how),
             "calibration": asdict(self.calibration),
-            "classes": {
-                "by_name": classes.by_name,
-                "columns": classes.columns,
-                "names": classes.names,
-            },
         }
 
 

@@ -79,7 +79,9 @@ class Preparer:
         task = self.task
         if settings is None:
             scaler, unit = MinMaxSpace.of(task.x), UnitAttributes()
-            return Prepared(task, scaler, unit, scaler(task.x), unit(task.attributes))
+            return Prepared(
+                task, scaler, unit, scaler(task.x), unit.prototypes(unit.scaled(task.attributes))
+            )
         space, points = self._project(settings.feature_scaling, settings.shrinkage, settings.width)
         embedding = fit_embedding(
             task.attributes[task.seen],
@@ -88,7 +90,8 @@ class Preparer:
             settings.sharpness,
             settings.ridge,
         )
-        return Prepared(task, space, embedding, points, embedding(task.attributes))
+        prototypes = embedding.prototypes(embedding.scaled(task.attributes))
+        return Prepared(task, space, embedding, points, prototypes)
 
 
 def search(prepare: Preparer, fold: Fold, *, progress: bool) -> Settings:

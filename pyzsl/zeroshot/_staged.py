@@ -126,22 +126,16 @@ class StagedPredictor(Predictor):
 
 def from_state(tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
     """The reverse of `Predictor.state`."""
-    names, columns = (config["classes"][key] for key in ("names", "columns"))
-    classes = Classes(
-        tensors.pop("attributes"),
-        tensors.pop("seen"),
-        names and tuple(names),
-        columns and tuple(columns),
-        config["classes"]["by_name"],
-    )
+    classes = Classes.from_state(tensors, config)
     how = Inference().changed(config.get("inference") or {"k": config["parameters"]["k"]})
     # Built without memory: the file's tensors decide what is allocated, not its metadata.
     with torch.device("meta"):
         model = GenerativeModel(Architecture(**config["architecture"]))
     latents = tensors.pop("latents", torch.zeros(1, model.architecture.latent_size))
     real, layers = take("real", tensors), take("classifiers", tensors)
+    held_out = take("held_out", tensors)
     model.load_state_dict(tensors, assign=True)
     parts = model.requires_grad_(False), classes, Calibration(**config["calibration"]), latents, how
-    return (
-        StagedPredictor(*parts, Real(**real), layers) if real or how.staged else Predictor(*parts)
-    )
+    if real or how.staged:
+        return StagedPredictor(*parts, Real(**real), layers, held_out=held_out)
+    return Predictor(*parts, held_out=held_out)

@@ -115,7 +115,7 @@ def test_path_must_lead_to_one_dataset(tmp_path):
         (tmp_path / name).touch()
     with refused(tmp_path.name, r"\(a.npz, b.npz\)"):
         load_dataset(tmp_path)
-    with refused("c.csv", "must be a .mat or .npz"):
+    with refused("c.csv", "needs a table of the classes"):
         load_dataset(tmp_path / "c.csv")
 
 

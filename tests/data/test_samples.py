@@ -72,12 +72,12 @@ def test_truncated_and_unknown_files_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with refused("x.npy", "truncated"):
         read_samples(path)
-    with refused("x.txt", "must be a .npy, .npz or .mat"):
-        read_samples(path.rename(tmp_path / "x.txt"))
+    with refused("x.pt", "must be a .npy, .npz or .mat"):
+        read_samples(path.rename(tmp_path / "x.pt"))
 
 
 def test_npy_larger_than_memory_stays_on_disk(tmp_path):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2**26, 2**9))[-1] = 7  # sparse
-    features, names = read_samples(tmp_path / "x.npy")
+    features, names, *_ = read_samples(tmp_path / "x.npy")
     assert (len(names), features[-1, -1]) == (2**26, 7)
     (tmp_path / "x.npy").unlink()

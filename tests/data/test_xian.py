@@ -146,8 +146,8 @@ def test_mistake_in_the_splits_file_is_named(tmp_path, changes, cause):
     [
         (b"", "empty"),
         (b"<html>Not found</html>\n" * 20, "not a MATLAB"),
-        (b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM" + bytes(512), "v7.3.*re-save.*'-v7'"),
-        (b"\x89HDF\r\n\x1a\n" + bytes(512), "HDF5.*re-save"),
+        (b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM" + bytes(512), "truncated, damaged"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(512), "truncated, damaged"),
     ],
     ids=["empty", "html", "v7.3", "hdf5"],
 )

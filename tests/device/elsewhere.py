@@ -4,6 +4,7 @@ Registering it cannot be undone, so it is for a process of its own.
 """
 
 import torch
+from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import (
@@ -82,3 +83,21 @@ def run(func, args, kwargs):
 class Elsewhere(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return run(func, args, kwargs or {})
+
+
+def lstm_cell(x, state, *weights):
+    i, f, g, o = (linear(x, *weights[::2]) + linear(state[0], *weights[1::2])).chunk(4, 1)
+    cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
+
+
+def lstm(self, x):
+    states = [(x.new_zeros(len(x), self.hidden_size),) * 2]
+    for word in x.unbind(1):
+        states.append(lstm_cell(word, states[-1], *self.parameters()))
+    return torch.stack([hidden for hidden, _ in states[1:]], 1), None
+
+
+def with_plain_lstms():
+    """Off the CPU, torch calls a fused cell that the CPU lacks."""
+    torch.lstm_cell, torch.nn.LSTM.forward = lstm_cell, lstm

@@ -12,6 +12,7 @@ from pyzsl._bench.check import Checker
 from pyzsl._bench.contenders import Field
 from pyzsl._bench.run import admit
 from pyzsl._device import resolve
+from tests.explain import birds
 from tests.openset import shapes
 from tests.synthetic import make_dataset
 
@@ -71,6 +72,21 @@ def check_open_set(device):
             )
 
 
+def check_explanations(device):
+    x, labels, captions, _ = birds.birds(60)
+    with TemporaryDirectory() as folder:
+        there = pyzsl.Explainer(epochs=1, settings=birds.SMALL | {"least_steps": 1}, device=device)
+        given = pyzsl.GCMCF(epochs=1, settings={"calibrated": False}, device=device)
+        there.fit(x, labels, captions, classifier=given.fit(x, labels, birds.ATTRIBUTES))
+        there.save(folder)
+        here, there = pyzsl.load(folder, device="cpu"), pyzsl.load(folder, device=device)
+    for decoding in ("greedy", "beam", "sample"):
+        said = (np.array(model.explain(x, decoding=decoding)) for model in (here, there))
+        assert np.equal(*said).mean() > 0.8
+    gaps = ([own.gap for own in model.classifier_.contrast(x[:3])] for model in (here, there))
+    np.testing.assert_allclose(*gaps, rtol=1e-2)
+
+
 def check_benchmarks(device):
     for op in ("distance", "loss", "gate", "topk"):
         check = Checker(Field(Case(op, Shape(3, 40, 16, 8), device=resolve(device))))
@@ -82,12 +98,14 @@ def check(device):
     check_models(device)
     check_methods(device)
     check_open_set(device)
+    check_explanations(device)
     check_benchmarks(device)
 
 
 if __name__ == "__main__":
-    from tests.device.elsewhere import Elsewhere
+    from tests.device.elsewhere import Elsewhere, with_plain_lstms
 
+    with_plain_lstms()
     torch.set_num_threads(1)
     with Elsewhere(), torch.autograd.set_multithreading_enabled(False):
         check("elsewhere")

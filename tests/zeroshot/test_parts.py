@@ -48,7 +48,8 @@ def test_embedding_is_kernel_ridge_regression(monkeypatch, landmarks, tolerance)
     means = (3 * known).sin()
     gamma = 0.5 / torch.cdist(known, known).square().mean().item()
     expected = KernelRidge(kernel="rbf", gamma=gamma, alpha=0.05).fit(known, means).predict(new)
-    found = _embedding.fit_embedding(known, means, "plain", 0.5, 0.1)(new)
+    embedding = _embedding.fit_embedding(known, means, "plain", 0.5, 0.1)
+    found = embedding.prototypes(embedding.scaled(new))
     np.testing.assert_allclose(found, expected, atol=tolerance)
 
 
@@ -83,3 +84,17 @@ def test_softmax_scale_recovers_a_known_one():
     labels = (0.2 * logits).softmax(1).multinomial(1)[:, 0]
     classes = torch.arange(5).expand(8000, 5)
     assert _softmax_scale(logits, classes, labels, 1.0) == pytest.approx(0.2, rel=0.06)
+
+
+def test_space_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
+    x, labels, eigh = torch.randn(200, 12), torch.arange(200) % 10, torch.linalg.eigh
+
+    def flipping(matrix):
+        values, vectors = eigh(matrix)
+        return values, vectors * torch.randn(len(values)).sign()
+
+    usual = Scatter(x, labels, "plain").space(0.4, 8)[1]
+    monkeypatch.setattr(torch.linalg, "eigh", flipping)
+    torch.testing.assert_close(
+        Scatter(x, labels, "plain").space(0.4, 8)[1], usual, atol=1e-3, rtol=0
+    )

@@ -195,10 +195,10 @@ def test_an_array_on_disk_is_read_in_blocks(model, data, tmp_path, monkeypatch):
     x = np.tile(data.test_features.astype(np.float64), (15, 1))
     expected = model.predict(x)
     np.save(tmp_path / "x.npy", x)
-    mapped, sizes, convert = np.load(tmp_path / "x.npy", mmap_mode="r+"), [], _estimator.as_matrix
+    mapped, sizes, convert = np.load(tmp_path / "x.npy", mmap_mode="r+"), [], _estimator.as_features
     monkeypatch.setattr(_estimator, "_BLOCK", 1)
     monkeypatch.setattr(
-        _estimator, "as_matrix", lambda n, v, **o: (sizes.append(len(v)), convert(n, v, **o))[1]
+        _estimator, "as_features", lambda v, n, **o: (sizes.append(len(v)), convert(v, n, **o))[1]
     )
     assert (model.predict(mapped) == expected).all()
     assert (model.predict_top(mapped, 2)[:, 0] == expected).all()

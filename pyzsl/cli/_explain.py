@@ -1,0 +1,173 @@
+"""`pyzsl explain`, and what `train` and `evaluate` do with an explainer."""
+
+import json
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pyzsl.cli._options import (
+    BackboneOption,
+    DeviceOption,
+    ExplainerOption,
+    InputArgument,
+    ModelArgument,
+    refuse,
+)
+
+if TYPE_CHECKING:
+    from pyzsl import Dataset, Explainer
+    from pyzsl.zeroshot._estimator import Estimator
+
+CaptionsOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PATH", help="Explainer: COCO JSON, a table, or a folder with a split too."
+    ),
+]
+
+
+class Variant(StrEnum):
+    EXPLANATION = "explanation"
+    EXPLANATION_LABEL = "explanation-label"
+    EXPLANATION_DIS = "explanation-dis"
+    DESCRIPTION = "description"
+    DEFINITION = "definition"
+
+
+class _Decoding(StrEnum):
+    GREEDY = "greedy"
+    BEAM = "beam"
+    SAMPLE = "sample"
+
+
+def find_captions(data: Path, given: Path | None) -> Path:
+    """By default, the file or folder named `captions` beside the features."""
+    from pyzsl.data._captions import SUFFIXES
+    from pyzsl.data._reading import file_named
+
+    folder = data if data.is_dir() else data.parent
+    found = given or file_named(folder, "captions", *SUFFIXES)
+    if found is None and not (folder / "captions").is_dir():
+        raise ValueError(f"{data}: an explainer needs captions; --captions names them")
+    return found or folder / "captions"
+
+
+def train(
+    model: "Explainer", data: "Dataset", captions: Path, classifier: Path | None, **options: Any
+) -> None:
+    import pyzsl
+    from pyzsl.zeroshot._estimator import Estimator
+
+    everything = pyzsl.load_captions(captions, data)
+    own = [everything[row] for row in data.train]
+    if len({label for label, has in zip(data.train_labels, own, strict=True) if has}) == len(
+        data.seen
+    ):
+        model.settings = {"embed_classes": True, **(model.settings or {})}
+    given = classifier and pyzsl.load(classifier, device=model.device)
+    if classifier and not isinstance(given, Estimator):
+        raise ValueError(f"--classifier must be a zero-shot model, and {classifier} is not")
+    model.fit(
+        data.train_features, data.train_labels, own, attributes=data, classifier=given, **options
+    )
+    if (accuracy := model._record["classifier_accuracy"])["percent"] is not None:
+        print("The classifier's accuracy is {percent:.1f}%, on {measured_on}".format_map(accuracy))
+
+
+def evaluate(
+    model: "Explainer",
+    path: Path,
+    splits: Path | None,
+    captions: Path | None,
+    meteor: bool,
+    as_json: bool,
+) -> None:
+    import pyzsl
+    from pyzsl.data._captions import with_caption_split
+    from pyzsl.data._reading import blaming
+    from pyzsl.metrics._meteor import check_meteor
+    from pyzsl.report._tables import scores_table, show
+    from pyzsl.zeroshot._evaluate import model_rows
+
+    if meteor:
+        check_meteor()
+    captions = find_captions(path, captions)
+    data = with_caption_split(captions, pyzsl.load_dataset(path, splits=splits))
+    everything, classes = pyzsl.load_captions(captions, data), model._trained.classes
+    with blaming(path):
+        if not any(own := [everything[row] for row in data.test]):
+            raise ValueError("the dataset has no test sample with a caption")
+        labels = classes.labels(model_rows(classes, data, data.test))
+        result = model.evaluate(data.test_features, labels, own, meteor=meteor, progress=True)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        show(scores_table({model.variant: result}, f"On {sum(map(bool, own))} test samples"))
+
+
+def open_pair(
+    folder: Path, explainer: Path | None, device: str | None
+) -> "tuple[Estimator | None, Explainer | None]":
+    """The zero-shot model and the explainer, of which one may be missing."""
+    import pyzsl
+
+    model = pyzsl.load(folder, device=device)
+    other = pyzsl.load(explainer, device=device) if explainer else None
+    if isinstance(model, pyzsl.OpenSetRecognizer):
+        raise ValueError(
+            f"{folder}: an open-set model has no attributes or sentences to explain by"
+        )
+    if isinstance(model, pyzsl.Explainer):
+        refuse("a model that is an explainer", explainer=explainer)
+        return model.classifier_, model
+    if explainer and not isinstance(other, pyzsl.Explainer):
+        raise ValueError(f"{explainer}: is not an explainer")
+    return model, other
+
+
+def explain(
+    model: ModelArgument,
+    samples: InputArgument,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write a table, in place of printing.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+    explainer: ExplainerOption = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Attributes in a contrast.")] = 5,
+    decoding: Annotated[
+        _Decoding, typer.Option(case_sensitive=False, help="How sentences are found.")
+    ] = _Decoding.GREEDY,
+    backbone: BackboneOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Label samples, and say why: the gate's decision, the runner-up, a contrast and a sentence."""
+    from pyzsl._progress import track
+    from pyzsl.cli._inputs import read_input
+    from pyzsl.data._reading import blaming
+    from pyzsl.explain._reasons import Reasoner
+    from pyzsl.report import _explanations as written
+    from pyzsl.report._predictions import check_table_name
+
+    if out is not None:
+        refuse("--out", json=as_json)
+        check_table_name(out, samples)
+    with blaming(explainer or model):
+        reasoner = Reasoner(*open_pair(model, explainer, device), top, decoding.value)
+    features, names, *_ = read_input(
+        reasoner.source, samples, reasoner.source._width, backbone, device
+    )
+    with blaming(samples):
+        starts = track(range(0, len(features), reasoner.pace), "Explaining")
+        reasons = [r for s in starts for r in reasoner.reasons(features[s : s + reasoner.pace], s)]
+    if failures := reasons.count(None):
+        warnings.warn(f"{samples}: {failures} samples hold NaN, and have no label", stacklevel=1)
+    if out is not None:
+        written.write_table(out, names, reasons)
+        print(f"Wrote {len(reasons)} explanations to {out}")
+    elif as_json:
+        print(written.as_json(names, reasons))
+    else:
+        print(*map(written.as_paragraph, names, reasons), sep="\n\n")

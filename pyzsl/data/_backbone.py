@@ -1,0 +1,142 @@
+"""A pretrained network that turns photos into features."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from pyzsl._files import replacing
+from pyzsl._progress import track
+from pyzsl.data._convert import Floats
+from pyzsl.data._numpy import read_npz
+from pyzsl.data._photos import open_photo, picture_of
+from pyzsl.data._pretrained import located, open_pretrained
+from pyzsl.data._reading import FileError, files_in
+
+_BATCH = 16
+# Numbers in a backbone's signature, and how far another device's rounding may move them.
+_SIGNATURE, _TOLERANCE = 16, 0.02
+
+
+class Extracted(NamedTuple):
+    paths: list[Path]  # of the photos that could be read
+    features: Floats
+    pictures: NDArray[np.uint8]
+
+
+class _Cache:
+    """Finished batches, each in a file of its own. Without a folder, nothing is kept."""
+
+    _KEYS = ("stamps", "features", "pictures")
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self.known = folder, dict[str, tuple[Floats, NDArray[np.uint8]]]()
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            for file in files_in(folder, ".npz"):
+                with suppress(FileError):  # a damaged batch is computed again
+                    stored = read_npz(file, self._KEYS, [], allow_others=False)
+                    self._note(*(stored[key] for key in self._KEYS))
+
+    def _note(self, stamps: NDArray[Any], features: Floats, pictures: NDArray[np.uint8]) -> None:
+        self.known.update(zip(stamps.tolist(), zip(features, pictures, strict=True), strict=True))
+
+    def add(self, *batch: NDArray[Any]) -> None:
+        self._note(*batch)
+        if self._folder is not None:
+            name = sha256(batch[0].tobytes()).hexdigest()[:32]
+            with replacing(self._folder / f"{name}.npz") as file:
+                np.savez(file, stamps=batch[0], features=batch[1], pictures=batch[2])
+
+
+def _stamp(path: Path) -> str:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ""
+    return ascii((os.path.realpath(path), status.st_size, status.st_mtime_ns))
+
+
+class Backbone:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = located(name), device
+        network, self._prepare = open_pretrained(name, "AutoImageProcessor")
+        self._network = network.to(device)
+        # A test card's features tell whether the weights or their preprocessing have changed.
+        card = np.random.RandomState(0).randint(256, size=(6, 8, 3)).astype(np.uint8)
+        try:
+            features = self._embed([self._pixels(Image.fromarray(card).resize((400, 300)))])[0]
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(f"{name}: is not a network for images ({error})") from error
+        mixing = np.random.RandomState(0).randn(_SIGNATURE, len(features))
+        self._signature = (mixing @ features).round(4).tolist()
+
+    @classmethod
+    def like(cls, saved: Mapping[str, Any], name: str | None, device: torch.device) -> "Backbone":
+        """The one that `record` described, perhaps from another place."""
+        backbone = cls(name or saved["name"], device)
+        if not cls.alike(backbone.record, saved):
+            raise ValueError(
+                f"{backbone._name}: gives other features than {saved['name']} did for training; "
+                "--backbone can name a copy of that one"
+            )
+        return backbone
+
+    @staticmethod
+    def alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+        gap = np.subtract(one["signature"], other["signature"])
+        return bool(np.linalg.norm(gap) <= _TOLERANCE * np.linalg.norm(other["signature"]))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {"name": self._name, "signature": self._signature}
+
+    def _pixels(self, image: Image.Image) -> torch.Tensor:
+        pixels: torch.Tensor = self._prepare(image, return_tensors="pt")["pixel_values"]
+        return pixels
+
+    def _embed(self, pixels: Sequence[torch.Tensor]) -> Floats:
+        """A transformer's class token, or a convolutional network's pooled map."""
+        out = self._network(pixel_values=torch.cat([*pixels]).to(self._device))
+        is_tokens = out.last_hidden_state.ndim == 3 and _has_class_token(self._network)
+        pooled = out.last_hidden_state[:, 0] if is_tokens else out.pooler_output
+        features: Floats = pooled.flatten(1).float().cpu().numpy().copy()
+        return features
+
+    def extract(self, paths: Sequence[Path], cache: Path | None = None) -> Extracted:
+        """Names and skips a broken file. What the folder `cache` holds is not computed again."""
+        key = sha256(repr(self.record).encode()).hexdigest()[:16]
+        done, stamps = _Cache(cache and cache / key), {path: _stamp(path) for path in paths}
+        wanted = [path for path in paths if stamps[path] not in done.known]
+        title = f"Reading {len(wanted)} photos" + f" of {len(paths)}" * (len(wanted) < len(paths))
+        for start in track(range(0, len(wanted), _BATCH), title, show=bool(wanted)):
+            batch = []
+            for path in wanted[start : start + _BATCH]:
+                try:
+                    image = open_photo(path)
+                except FileError as error:
+                    warnings.warn(f"{error}; skipped", stacklevel=2)
+                else:
+                    batch.append((stamps[path], self._pixels(image), picture_of(image)))
+            if batch:
+                names, pixels, pictures = zip(*batch, strict=True)
+                done.add(np.array(names), self._embed(pixels), np.stack(pictures))
+        read = [path for path in paths if stamps[path] in done.known]
+        if not read:
+            raise ValueError("no photo could be read")
+        results = zip(*(done.known[stamps[path]] for path in read), strict=True)
+        return Extracted(read, *map(np.stack, results))
+
+
+def _has_class_token(network: Any) -> bool:
+    # Such a network's own pooler may be a layer that its checkpoint never trained.
+    return hasattr(getattr(network, "embeddings", None), "cls_token")

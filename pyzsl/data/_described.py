@@ -1,0 +1,62 @@
+"""Classes from an attribute table, joined by name to labelled samples."""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyzsl.data._attributes import Cells, Encoding
+from pyzsl.data._convert import Indices
+from pyzsl.data._dataset import Dataset
+from pyzsl.data._names import loose, match
+from pyzsl.data._pretrained import TEXT_MODEL
+from pyzsl.data._reading import FileError, blaming, some
+from pyzsl.data._samples import Samples
+
+
+class Described:
+    def __init__(self, path: Path, text_model: str = TEXT_MODEL) -> None:
+        self._path = path
+        with blaming(path):
+            cells = Cells.read(path)
+            self.encoding, attributes = Encoding.suiting(cells, text_model)
+        # Sorted, so that the order of the rows changes nothing.
+        order = sorted(
+            range(len(attributes)), key=lambda row: (loose(cells.classes[row]), cells.classes[row])
+        )
+        self._names, self._attributes = [cells.classes[row] for row in order], attributes[order]
+        spellings = defaultdict(list)
+        for name in self._names:
+            spellings[loose(name)].append(name)
+        if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
+            message = f"{path}: the distinct classes {some(alike)} differ only in case or spacing"
+            warnings.warn(message, stacklevel=2)
+
+    def rows(self, names: Sequence[str], source: str) -> Indices:
+        rows = match(names, self._names)
+        if odd := [name for name, row in zip(names, rows, strict=True) if row < 0]:
+            raise FileError(self._path, f"has no row for {some(odd)}, among {source}")
+        return rows
+
+    def dataset(self, samples: Samples, **made_with: Any) -> Dataset:
+        """A class with samples is spelt as they spell it."""
+        given, inverse = np.unique(samples.labelled.astype(str), return_inverse=True)
+        rows, names = self.rows(given.tolist(), "the labels"), list(self._names)
+        for name, row in zip(given.tolist(), rows, strict=True):
+            names[row] = name
+        return Dataset(
+            features=samples.features,
+            labels=rows[inverse],
+            attributes=self._attributes,
+            train=samples.train,
+            test=samples.test,
+            class_names=names,
+            sample_names=None if isinstance(samples.names, range) else samples.names,
+            attribute_names=self.encoding.names,
+            pictures=samples.pictures,
+            provenance=json.dumps(made_with | {"encoding": self.encoding.as_json()}),
+        )

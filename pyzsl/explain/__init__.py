@@ -1,0 +1,5 @@
+"""Sentences that say why a sample belongs to its class."""
+
+from pyzsl.explain._explainer import Explainer
+
+__all__ = ["Explainer"]

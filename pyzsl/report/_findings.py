@@ -1,0 +1,150 @@
+"""What a report shows of classes and samples. Its size does not grow with their number."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyzsl.explain._reasons import Reason, Reasoner
+from pyzsl.metrics._gzsl import Array
+from pyzsl.report._pixels import PixelDecoder
+from pyzsl.zeroshot._evaluate import Part
+from pyzsl.zeroshot._model import BATCH
+from pyzsl.zeroshot._predictor import Predictor
+
+_WORST, _CONFUSIONS = 20, 3
+_MAPPED_CLASSES, _MAPPED_POINTS = 8, 40
+_CARDS, _COUNTERFACTUALS, _NEIGHBOURS = 16, 3, 3
+
+
+class Weak(NamedTuple):
+    row: int
+    samples: int
+    accuracy: float
+    confusions: list[tuple[int, int]]  # a class, and the samples that got its label
+
+
+def worst_classes(truth: Array, labels: Array) -> list[Weak]:
+    """Among equals, those with more samples come first."""
+    counts, errors = np.bincount(truth), np.bincount(truth, truth != labels)
+    rows = np.flatnonzero(errors)
+    rows = rows[np.lexsort([-counts[rows], -errors[rows] / counts[rows]])][:_WORST]
+    return [
+        Weak(
+            row,
+            int(counts[row]),
+            100 * (1 - errors[row] / counts[row]),
+            Counter(labels[(truth == row) & (labels != row) & (labels >= 0)].tolist()).most_common(
+                _CONFUSIONS
+            ),
+        )
+        for row in rows.tolist()
+    ]
+
+
+def _mixed(groups: Array, count: int) -> Array:
+    """`count` places at random, taken from each group in turn."""
+    order = np.random.default_rng(0).permutation(len(groups))
+    turns = np.empty(len(groups))
+    for group in np.unique(groups):
+        own = groups[order] == group
+        turns[own] = np.arange(own.sum())
+    chosen: Array = order[turns.argsort(kind="stable")[:count]]
+    return chosen[groups[chosen].argsort(kind="stable")]
+
+
+def mapped_classes(
+    predictor: Predictor, x: Tensor, labels: Tensor
+) -> tuple[list[int], list[Array], list[Array]]:
+    """Some classes, their real points, and other samples redrawn as each of them."""
+    model, classes = predictor.model, predictor.classes
+    present = torch.bincount(labels, minlength=len(classes)) > 0
+    # A side that has no samples here still has generated points.
+    sides = [
+        side & present if (side & present).any() else side for side in (classes.seen, ~classes.seen)
+    ]
+    candidates = (sides[0] | sides[1]).nonzero()[:, 0]
+    rows = candidates[_mixed(~classes.seen[candidates].numpy(), _MAPPED_CLASSES)].tolist()
+    z = model.encode(x[_mixed(np.zeros(len(x)), _MAPPED_POINTS)])[1]
+    real = [model.encode(x[labels == row][:_MAPPED_POINTS])[0] for row in rows]
+    drawn = model.counterfactuals(z[None], model.describe(classes.attributes[rows])[:, None])
+    return rows, [own.cpu().numpy() for own in real], list(drawn.cpu().numpy())
+
+
+class Redrawing(NamedTuple):
+    row: int
+    distance: float
+    picture: Array | None
+    neighbours: list[tuple[int, Array]]  # the nearest training photos, with their classes
+
+
+class Card(NamedTuple):
+    name: str | int
+    truth: int
+    right: bool
+    picture: Array | None
+    reason: Reason
+    redrawings: list[Redrawing]
+
+
+class Painter:
+    """Shows points as pictures: as they are if the features are pixels, or else through photos."""
+
+    def __init__(self, predictor: Predictor, train: Part | None, shape: list[int] | None) -> None:
+        self._model, self._shape = predictor.model, shape
+        self._train = None if train is None or train.pictures is None else train
+        if self._train is not None and self._train.pictures is not None:
+            parts = self._train.x.split(BATCH)
+            self._points = torch.cat([self._model.encode(rows)[0].cpu() for rows in parts])
+            self._decoder = PixelDecoder(self._points, self._train.pictures, progress=True)
+
+    def of_features(self, x: Tensor) -> Array | None:
+        if self._shape is None:
+            return None
+        return (255 * (1 - x.clamp(0, 1))).byte().reshape(self._shape).cpu().numpy()
+
+    def of_point(self, point: Tensor, x: Tensor) -> tuple[Array | None, list[tuple[int, Array]]]:
+        """`point` was generated from the sample `x`."""
+        train = self._train
+        if train is None or train.pictures is None:
+            return self.of_features(
+                self._model.space.restore(point[None, None], x[None].to(point.device))
+            ), []
+        distances = (self._points - point.cpu()).norm(dim=1)
+        near = distances.topk(min(_NEIGHBOURS, len(distances)), largest=False).indices.tolist()
+        photos = [(int(train.labels[row]), train.pictures[row]) for row in near]
+        return self._decoder.draw(point[None].cpu())[0], photos
+
+
+def cards(
+    predictor: Predictor, part: Part, labels: Tensor | None, reasoner: Reasoner, painter: Painter
+) -> list[Card]:
+    """Right and wrong answers on both sides, if the samples' `labels` are known."""
+    model, classes, valid = predictor.model, predictor.classes, ~part.x.isnan().any(1)
+    wrong = torch.zeros_like(valid) if labels is None else labels != part.labels
+    groups = 2 * wrong + ~classes.seen[part.labels]
+    rows = valid.nonzero()[:, 0][_mixed(groups[valid].numpy(), _CARDS)]
+    x, described, found = part.x[rows], model.describe(classes.attributes), []
+    points, z = model.encode(x)
+    nearest = model.distances(points, z, described).topk(
+        min(_COUNTERFACTUALS, len(classes)), largest=False
+    )
+    drawn = model.counterfactuals(z[:, None], described[nearest.indices])
+    titles = classes.names or range(len(classes))
+    for place, (row, reason) in enumerate(zip(rows.tolist(), reasoner.reasons(x), strict=True)):
+        assert reason is not None
+        near = zip(
+            nearest.indices[place].tolist(),
+            nearest.values[place].tolist(),
+            drawn[place],
+            strict=True,
+        )
+        redrawings = [Redrawing(own, far, *painter.of_point(p, x[place])) for own, far, p in near]
+        picture = painter.of_features(x[place]) if part.pictures is None else part.pictures[row]
+        truth = int(part.labels[row])
+        found.append(
+            Card(part.names[row], truth, titles[truth] == reason.label, picture, reason, redrawings)
+        )
+    return found

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+
+import pyzsl
+from pyzsl.report._findings import Weak, worst_classes
+from pyzsl.report._page import write_report
+from pyzsl.report._pixels import PixelDecoder
+from pyzsl.zeroshot._evaluate import Part
+from tests.synthetic import make_dataset
+
+DATA = make_dataset()
+
+
+def page_of(model, path, test=DATA.test):
+    parts = (Part.of(model, DATA, rows) for rows in (DATA.train, test))
+    write_report(path / "r.html", model, None, *parts, title="t", baselines=False)
+    return (path / "r.html").read_text("utf-8")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return pyzsl.GCMCF(epochs=1).fit(DATA.train_features, DATA.train_labels, DATA)
+
+
+def test_worst_classes_come_first_with_their_confusions():
+    truth, labels = np.array([0, 0, 1, 1, 1, 1, 3, 4]), np.array([0, 3, 2, 2, 0, -1, 3, 0])
+    assert worst_classes(truth, labels) == [
+        Weak(1, 4, 0, [(2, 2), (0, 1)]),
+        Weak(4, 1, 0, [(0, 1)]),
+        Weak(0, 2, 50, [(3, 1)]),
+    ]
+
+
+def test_without_a_test_set_a_saved_model_still_has_its_charts(model, tmp_path):
+    model.save(tmp_path)
+    page = page_of(pyzsl.load(tmp_path), tmp_path, DATA.test[:0])
+    assert "There is no test set" in page
+    assert page.count("<img") == 3
+
+
+def test_page_does_not_grow_with_the_classes(model, tmp_path):
+    model.save(tmp_path)
+    many = pyzsl.load(tmp_path).add_classes(np.random.default_rng(0).normal(size=(11_148, 5)))
+    few, page = page_of(model, tmp_path), page_of(many, tmp_path)
+    assert "18 seen and 11154 unseen classes" in page
+    assert len(page) < 1.3 * len(few)
+
+
+def test_model_with_classifiers_says_that_distances_may_disagree(tmp_path):
+    model = pyzsl.TFVAEGAN(epochs=1, settings={"calibrated": False})
+    page = page_of(model.fit(DATA.train_features, DATA.train_labels, DATA), tmp_path)
+    assert "may disagree with the distances" in page
+
+
+def test_pixel_decoder_draws_what_the_features_say():
+    colours = torch.rand(300, 3, generator=torch.Generator().manual_seed(0))
+    pictures = (255 * colours).byte()[:, None, None].expand(-1, 8, 8, -1).numpy()
+    decoder = PixelDecoder(colours.repeat(1, 8), pictures, progress=False)
+    drawn = decoder.draw(torch.tensor([[0.8, 0.2, 0.2], [0.2, 0.3, 0.8]]).repeat(1, 8))
+    np.testing.assert_allclose(drawn.mean((1, 2)), [[204, 51, 51], [51, 77, 204]], atol=20)
