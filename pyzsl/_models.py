@@ -8,7 +8,7 @@ import numpy as np
 
 from pyzsl._device import Device, resolve
 from pyzsl._learning import storage
-from pyzsl._learning.estimator import Saved
+from pyzsl._learning.estimator import Saved, plain_torch
 from pyzsl.data import Dataset
 from pyzsl.data._reading import blaming
 from pyzsl.explain import Explainer, _explainer
@@ -24,7 +24,7 @@ def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
     """
     file, place = storage.locate(Path(folder)), resolve(device)
     model: Saved[Any]
-    with blaming(file):
+    with blaming(file), plain_torch(place):
         tensors, config = storage.read(file)
         try:
             if config["method"] in _methods.METHODS:
@@ -40,7 +40,7 @@ def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
             raise ValueError(
                 f"damaged: its configuration and tensors do not fit ({error})"
             ) from error
-    model._move(place)
+        model._move(place)
     return model
 
 

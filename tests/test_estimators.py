@@ -59,6 +59,18 @@ def test_threads_that_train_and_predict_at_once_get_what_one_gets(model):
     assert found == [answers(model)] * 6
 
 
+def test_state_of_the_callers_torch_changes_nothing(model, tmp_path):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode():
+            fitted(model).save(tmp_path)
+            found = pyzsl.load(tmp_path)
+            answers(found)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert np.mean(found.predict(BIRDS.x) == model.predict(BIRDS.x)) > 0.8
+
+
 class Asking(torch.utils.data.Dataset):
     def __init__(self, model):
         self.model = model

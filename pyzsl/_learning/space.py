@@ -67,6 +67,7 @@ class FeatureSpace(nn.Module):
         self.register_buffer("inverse", torch.zeros(outputs, inputs))
         self.register_buffer("gain", torch.ones(()))
         self.register_buffer("bounds", torch.zeros(2))
+        self.float()
 
     def _scale(self, x: Tensor) -> Tensor:
         x = x / self.divisor
@@ -145,7 +146,7 @@ class Scatter:
         means = class_means(x, self._labels)
         residual = x - means[self._labels]
         within, axes = torch.linalg.eigh(residual.T @ residual / len(x))
-        weighted = means @ axes * (torch.bincount(self._labels)[:, None] / len(x)).sqrt()
+        weighted = means @ axes * (torch.bincount(self._labels)[:, None].to(x) / len(x)).sqrt()
         within = within.clamp(min=0) + _LEAST_SCATTER * x.square().mean() + _TINY**2
         return axes if basis is None else basis @ axes, within, weighted.T @ weighted
 

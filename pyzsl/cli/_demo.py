@@ -24,7 +24,7 @@ def demo(
     from pyzsl._bench import speedup
     from pyzsl._device import resolve
     from pyzsl._learning.storage import prepare_folder
-    from pyzsl.cli._inputs import remember
+    from pyzsl.cli._trained_on import remember
     from pyzsl.data._glyphs import GLYPH_SHAPE, accented_letters
     from pyzsl.report._counterfactuals import draw_counterfactuals
     from pyzsl.report._tables import evaluation_table, show

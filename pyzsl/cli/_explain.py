@@ -18,7 +18,8 @@ from pyzsl.cli._options import (
 )
 
 if TYPE_CHECKING:
-    from pyzsl import Dataset, Explainer
+    from pyzsl import Explainer
+    from pyzsl._learning.estimator import Saved
     from pyzsl.zeroshot._estimator import Estimator
 
 CaptionsOption = Annotated[
@@ -43,7 +44,7 @@ class _Decoding(StrEnum):
     SAMPLE = "sample"
 
 
-def find_captions(data: Path, given: Path | None) -> Path:
+def _find_captions(data: Path, given: Path | None) -> Path:
     """By default, the file or folder named `captions` beside the features."""
     from pyzsl.data._captions import SUFFIXES
     from pyzsl.data._reading import file_named
@@ -56,29 +57,45 @@ def find_captions(data: Path, given: Path | None) -> Path:
 
 
 def train(
-    model: "Explainer", data: "Dataset", captions: Path, classifier: Path | None, **options: Any
+    model: "Explainer",
+    path: Path,
+    files: dict[str, Path | None],
+    captions: Path | None,
+    classifier: Path | None,
+    out: Path,
+    resume: bool,
 ) -> None:
     import pyzsl
+    from pyzsl.cli import _trained_on
+    from pyzsl.data._captions import with_caption_split
+    from pyzsl.data._leaks import warn_of_leaks
+    from pyzsl.data._reading import blaming
     from pyzsl.zeroshot._estimator import Estimator
 
-    everything = pyzsl.load_captions(captions, data)
-    own = [everything[row] for row in data.train]
-    if len({label for label, has in zip(data.train_labels, own, strict=True) if has}) == len(
-        data.seen
-    ):
+    data, captions = pyzsl.load_dataset(path, **files), _find_captions(path, captions)
+    data, everything = with_caption_split(captions, data), pyzsl.load_captions(captions, data)
+    warn_of_leaks(path, data)
+    if len({data.labels[row] for row in data.train if everything[row]}) == len(data.attributes):
         model.settings = {"embed_classes": True, **(model.settings or {})}
-    given = classifier and pyzsl.load(classifier, device=model.device)
+    given = pyzsl.load(classifier, device=model.device) if classifier else None
     if classifier and not isinstance(given, Estimator):
         raise ValueError(f"--classifier must be a zero-shot model, and {classifier} is not")
-    model.fit(
-        data.train_features, data.train_labels, own, attributes=data, classifier=given, **options
-    )
+    training = data.train_features, data.train_labels, [everything[row] for row in data.train]
+    with blaming(path):
+        model.fit(*training, attributes=data, classifier=given, checkpoint=out, resume=resume)
+    assert model.classifier_ is not None
+    both: list[Saved[Any]] = [model, model.classifier_]
+    for own in both[:1] if classifier else both:
+        _trained_on.remember(own, out, data, {"path": path, "captions": captions} | files)
+    if classifier:
+        _trained_on.move(model.classifier_, out, _trained_on.files(model.classifier_, classifier))
     if (accuracy := model._record["classifier_accuracy"])["percent"] is not None:
         print("The classifier's accuracy is {percent:.1f}%, on {measured_on}".format_map(accuracy))
 
 
 def evaluate(
     model: "Explainer",
+    folder: Path,
     path: Path,
     splits: Path | None,
     captions: Path | None,
@@ -86,7 +103,9 @@ def evaluate(
     as_json: bool,
 ) -> None:
     import pyzsl
+    from pyzsl.cli import _trained_on
     from pyzsl.data._captions import with_caption_split
+    from pyzsl.data._leaks import warn_of_leaks
     from pyzsl.data._reading import blaming
     from pyzsl.metrics._meteor import check_meteor
     from pyzsl.report._tables import scores_table, show
@@ -94,18 +113,25 @@ def evaluate(
 
     if meteor:
         check_meteor()
-    captions = find_captions(path, captions)
-    data = with_caption_split(captions, pyzsl.load_dataset(path, splits=splits))
-    everything, classes = pyzsl.load_captions(captions, data), model._trained.classes
+    data, noted = pyzsl.load_dataset(path, splits=splits), _trained_on.files(model, folder)
+    if captions is None and "captions" in noted and noted["path"].resolve() == path.resolve():
+        captions = noted["captions"]
+    captions = _find_captions(path, captions)
+    data, everything = with_caption_split(captions, data), pyzsl.load_captions(captions, data)
+    for own in (model, model.classifier_):
+        if own is not None and not _trained_on.fits(own, data.train_features):
+            warn_of_leaks(path, data, _trained_on.load(own, folder))
+    classes, labels = model._trained.classes, data.test_labels
     with blaming(path):
-        if not any(own := [everything[row] for row in data.test]):
+        if not any(sentences := [everything[row] for row in data.test]):
             raise ValueError("the dataset has no test sample with a caption")
-        labels = classes.labels(model_rows(classes, data, data.test))
-        result = model.evaluate(data.test_features, labels, own, meteor=meteor, progress=True)
+        if classes.is_named:
+            labels = classes.labels(model_rows(classes, data, data.test))
+        result = model.evaluate(data.test_features, labels, sentences, meteor=meteor, progress=True)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
-        show(scores_table({model.variant: result}, f"On {sum(map(bool, own))} test samples"))
+        show(scores_table({model.variant: result}, f"On {sum(map(bool, sentences))} test samples"))
 
 
 def open_pair(
@@ -146,16 +172,17 @@ def explain(
     """Label samples, and say why: the gate's decision, the runner-up, a contrast and a sentence."""
     from pyzsl._progress import track
     from pyzsl.cli._inputs import read_input
+    from pyzsl.cli._trained_on import kept_files
     from pyzsl.data._reading import blaming
     from pyzsl.explain._reasons import Reasoner
     from pyzsl.report import _explanations as written
     from pyzsl.report._predictions import check_table_name
 
-    if out is not None:
-        refuse("--out", json=as_json)
-        check_table_name(out, samples)
     with blaming(explainer or model):
         reasoner = Reasoner(*open_pair(model, explainer, device), top, decoding.value)
+    if out is not None:
+        refuse("--out", json=as_json)
+        check_table_name(out, samples, *kept_files(reasoner.source, model))
     features, names, *_ = read_input(
         reasoner.source, samples, reasoner.source._width, backbone, device
     )

@@ -37,22 +37,24 @@ def extract(
     import numpy as np
 
     from pyzsl._device import resolve
-    from pyzsl.cli._inputs import warn_of_copies
     from pyzsl.data import _extract
     from pyzsl.data._described import Described
+    from pyzsl.data._leaks import warn_of_leaks
+    from pyzsl.data._numpy import keys_of
     from pyzsl.data._pretrained import BACKBONE, TEXT_MODEL
     from pyzsl.data._reading import files_in, some
 
     if out.exists() and not out.is_dir():
         raise NotADirectoryError(f"{out}: is a file, and --out is a folder")
-    if out.exists() and (others := [f for f in files_in(out, ".npz", ".mat") if f.name != _FILE]):
-        raise FileExistsError(f"{others[0]}: is another dataset; choose another folder")
-    if out.resolve().is_relative_to(_extract.sides_of(images)[0].resolve()):
+    for file in files_in(out, ".npz", ".mat") if out.exists() else []:
+        if file.name != _FILE or "provenance" not in keys_of(file):
+            raise FileExistsError(f"{file}: is another dataset; choose another folder")
+    if any(out.resolve().is_relative_to(path.resolve()) for path in (images, test) if path):
         raise ValueError(f"{out}: lies among the photos, and would count as a class")
     place, table = resolve(device), Described(attributes, text_model or TEXT_MODEL)
     data = _extract.extract(images, test, table, backbone or BACKBONE, place, out / _CACHE)
     data.save(out / _FILE)
-    warn_of_copies(out, data)
+    warn_of_leaks(out, data)
     print(f"Attribute columns: {table.encoding.summary()}")
     if not data.seen.all():
         print(f"Unseen classes: {some(np.array(data.class_names)[~data.seen].tolist())}")

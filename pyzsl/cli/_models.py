@@ -117,7 +117,7 @@ def evaluate(
             train=train,
             backbone=backbone,
         )
-        _explain.evaluate(loaded, data, splits, captions, meteor, as_json)
+        _explain.evaluate(loaded, model, data, splits, captions, meteor, as_json)
         return
     refuse("a model that is no explainer", captions=captions, meteor=meteor)
     loaded = _configured(loaded, model, gate, rule, false_rejection)
@@ -127,6 +127,8 @@ def evaluate(
         return
     refuse("a zero-shot model", out=out)
     parts = read_parts(loaded, model, data, sources)
+    if parts[1] is None:
+        refuse("held-out scores, and there are no test samples", gate=gate)
     with blaming(data):
         result = _evaluate.evaluate(loaded, *parts, baselines=baselines, progress=True).scores
     if as_json:
@@ -159,13 +161,14 @@ def predict(
     from pyzsl import OpenSetRecognizer, load
     from pyzsl._progress import track
     from pyzsl.cli._inputs import read_input
+    from pyzsl.cli._trained_on import kept_files
     from pyzsl.data._reading import blaming
     from pyzsl.report._predictions import check_table_name, predictions_file
     from pyzsl.zeroshot._estimator import as_mode
     from pyzsl.zeroshot._predictor import EXACT
 
-    check_table_name(out, samples)
     loaded = _configured(load(model, device=device), model, gate, rule, false_rejection)
+    check_table_name(out, samples, *kept_files(loaded, model))
     if isinstance(loaded, OpenSetRecognizer):
         inexact = precision is not _Precision.FLOAT32
         refuse("an open-set model", top=top > 1, precision=inexact, shortlist=shortlist)

@@ -203,9 +203,9 @@ def train(
     from pyzsl import Explainer, load_dataset
     from pyzsl._learning import checkpoint
     from pyzsl._learning.storage import MODEL_FILE
-    from pyzsl.cli._inputs import remember, warn_of_copies
     from pyzsl.cli._torchrun import joined
-    from pyzsl.data._captions import with_caption_split
+    from pyzsl.cli._trained_on import remember
+    from pyzsl.data._leaks import warn_of_leaks
     from pyzsl.data._reading import blaming
     from pyzsl.zeroshot._methods import estimator
 
@@ -237,14 +237,8 @@ def train(
     if method is _Method.EXPLAINER:
         explainer = Explainer(variant=(variant or _explain.Variant.EXPLANATION).value, **arguments)
         _check(explainer._recipe)
-        dataset = load_dataset(data, **files)
-        captions = _explain.find_captions(data, captions)
-        dataset = with_caption_split(captions, dataset)
-        with _resumable(), blaming(data):
-            _explain.train(explainer, dataset, captions, classifier, checkpoint=out, resume=resume)
-        for own in (explainer, explainer.classifier_):
-            assert own is not None
-            remember(own, out, dataset, {"path": data} | files)
+        with _resumable():
+            _explain.train(explainer, data, files, captions, classifier, out, resume)
         _save(explainer, out)
         return
     with joined(device) as job:
@@ -253,7 +247,7 @@ def train(
         )
         _check(model._recipes)
         dataset = load_dataset(data, **files)
-        warn_of_copies(data, dataset)
+        warn_of_leaks(data, dataset)
         extra = _unlabeled(data, dataset, unlabeled) if transductive or unlabeled else None
         watch = _test_scores(data, dataset) if protocol is _Protocol.PUBLISHED else None
         training = dataset.train_features, dataset.train_labels, dataset

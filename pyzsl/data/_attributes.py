@@ -13,8 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyzsl.data._convert import Floats, as_matrix
+from pyzsl.data._feature_table import LABEL_COLUMNS
 from pyzsl.data._names import loose, match
-from pyzsl.data._numbers import as_number, decimal_mark, split_unit
+from pyzsl.data._numbers import (
+    as_cell,
+    as_number,
+    counts,
+    decimal_mark,
+    is_missing,
+    is_number,
+    split_unit,
+)
 from pyzsl.data._pretrained import TEXT_MODEL, embed_texts, located
 from pyzsl.data._reading import some
 from pyzsl.data._table import read_table
@@ -22,7 +31,6 @@ from pyzsl.data._table import read_table
 _FLAGS = dict.fromkeys(("yes", "y", "true", "1"), 1.0) | dict.fromkeys(
     ("no", "n", "false", "0"), 0.0
 )
-_MISSING = ("", "?", "n/a", "#n/a", "nan", "<na>")
 _TEXT_NAMES, _TEXT_WORDS = ("description", "text", "definition"), 4
 _MOST_WORDS = 10_000
 
@@ -48,7 +56,7 @@ class Cells(NamedTuple):
             f"{column} of {name}"
             for column, cells in columns.items()
             for name, cell in zip(classes, cells, strict=True)
-            if cell.lower() in _MISSING
+            if is_missing(cell)
         ]
         if empty:
             raise ValueError(f"has no value for {some(empty)}")
@@ -56,10 +64,7 @@ class Cells(NamedTuple):
 
     @classmethod
     def of_frame(cls, frame: Any) -> "Cells":
-        rows = [
-            ["" if cell is None else str(cell).strip() for cell in row]
-            for row in frame.itertuples()
-        ]
+        rows = [[*map(as_cell, row)] for row in frame.itertuples()]
         return cls.of([*map(str, frame.columns)], rows)
 
     @classmethod
@@ -70,20 +75,34 @@ class Cells(NamedTuple):
             raise ValueError(
                 "needs a header, then a row for each class: its name, and at least one attribute"
             )
+        has_row_numbers = not header[0] and counts([row.cells[0] for row in rows])
+        if has_row_numbers and loose(header[1]) in (*LABEL_COLUMNS, "name"):
+            header, rows = header[1:], [row._replace(cells=row.cells[1:]) for row in rows]
         if "" in header[1:]:
             raise ValueError(f"column {header.index('', 1) + 1} has no name in line {line}")
-        is_counted = header[1:] in ([*map(str, range(n, n + len(header) - 1))] for n in (0, 1))
-        if not is_counted and all(
-            split_unit(n) == (n, "") or loose(n) in _FLAGS for n in header[1:]
-        ):
+        if not counts(header[1:]) and _is_data(header, [row.cells for row in rows]):
             raise ValueError(f"line {line} must name the columns, but holds {some(header)}")
         if nameless := [row.line for row in rows if not row.cells[0]]:
             raise ValueError(f"has no class name in line {some(nameless)}")
         return cls.of(header[1:], [row.cells for row in rows], separator)
 
 
+def _is_data(header: list[str], rows: list[list[str]]) -> bool:
+    """Whether what should be the header describes a class."""
+    if all(is_number(name) or loose(name) in _FLAGS for name in header[1:]):
+        return True
+    if len(header) == 2 and min(len(row[1].split()) for row in [header, *rows]) > _TEXT_WORDS:
+        return True
+    # One column may well be named by a value, as "wild" for wild and tame.
+    alike = [
+        is_number(name) or loose(name) in {loose(row[column]) for row in rows}
+        for column, name in enumerate(header[1:], 1)
+    ]
+    return len(alike) > 1 and 2 * sum(alike) > len(alike)
+
+
 def _words(cell: str) -> list[str]:
-    return [word for part in re.split("[,;|/]", cell) if (word := loose(part))]
+    return [word for part in re.split("[,;|/]", cell) if (word := loose(part).rstrip("."))]
 
 
 Kind = Literal["number", "flag", "words", "text"]
@@ -99,7 +118,12 @@ def _kind(name: str, cells: list[str], alone: bool) -> Kind:
     wordy = fmean(len(cell.split()) for cell in cells) >= _TEXT_WORDS
     if 2 * unique > uses.total() and (wordy or alone or loose(name) in _TEXT_NAMES):
         return "text"
-    if unique == len(uses) and len(cells) > 3:
+    if 2 * sum(loose(cell) in _FLAGS or cell[0].isdigit() for cell in cells) >= len(cells):
+        message = (
+            f"the column {name!r} is read as words, since it holds {some(dict.fromkeys(cells))}"
+        )
+        warnings.warn(message, stacklevel=2)
+    elif unique == len(uses) and len(cells) > 3:
         message = (
             f"no two classes share a word in the column {name!r}, so it cannot describe a new class"
         )
@@ -108,18 +132,18 @@ def _kind(name: str, cells: list[str], alone: bool) -> Kind:
 
 
 def _numbers(table: Cells, units: dict[str, str]) -> dict[str, NDArray[np.float64]]:
-    """The columns that `units` names. A number may lack its column's unit."""
+    """The columns that `units` names. A number may lack its column's unit, unless it is %."""
     texts = defaultdict(list)
     for column, unit in units.items():
         for name, cell in zip(table.classes, table.columns[column], strict=True):
             parts = split_unit(cell)
-            if parts is None or parts[1] not in (unit, ""):
+            if parts is None or parts[1] not in (unit, "%" if unit == "%" and cell != "0" else ""):
                 wanted = f"a number in {unit}" if unit else "a number"
                 raise ValueError(
                     f"{column!r} of {name!r} must be {wanted} like the others, not {cell!r}"
                 )
             texts[column].append(parts[0])
-    mark = decimal_mark({text for own in texts.values() for text in own}, table.separator)
+    mark = decimal_mark((text for own in texts.values() for text in own), table.separator)
     return {name: np.array([as_number(text, mark) for text in own]) for name, own in texts.items()}
 
 

@@ -85,7 +85,7 @@ def _from_table(path: Path, data: Dataset) -> tuple[Sequence[Any], Indices, list
     place = header.index(key)
     pairs = [(row.cells[place], row.cells[column]) for row in table.rows for column in columns]
     names, sentences = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    if key == "image id" or data.sample_names is None:
+    if (key == "image id" and all(map(str.isdecimal, names))) or data.sample_names is None:
         first = int(key == "image id")
         return names, _rows_by_number(names, len(data.labels), repr(key), first), sentences
     return names, _rows_by_name(names, data.sample_names), sentences

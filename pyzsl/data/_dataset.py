@@ -135,7 +135,7 @@ class Dataset:
 
 
 def made_with(provenance: object) -> dict[str, Any]:
-    """May hold `backbone`, `encoding`, and `image_shape` if the features are pixels."""
+    """May hold `backbone`, `encoding`, `columns`, and `image_shape` if the features are pixels."""
     try:
         return {} if provenance is None else {**json.loads(str(provenance))}
     except (TypeError, ValueError) as error:

@@ -48,6 +48,8 @@ class Described:
         rows, names = self.rows(given.tolist(), "the labels"), list(self._names)
         for name, row in zip(given.tolist(), rows, strict=True):
             names[row] = name
+        if samples.columns:
+            made_with["columns"] = samples.columns
         return Dataset(
             features=samples.features,
             labels=rows[inverse],

@@ -21,11 +21,16 @@ def path_name(path: Path) -> str:
 
 
 def sides_of(images: Path) -> tuple[Path, Path | None]:
-    """The training photos, and the test photos if `images` holds just `train` and `test`."""
+    """The training photos, and the test photos if the folders in `images` are a split."""
     inner = {path.name.lower(): path for path in folders_in(images)} if images.is_dir() else {}
-    if "train" in inner and inner.keys() <= {"train", "test", "val", "valid", "validation"}:
-        return inner["train"], inner.get("test")
-    return images, None
+    others = [inner[name] for name in ("test", "val", "valid", "validation") if name in inner]
+    if "train" not in inner or len(inner) > 1 + len(others):
+        return images, None
+    for unused in others[1:]:
+        warnings.warn(
+            f"{unused}: is not used, since {others[0].name} is the test set", stacklevel=1
+        )
+    return inner["train"], next(iter(others), None)
 
 
 def read_photos(

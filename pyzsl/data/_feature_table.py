@@ -4,53 +4,62 @@ import re
 from itertools import chain, islice
 from math import nan
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyzsl.data._convert import Floats, as_matrix
 from pyzsl.data._names import loose
-from pyzsl.data._numbers import as_number, decimal_mark
+from pyzsl.data._numbers import as_number, counts, decimal_mark, is_missing, is_number
 from pyzsl.data._reading import MAX_NUMBERS, some
 from pyzsl.data._table import Row, read_table
 
 SAMPLE_COLUMNS = ("sample", "file name", "filename", "file", "path", "image", "photo", "name")
+LABEL_COLUMNS = ("label", "labels", "class", "class name", "category", "target")
 _ROLES = {
-    **dict.fromkeys((*SAMPLE_COLUMNS, "id", "index", ""), "sample"),
-    **dict.fromkeys(("label", "labels", "class", "class name", "category", "target"), "label"),
+    **dict.fromkeys((*SAMPLE_COLUMNS, "id"), "sample"),
+    **dict.fromkeys(LABEL_COLUMNS, "label"),
     "split": "split",
 }
-_NO_VALUE = re.compile(r"|nan|na|n/a|#n/a|[+-]?inf", re.IGNORECASE)
+# Row numbers and keys are no features. A label's number would even give the answer away.
+_IGNORED = re.compile(r"|index|unnamed: \d+|.+ (id|idx)")
 # The cells from which the decimal mark is told.
 _EXAMPLES = 20_000
 
 
+class FeatureTable(NamedTuple):
+    features: Floats  # with NaN for an empty cell
+    names: list[str] | None  # of the features
+    others: dict[str, list[str]]  # the columns "sample", "label" and "split"
+
+
 def _is_value(cell: str) -> bool:
-    return bool(_NO_VALUE.fullmatch(cell)) or any(as_number(cell, m) is not None for m in ".,")
+    return is_missing(cell) or is_number(cell) or cell.lower().lstrip("+-") == "inf"
 
 
 def _is_header(cells: list[str]) -> bool:
-    """pandas numbers the columns of an array."""
+    """Columns may be named by numbers, as pandas and spectrometers do."""
     values = [cell for cell in cells if cell and _is_value(cell)]
-    counted = len(values) > 1 and values in ([*map(str, range(n, n + len(values)))] for n in (0, 1))
-    return counted or not values
+    if any(loose(cell) in _ROLES for cell in cells) or not values:
+        return True
+    return all(map(str.isdecimal, values)) if not cells[0] else len(values) > 1 and counts(values)
 
 
-def _roles(first: Row) -> dict[str, int]:
-    """The columns that hold no feature."""
-    if not _is_header(first.cells):
-        return {} if _is_value(first.cells[0]) else {"sample": 0}
-    roles: dict[str, int] = {}
-    for column, name in enumerate(first.cells):
-        role = _ROLES.get(loose(name))
-        if role and (other := first.cells[roles.setdefault(role, column)]) != name:
-            if other:
-                raise ValueError(
-                    f"has two columns for the {role}, {other!r} and {name!r}; keep one"
-                )
-            # pandas writes row numbers under no name.
-            roles |= {"row number": roles[role], role: column}
-    return roles
+def _layout(first: list[str]) -> tuple[list[int], dict[str, int]]:
+    """The columns of the features, and those that have a role."""
+    if not _is_header(first):
+        start = int(not _is_value(first[0]))
+        return [*range(start, len(first))], {"sample": 0} if start else {}
+    names, roles = [loose(name.lstrip("#")) for name in first], dict[str, int]()
+    for column, name in enumerate(names):
+        if name in _ROLES and (other := roles.setdefault(_ROLES[name], column)) != column:
+            raise ValueError(
+                f"has two columns for the {_ROLES[name]}, {first[other]!r} and {first[column]!r}"
+            )
+    if not names[0]:
+        roles.setdefault("sample", 0)
+    return [i for i, n in enumerate(names) if n not in _ROLES and not _IGNORED.fullmatch(n)], roles
 
 
 def _values(row: Row, columns: list[int], mark: str) -> NDArray[np.float64]:
@@ -60,7 +69,7 @@ def _values(row: Row, columns: list[int], mark: str) -> NDArray[np.float64]:
             return np.array(cells if mark == "." else [c.replace(",", ".") for c in cells], float)
         except ValueError:
             pass  # the slow way knows more forms, and names the cell
-    values = [nan if _NO_VALUE.fullmatch(cell) else as_number(cell, mark) for cell in cells]
+    values = [nan if is_missing(cell) else as_number(cell, mark) for cell in cells]
     if None in values:
         place = values.index(None)
         raise ValueError(
@@ -70,12 +79,11 @@ def _values(row: Row, columns: list[int], mark: str) -> NDArray[np.float64]:
     return np.array(values)
 
 
-def read_feature_table(path: Path) -> tuple[Floats, dict[str, list[str]]]:
-    """The features, with NaN for an empty cell, and the other columns by their role."""
-    first, rows, separator = read_table(path, limit=4 * MAX_NUMBERS)
-    roles = _roles(first)
-    columns = [column for column in range(len(first.cells)) if column not in roles.values()]
-    rows = rows if _is_header(first.cells) else chain([first], rows)
+def read_feature_table(path: Path) -> FeatureTable:
+    first, rows, separator = read_table(path, limit=4 * MAX_NUMBERS, whole_rows=True)
+    columns, roles = _layout(first.cells)
+    names = [first.cells[column] for column in columns] if _is_header(first.cells) else None
+    rows = rows if names is not None else chain([first], rows)
     head = list(islice(rows, 1 + _EXAMPLES // len(first.cells)))
     if not head or not columns:
         raise ValueError(f"holds no features; line {first.line} has {some(first.cells)}")
@@ -91,4 +99,4 @@ def read_feature_table(path: Path) -> tuple[Floats, dict[str, list[str]]]:
             if not row.cells[column] and role != "label":
                 raise ValueError(f"line {row.line} has no {role}")
             others[role].append(row.cells[column])
-    return np.concatenate(values), others
+    return FeatureTable(np.concatenate(values), names, others)

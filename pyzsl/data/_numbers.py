@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from math import isfinite
 
 _GROUPING = "[ '\u00a0\u202f\u2019{}]"
 _PATTERNS = {
@@ -11,10 +12,37 @@ _PATTERNS = {
     )
     for mark, other in (".,", ",.")
 }
-_WITH_UNIT = re.compile(r"([$€£¥]?)\s*(.*?\d[.,]?)\s*([^\d\s.,][^\d]{0,15})?")
+_WITH_UNIT = re.compile(r"([$€£¥]?)\s*(.*?\d[.,]?)\s*([^\d\s.,][^\d]{0,15}[23]?)?")
+# As people, pandas, R and spreadsheets mark a missing value.
+_MISSING = re.compile(r"|\?|NA|NaT|(?i:nan|n/a|<na>|#n/a|#[a-z/0]+[!?])")
+
+
+class Exact(str):
+    """A number that came as one, from a workbook or a DataFrame, and so has no decimal mark."""
+
+
+def as_cell(value: object) -> str:
+    if isinstance(value, float) and isfinite(value):
+        return Exact(float(value))
+    return "" if value is None else str(value).strip()
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell))
+
+
+def is_number(cell: str) -> bool:
+    return any(as_number(cell, mark) is not None for mark in ".,")
+
+
+def counts(cells: list[str]) -> bool:
+    """Whether they run 0, 1, 2 or 1, 2, 3, as pandas and R number rows and columns."""
+    return cells in ([*map(str, range(first, first + len(cells)))] for first in (0, 1))
 
 
 def as_number(text: str, mark: str) -> float | None:
+    if isinstance(text, Exact):
+        return float(text)
     text = text.lower().replace("\N{MINUS SIGN}", "-")
     if not _PATTERNS[mark].fullmatch(text):
         return None
@@ -23,8 +51,10 @@ def as_number(text: str, mark: str) -> float | None:
 
 def split_unit(text: str) -> tuple[str, str] | None:
     """A number and its unit, which may be empty. None for other text."""
+    if is_number(text):
+        return text, ""
     match = _WITH_UNIT.fullmatch(text) if len(text) < 100 else None
-    if match is None or all(as_number(match[2], mark) is None for mark in ".,"):
+    if match is None or not is_number(match[2]):
         return None
     return match[2], (match[1] + (match[3] or "")).casefold()
 
@@ -40,7 +70,7 @@ def decimal_mark(numbers: Iterable[str], separator: str) -> str:
             unclear.setdefault("," if "," in text else ".", text)
     if len(proofs) > 1:
         raise ValueError(f"mixes decimal marks, as in {proofs['.']!r} and {proofs[',']!r}")
-    doubt = unclear.get(",") or (separator == ";" and unclear.get("."))
+    doubt = unclear.get(",") or (separator not in (",", " ") and unclear.get("."))
     if doubt and not proofs:
         raise ValueError(
             f"{doubt!r} could have three decimals or a thousands separator; write numbers without "

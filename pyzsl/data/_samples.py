@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from pyzsl.data import _convert as convert
 from pyzsl.data import _table
 from pyzsl.data._convert import Floats
-from pyzsl.data._feature_table import read_feature_table
+from pyzsl.data._feature_table import LABEL_COLUMNS, read_feature_table
 from pyzsl.data._mat import read_mat
+from pyzsl.data._names import loose, match
+from pyzsl.data._numbers import as_number, is_number
 from pyzsl.data._numpy import keys_of, map_npy, read_npz
 from pyzsl.data._reading import FileError, blaming, file_named, files_in, read_list, some
 from pyzsl.data._xian import find_features, samples_of
@@ -27,6 +29,18 @@ class Samples(NamedTuple):
     train: NDArray[Any] | None = None
     test: NDArray[Any] | None = None
     pictures: NDArray[np.uint8] | None = None
+    columns: list[str] | None = None  # the features' names
+
+    def ordered_as(self, columns: list[str] | None) -> "Samples":
+        """Matches the features by name, if both sides have names and share any."""
+        if not (columns and self.columns) or columns == self.columns:
+            return self
+        places = match(columns, self.columns)
+        if (places < 0).all():
+            return self
+        if odd := [name for name, place in zip(columns, places, strict=True) if place < 0]:
+            raise ValueError(f"has no column {some(odd)}, which the model was trained on")
+        return self._replace(features=self.features[:, places], columns=columns)
 
     @property
     def labelled(self) -> NDArray[Any]:
@@ -91,16 +105,26 @@ def _from_npz(path: Path, labelled: bool) -> Samples:
     return Samples(features, names or range(len(features)), labels, *split)
 
 
+def _as_written(labels: list[str]) -> NDArray[Any]:
+    """NumPy and pandas write whole numbers as floats."""
+    if all(is_number(label) and "." in label and "," not in label for label in labels):
+        numbers = [as_number(label, ".") or 0.0 for label in labels]
+        if all(number.is_integer() for number in numbers):
+            return np.array([str(int(number)) for number in numbers])
+    return np.array(labels)
+
+
 def _from_table(path: Path, labelled: bool) -> Samples:
-    features, others = read_feature_table(path)
+    features, columns, others = read_feature_table(path)
     train = test = None
     if labelled and "split" in others:
         sides = np.char.lower(others["split"])
         if odd := set(sides.tolist()) - {"train", "test", "val"}:
             raise ValueError(f"split must be train, test or val, not {some(sorted(odd))}")
         train, test = np.flatnonzero(sides != "test"), np.flatnonzero(sides == "test")
-    labels = np.array(others["label"]) if "label" in others else None
-    return Samples(features, others.get("sample") or range(len(features)), labels, train, test)
+    labels = _as_written(others["label"]) if "label" in others else None
+    names = others.get("sample") or range(len(features))
+    return Samples(features, names, labels, train, test, columns=columns)
 
 
 def _read_labels(path: Path, count: int) -> NDArray[Any]:
@@ -110,8 +134,8 @@ def _read_labels(path: Path, count: int) -> NDArray[Any]:
         if path.suffix.lower() not in (".txt", ".csv", ".tsv"):
             raise ValueError("labels must be a .npy file, or text with one on each line")
         lines = [line.strip('"') for line in read_list(path)]
-        has_header = lines and lines[0].lower() in ("label", "labels", "class")
-        return convert.as_labels("labels", lines[1:] if has_header else lines, count)
+        has_header = lines and loose(lines[0]) in LABEL_COLUMNS
+        return convert.as_labels("labels", _as_written(lines[1:] if has_header else lines), count)
 
 
 def read_samples(

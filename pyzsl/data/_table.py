@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from pyzsl.data._numbers import as_cell, is_number
 from pyzsl.data._reading import MAX_TEXT_BYTES, FileError, parsing, text_lines
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
@@ -29,12 +30,12 @@ class Table(NamedTuple):
 
     first: Row
     rows: Iterator[Row]  # the others, read on demand
-    separator: str
+    separator: str  # empty for a workbook
 
 
-def _filled(rows: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
+def _filled(rows: Iterable[tuple[int, Iterable[object]]]) -> Iterator[Row]:
     for line, cells in rows:
-        if any(stripped := [cell.strip() for cell in cells]):
+        if any(stripped := [*map(as_cell, cells)]):
             yield Row(line, stripped)
 
 
@@ -80,8 +81,9 @@ def _sheet_rows(path: Path) -> Iterator[Row]:
         sheets = {}
         for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()
-            cells = (("" if cell is None else str(cell) for cell in row) for row in sheet.values)
-            if sheet.sheet_state == "visible" and (rows := list(_filled(enumerate(cells, 1)))):
+            if sheet.sheet_state == "visible" and (
+                rows := list(_filled(enumerate(sheet.values, 1)))
+            ):
                 sheets[sheet.title] = rows
     if len(sheets) > 1:
         warnings.warn(
@@ -97,32 +99,41 @@ def _without_titles(head: list[Row]) -> list[Row]:
     last = max(i for i, cell in enumerate(head[counts.index(usual)].cells) if cell)
     for start, (row, count) in enumerate(zip(head, counts, strict=True)):
         spans = len(row.cells) > last and bool(row.cells[last])
-        if spans or (count > 1 and 2 * count >= usual):
+        measures = len(row.cells) > last and all(
+            is_number(cell) and not cell.isdecimal() for cell in row.cells if cell
+        )
+        if spans or measures or (count > 1 and 2 * count >= usual):
             return head[start:]
     return head
 
 
-def read_table(path: Path, limit: int = MAX_TEXT_BYTES) -> Table:
-    """`limit` is a text file's size in bytes."""
+def read_table(path: Path, limit: int = MAX_TEXT_BYTES, *, whole_rows: bool = False) -> Table:
+    """`limit` is a text file's size in bytes. With `whole_rows`, a short line is an error."""
     if path.suffix.lower() not in SUFFIXES:
         raise FileError(path, f"a table's name must end in one of {', '.join(SUFFIXES)}")
     is_sheet = path.suffix.lower() == ".xlsx"
-    rows, separator = (_sheet_rows(path), ",") if is_sheet else _text_rows(path, limit)
+    rows, separator = (_sheet_rows(path), "") if is_sheet else _text_rows(path, limit)
     head = list(islice(rows, _HEAD))
     if not head:
         raise FileError(path, "the table is empty")
     head = _without_titles(head)
+    if separator == " " and head[0].cells[0] == "#":  # NumPy's header
+        del head[0].cells[0]
     width = len(head[0].cells)
     kept = sorted({i for row in head for i, cell in enumerate(row.cells[:width]) if cell})
 
     def aligned(row: Row) -> Row:
+        if whole_rows and separator and len(row.cells) <= kept[-1]:
+            raise FileError(
+                path, f"line {row.line} is cut off: it is shorter than line {head[0].line}"
+            )
         padded = row.cells + [""] * (width - len(row.cells))
         cells = padded[:width] if len(kept) == width else [padded[column] for column in kept]
         if sum(map(bool, cells)) < sum(map(bool, row.cells)):
             raise FileError(
                 path,
-                f"line {row.line} has more cells than line {head[0].line}, the table's first; "
-                f"text or a number that holds {separator!r} needs quotation marks",
+                f"line {row.line} has more cells than line {head[0].line}, the table's first"
+                + f"; a cell that holds {separator!r} needs quotation marks" * bool(separator),
             )
         return Row(row.line, cells)
 

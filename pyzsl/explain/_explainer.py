@@ -137,7 +137,7 @@ class Explainer(Saved[Speaker]):
             sentences = as_captions(captions, len(x))
             described = rows[torch.tensor([*map(bool, sentences)])].unique()
             embeds = attributes is None or recipe.embed_classes
-            if embeds and len(described) < len(classes):
+            if embeds and VARIANTS[self.variant].label and len(described) < len(classes):
                 bare = np.delete(
                     classes.labels(torch.arange(len(classes))), described.numpy()
                 ).tolist()

@@ -135,10 +135,15 @@ class Stages:
         task, recipe, rewards = self._task, self._recipe, {}
         if variant.reward and recipe.class_weight:
             classifier = self.sentence_classifier("Training the sentence classifier")
+            lengths = spoken(task.corpus.tokens).sum(1).float()
+            usual, spread = float(lengths.mean()), max(float(lengths.std()), 1)
 
             def class_reward(tokens: Tensor, samples: Tensor) -> Tensor:
                 labels = task.labels[samples, None].to(tokens.device)
-                return torch.gather(by_length(classifier, tokens).softmax(1), 1, labels)
+                chance = by_length(classifier, tokens).softmax(1).gather(1, labels)[:, 0]
+                # More words always tell more, so without this the sentences never end.
+                excess = (spoken(tokens).sum(1) - usual).clamp(min=0) / spread
+                return chance * torch.exp(-recipe.length_penalty * excess**2)
 
             rewards["discriminative"] = recipe.class_weight, class_reward
         if recipe.cider_weight:

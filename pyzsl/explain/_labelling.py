@@ -11,7 +11,6 @@ from pyzsl._learning import storage
 from pyzsl._learning.estimator import on_host
 from pyzsl._learning.random import seeded
 from pyzsl._learning.space import FeatureSpace, Scatter, class_means, usual_scaling
-from pyzsl.data._names import match
 from pyzsl.data._reading import some
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._estimator import Estimator
@@ -58,6 +57,10 @@ class ZeroShot(NamedTuple):
     rows: Tensor  # the explainer's class for each of the model's
 
     def top(self, x: Tensor, space: FeatureSpace) -> Tensor:
+        if len(self.rows) != len(self.model.classes_):
+            raise ValueError(
+                "classifier_ has new classes; add them with the explainer's add_classes"
+            )
         return self.rows[self.model._predictor.top(x, 2)[0]]
 
     def move(self, device: torch.device) -> None:
@@ -91,18 +94,13 @@ def held_out_accuracy(x: Tensor, labels: Tensor, seed: int) -> float | None:
 
 
 def _rows_of_model(model: Estimator, classes: Classes) -> Tensor:
-    """By name if both have names, and otherwise by label."""
-    theirs = model._predictor.classes
-    names, own = model.classes_.tolist(), classes.labels(torch.arange(len(classes))).tolist()
-    if theirs.names and classes.names and isinstance(classes.names[0], str):
-        names, own = theirs.names, classes.names
-    rows = match(map(str, names), [*map(str, own)])
-    if odd := [name for name, row in zip(names, rows, strict=True) if row < 0]:
+    rows = model._predictor.classes.places_in(classes)
+    if odd := model.classes_[(rows < 0).numpy()].tolist():
         raise ValueError(
-            f"classifier has classes that the explainer lacks: {some(odd)}; "
-            "with attributes, it can explain those that have no samples"
+            f"classifier has classes that the explainer lacks: {some(odd)}; the explainer has "
+            "those of its labels or, if they are given, of its attributes"
         )
-    return torch.from_numpy(rows)
+    return rows
 
 
 def _layer_of(given: Any, classes: Classes) -> tuple[Tensor, Tensor, Tensor]:

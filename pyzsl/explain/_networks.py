@@ -58,12 +58,12 @@ class SentenceGenerator(nn.Module):
         logits = self.output(self.hidden(tokens, context, dropout)[mask]).float()
         return cross_entropy(logits, tokens[mask], reduction="sum") / len(tokens)
 
-    def _choices(self, hidden: Tensor, is_first: Tensor | bool) -> Tensor:
+    def _choices(self, hidden: Tensor, is_first: Tensor) -> Tensor:
         """The log-probabilities of decoding, which never says RARE and never says nothing."""
         logits: Tensor = self.output(hidden).float()
         banned = torch.zeros(len(logits), 2, device=logits.device, dtype=torch.float32)
         banned[:, RARE] = -inf
-        banned[:, END].masked_fill_(torch.as_tensor(is_first, device=logits.device), -inf)
+        banned[:, END].masked_fill_(is_first, -inf)
         logits[:, :2] += banned
         return logits.log_softmax(1)
 
@@ -82,7 +82,8 @@ class SentenceGenerator(nn.Module):
             before = context.new_zeros(len(word), 4, self.first.hidden_size, dtype=torch.float32)
         first = _advance(self.first, self.embedding(word), before[:, :2])
         second = _advance(self.second, torch.cat([first[:, 0], context], dim=1), before[:, 2:])
-        return self._choices(second[:, 0], state is None), torch.cat([first, second], dim=1)
+        is_first = torch.full_like(word, state is None, dtype=torch.bool)
+        return self._choices(second[:, 0], is_first), torch.cat([first, second], dim=1)
 
 
 class SentenceClassifier(nn.Module):

@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pyzsl.data._names import match
 from pyzsl.explain._explainer import Explainer, as_decoding
-from pyzsl.zeroshot._classes import Classes, Name, as_features
+from pyzsl.zeroshot._classes import Name, as_features
 from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._estimator import Estimator
 
@@ -25,10 +23,6 @@ class Reason:
     log_odds: float | None = None  # less the margin, so that it is positive for a seen label
     contrast: Contrast | None = None
     sentence: str | None = None  # None too for a class that the explainer lacks
-
-
-def _titles(classes: Classes) -> list[str]:
-    return [*map(str, classes.names or range(len(classes)))]
 
 
 class Reasoner:
@@ -50,8 +44,7 @@ class Reasoner:
                 raise ValueError(
                     f"the explainer reads {explainer._width} features, the model {source._width}"
                 )
-            theirs = _titles(explainer._trained.classes)
-            self._spoken = torch.from_numpy(match(_titles(self._classes), theirs))
+            self._spoken = classes.places_in(explainer._trained.classes)
             if (self._spoken < 0).all():
                 raise ValueError("the explainer has none of the model's classes")
 

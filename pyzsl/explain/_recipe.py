@@ -59,6 +59,7 @@ class Recipe(Changeable):
     relevance_weight: float = 1.0
     class_weight: float = 65.0
     cider_weight: float = 8.0
+    length_penalty: float = 0.5
     draws: int = 4
     mixed_precision: bool | None = None
 
@@ -85,6 +86,7 @@ PRESETS = {
         relevance_weight=20.0,
         class_weight=110.0,
         cider_weight=0.0,
+        length_penalty=0.0,
     ),
 }
 

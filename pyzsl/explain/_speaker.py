@@ -34,7 +34,7 @@ class Scaler(NamedTuple):
             return cls(mean, mean.clone())
         divisor = spread(values, by_column=by_column)
         size = ((values - mean) / divisor).square().mean().sqrt()
-        return cls(mean, divisor * size.where(size > 0, 1))
+        return cls(mean, (divisor * size).where(size > 0, 1))
 
     def __call__(self, values: Tensor) -> Tensor:
         return (values[:, : len(self.mean)] - self.mean) / self.divisor

@@ -56,12 +56,13 @@ class Study:
         def compute() -> State:
             model = GCMCF(seed=context.seed, progress=context.progress, device=context.device)
             model.fit(x, rows, classes.attributes)
-            model._fitted = replace(model._predictor, classes=classes)
             tensors, config = _labelling.state_of(ZeroShot(model, torch.arange(len(classes))))
             return State(tensors, config or {})
 
         tensors, config = context.checkpoint.stage("Classifier", compute)
         labeller = _labelling.from_state(dict(tensors), config)
+        assert isinstance(labeller, ZeroShot)
+        labeller.model._fitted = replace(labeller.model._predictor, classes=classes)
         labeller.move(context.device)
         if config["held_out"] and classes.seen.all():
             hit, is_seen = (tensors[f"model.held_out.{name}"] for name in ("hit", "is_seen"))

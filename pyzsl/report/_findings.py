@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyzsl._learning.random import seeded
 from pyzsl.explain._reasons import Reason, Reasoner
 from pyzsl.metrics._gzsl import Array
 from pyzsl.report._pixels import PixelDecoder
+from pyzsl.zeroshot._classifiers import synthesise
 from pyzsl.zeroshot._evaluate import Part
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._predictor import Predictor
 
 _WORST, _CONFUSIONS = 20, 3
-_MAPPED_CLASSES, _MAPPED_POINTS = 8, 40
+_MAPPED_CLASSES, _MAPPED_POINTS, _GENERATED_POINTS = 8, 40, 15
 _CARDS, _COUNTERFACTUALS, _NEIGHBOURS = 16, 3, 3
 
 
@@ -58,7 +60,7 @@ def _mixed(groups: Array, count: int) -> Array:
 def mapped_classes(
     predictor: Predictor, x: Tensor, labels: Tensor
 ) -> tuple[list[int], list[Array], list[Array]]:
-    """Some classes, their real points, and other samples redrawn as each of them."""
+    """Some classes, their real points, and generated ones."""
     model, classes = predictor.model, predictor.classes
     present = torch.bincount(labels, minlength=len(classes)) > 0
     # A side that has no samples here still has generated points.
@@ -67,10 +69,14 @@ def mapped_classes(
     ]
     candidates = (sides[0] | sides[1]).nonzero()[:, 0]
     rows = candidates[_mixed(~classes.seen[candidates].numpy(), _MAPPED_CLASSES)].tolist()
-    z = model.encode(x[_mixed(np.zeros(len(x)), _MAPPED_POINTS)])[1]
     real = [model.encode(x[labels == row][:_MAPPED_POINTS])[0] for row in rows]
-    drawn = model.counterfactuals(z[None], model.describe(classes.attributes[rows])[:, None])
-    return rows, [own.cpu().numpy() for own in real], list(drawn.cpu().numpy())
+    with seeded("map"):
+        drawn = synthesise(model, model.describe(classes.attributes[rows]), _GENERATED_POINTS)
+    return (
+        rows,
+        [t.cpu().numpy() for t in real],
+        [t.cpu().numpy() for t in drawn.split(_GENERATED_POINTS)],
+    )
 
 
 class Redrawing(NamedTuple):

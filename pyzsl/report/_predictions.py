@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from pyzsl._files import replacing
+from pyzsl.data._photos import is_photo
 from pyzsl.zeroshot._classes import Classes, Name
 
-_DATA_SUFFIXES = (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte", ".xlsx", ".jpg")
+_DATA_SUFFIXES = (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte", ".xlsx")
 
 
 def as_text(name: Name) -> Name:
@@ -21,7 +22,8 @@ def as_text(name: Name) -> Name:
 
 
 def check_table_name(path: Path, *inputs: Path) -> None:
-    if path.name.lower().endswith(_DATA_SUFFIXES) or path.resolve() in map(Path.resolve, inputs):
+    is_data = path.name.lower().endswith(_DATA_SUFFIXES)
+    if is_data or is_photo(path) or path.resolve() in map(Path.resolve, inputs):
         raise ValueError(f"{path}: --out is a CSV table, and would replace data or a model here")
     if path.is_dir():
         raise IsADirectoryError(f"{path}: is a folder, and --out is a CSV table")

@@ -14,6 +14,7 @@ from pyzsl._learning.estimator import as_tensor, on_host
 from pyzsl.data import _convert as convert
 from pyzsl.data._attributes import Cells, Encoding
 from pyzsl.data._dataset import Dataset, made_with
+from pyzsl.data._names import match
 from pyzsl.data._reading import blaming
 from pyzsl.metrics._gzsl import Array
 
@@ -127,6 +128,19 @@ class Classes:
             return rows.numpy()
         missing = -1 if isinstance(self.names[0], int) else None
         return np.array([*self.names, missing]).take(rows.numpy())
+
+    @property
+    def is_named(self) -> bool:
+        return self.names is not None and isinstance(self.names[0], str)
+
+    def places_in(self, other: "Classes") -> Tensor:
+        """Each class's row in `other`, or -1: by name if both have names, and else by number."""
+        by_name = self.is_named and other.is_named
+        ours, theirs = (
+            [*map(str, own.names if own.names and own.is_named == by_name else range(len(own)))]
+            for own in (self, other)
+        )
+        return torch.from_numpy(match(ours, theirs))
 
     def extended(self, attributes: Any, names: Sequence[Name] | None) -> "Classes":
         """With more unseen classes at the end. A table is encoded as the first one was."""

@@ -38,6 +38,10 @@ def model_rows(classes: Classes, data: Dataset, rows: Array) -> Tensor:
     """The model's class for these samples: by name if both have names, or else by row."""
     if data.class_names is not None and classes.names is not None:
         return rows_by_name(classes, np.array(data.class_names)[data.labels[rows]])
+    if classes.encoding is not None and not np.array_equal(
+        data.attributes, classes.attributes[: len(data.attributes)].numpy()
+    ):
+        raise ValueError("the dataset has no class names, and the model's classes go by name")
     if data.labels.max() >= len(classes):
         raise ValueError(
             f"the dataset has {len(data.attributes)} classes but the model has {len(classes)}"
@@ -81,6 +85,18 @@ def scores_of(predictor: Predictor, out: GateOutput, x: Tensor, labels: Tensor) 
     return found
 
 
+def check_unseen(classes: Classes, train: Part | None, test: Part | None) -> None:
+    if train is None or test is None:
+        return
+    hidden = test.labels[~torch.isin(test.labels, train.labels)].unique()
+    if leaked := hidden[classes.seen[hidden]].tolist():
+        raise ValueError(
+            f"the model was trained on {len(leaked)} of this split's unseen classes "
+            f"({some(classes.names[row] if classes.names else row for row in leaked)}); "
+            "evaluate it on the split that it was trained with"
+        )
+
+
 def evaluate(
     model: Estimator, train: Part | None, test: Part | None, *, baselines: bool, progress: bool
 ) -> Evaluation:
@@ -92,15 +108,7 @@ def evaluate(
             raise ValueError("the dataset has no test samples, and training held no classes out")
         result, out = model._record["held_out"] | {"held_out": True}, None
     else:
-        leaked = (
-            [] if task is None else test.labels[(classes.seen & ~task.seen)[test.labels]].unique()
-        )
-        if len(leaked):
-            names = (classes.names[row] if classes.names else row for row in map(int, leaked))
-            raise ValueError(
-                f"the model was trained on {len(leaked)} of this split's unseen classes "
-                f"({some(names)}); evaluate it on the split that it was trained with"
-            )
+        check_unseen(classes, train, test)
         parts = track(test.x.split(predictor.pace), "Evaluating", show=progress)
         out = concatenate([*map(predictor.gate, parts)])
         result = scores_of(predictor, out, test.x, test.labels)

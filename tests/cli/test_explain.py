@@ -106,3 +106,24 @@ def test_mistakes_get_one_line(run, folder, tmp_path, arguments, message):
     status, _, err = run("train", folder, "--out", tmp_path / "m", *arguments)
     assert (status, err.count("\n")) == (1, 1)
     assert message in err
+
+
+def test_split_of_the_captions_is_remembered_and_leaks_are_named(run, folder, tmp_path):
+    (tmp_path / "captions.csv").write_bytes((folder / "captions.csv").read_bytes())
+    (tmp_path / "test.txt").write_text("\n".join(map(str, range(24))))
+    options = "--captions", tmp_path, "--classifier", folder / "plain", "--set", "least_steps=1"
+    succeed("train", folder, "--out", tmp_path / "m", "--method", "explainer", *SETTINGS, *options)
+    _, out, err = run("evaluate", tmp_path / "m", folder)
+    assert "On 24 test samples" in out
+    assert "22 of 24 test samples are also in the training set" in err  # of the classifier
+
+
+def test_explainer_of_numbers_joins_a_model_whose_names_are_other_numbers(run, folder, tmp_path):
+    names = [str(row + 1) for row in range(12)]
+    model = pyzsl.GCMCF(epochs=1, settings={"calibrated": False})
+    model.fit(BIRDS.x, BIRDS.labels, ATTRIBUTES, class_names=names).save(tmp_path / "m")
+    explainer = pyzsl.Explainer(variant="definition", settings=SMALL).fit(*BIRDS[:3])
+    explainer.save(tmp_path / "e")
+    given = tmp_path / "m", folder / "x.npy", "--explainer", tmp_path / "e", "--json"
+    found = json.loads(run("explain", *given)[1])
+    assert [own["sentence"] for own in found[:2]] == explainer.explain(BIRDS.x[[0, 4]], [0, 4])

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -187,7 +188,18 @@ def test_features_and_attributes_as_tables(run, tmp_path):
     )
     found = json.loads(run("evaluate", model, test, "--json")[1])
     assert min(found["zsl_top1"], found["baselines"]["kernel_ridge"]["zsl_top1"]) > 85
-    assert "would replace data" in run("predict", model, test, "--out", test)[2]
+    for kept in (test, tmp_path / "train.csv", model / "config.json", tmp_path / "a.png"):
+        assert "would replace data" in run("predict", model, test, "--out", kept)[2]
+
+    table.iloc[data.test, ::-1].to_csv(test)
+    moved = (tmp_path / "train.csv").rename(tmp_path / "moved.csv")
+    assert json.loads(run("evaluate", model, test, "--json", "--train", moved)[1]) == found
+    assert json.loads(run("evaluate", model, moved, "--json", "--no-baselines")[1])["held_out"]
+    assert "--gate does not apply" in run("evaluate", model, moved, "--gate", "distance")[2]
+    table.iloc[data.test, 1:].to_csv(test)
+    assert "has no column '0'" in run("evaluate", model, test)[2]
+    replace(data, class_names=None).save(tmp_path / "bare.npz")
+    assert "has no class names" in run("evaluate", model, tmp_path / "bare.npz")[2]
 
 
 @pytest.mark.slow

@@ -43,6 +43,8 @@ def read(path, text=None, encoding="utf-8"):
         "Animals, by the zoo\nMay 2024,,,,\n\n" + CLEAN,
         "".join(f",{line},,\n" for line in CLEAN.splitlines()),
         CLEAN.replace("animal", ""),
+        pd.read_csv(io.StringIO(CLEAN.replace("animal", "class"))).to_csv(),
+        CLEAN.replace(" m,", " m2,").replace("brown", "brown.", 1),
         CLEAN.replace("yes", "TRUE").replace(",no,", ", N ,").replace("brown", "Brown", 1),
         CLEAN.replace("350.5", '"3,505.0"').replace("500.5", "5 005").replace(",50.5", ",505"),
     ],
@@ -82,6 +84,11 @@ def test_workbook_and_data_frame_give_them_too(tmp_path):
         (SEMICOLONS.replace("2.3", "2,3"), "mixes decimal marks"),
         ("name;weight\na;1.250\nb;900\n", "'1.250' could have three decimals or a thousands"),
         ("a,1,0\nb,0,1\nc,1,1\n", "line 1 must name the columns"),
+        ("horse,brown,500\nbear,brown,300\ncat,grey,4\n", "line 1 must name the columns"),
+        ("name\tweight\na\t1.200 kg\nb\t900 kg\n", "'1.200' could have three decimals"),
+        ("name,share\na,45%\nb,0.5\nc,80%\n", "'share' of 'b' must be a number in %"),
+        (CLEAN.replace("yes", "NA"), "no value for 'stripes of zebra'"),
+        (CLEAN.replace("350.5", "#DIV/0!"), "no value for 'weight of zebra'"),
         ("name\na\nb\n", "needs a header, then a row for each class"),
         ("\n\n", "the table is empty"),
     ],
@@ -89,6 +96,18 @@ def test_workbook_and_data_frame_give_them_too(tmp_path):
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path / "t.csv", text)
+
+
+def test_typed_numbers_have_no_decimal_mark(tmp_path):
+    frame = pd.DataFrame({"a": [1.125, 1, 2], "b": ["2,5 m", "2 m", "3 m"]}, list("xyz"))
+    frame.to_excel(tmp_path / "t.xlsx")
+    for values in read(tmp_path / "t.xlsx")[2], Encoding.suiting(Cells.of_frame(frame))[1]:
+        assert values[0].tolist() == [0.125, 0.5]
+
+
+def test_ranges_are_words_and_say_so(tmp_path):
+    with pytest.warns(UserWarning, match="'size' is read as words, since it holds '10-12', '3-4'"):
+        read(tmp_path / "t.csv", "name,size,wild\na,10-12,y\nb,3-4,n\n")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

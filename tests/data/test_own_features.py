@@ -61,6 +61,10 @@ def write_v73(path, **arrays):
     "text",
     [
         TABLE,
+        TABLE.replace("f1,f2,f3", "400,410,420"),
+        pd.DataFrame(X)
+        .assign(label=LABELS, label_id=1, file=list("abc"))
+        .to_csv(index_label="Unnamed: 0"),
         TABLE.replace(",", ";").replace(".", ","),
         "\ufeffBirds\r\n\r\n" + TABLE.replace("label", "Class").replace("\n", "\r\n\r\n"),
         pd.DataFrame(X).assign(label=LABELS, file=list("abc")).to_csv(sep="\t"),
@@ -74,8 +78,21 @@ def test_table_of_features(tmp_path, attributes, text):
 
 @pytest.mark.parametrize("separator", [" ", ",", "\t"])
 def test_bare_numbers_lose_no_row(tmp_path, separator):
-    np.savetxt(tmp_path / "x.csv", X, delimiter=separator)
-    np.testing.assert_array_equal(read_samples(tmp_path / "x.csv").features, X)
+    for header in ("", separator.join("abc")):
+        np.savetxt(tmp_path / "x.csv", X, delimiter=separator, header=header)
+        np.testing.assert_array_equal(read_samples(tmp_path / "x.csv").features, X)
+
+
+def test_first_row_with_gaps_is_no_title(tmp_path):
+    (tmp_path / "x.csv").write_text("0.5,,\n1,2,3\n4,5,6\n")
+    assert read_samples(tmp_path / "x.csv").features[:, 0].tolist() == [0.5, 1, 4]
+
+
+def test_whole_numbers_written_as_floats_are_labels(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    np.savetxt(tmp_path / "y.txt", [1, 10, 1])
+    found = read_samples(tmp_path / "x.npy", labels=tmp_path / "y.txt")
+    assert found.labelled.tolist() == ["1", "10", "1"]
 
 
 def test_labels_come_from_a_file_of_their_own(tmp_path, attributes):
@@ -105,6 +122,8 @@ def test_split_column(tmp_path, attributes):
         (TABLE.replace("5.25", ""), "must be finite"),
         (TABLE.replace("tit", ""), "no label for sample b"),
         (TABLE.replace("f1", "class"), "two columns for the label"),
+        (TABLE[:-5], "line 4 is cut off"),
+        (TABLE.replace("f1", "label"), "two columns for the label"),
         ("label,f1\n", "holds no features"),
     ],
 )

@@ -10,7 +10,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import pyzsl
 from pyzsl import Explainer
 from pyzsl._learning import checkpoint, loop
-from tests.explain.birds import ATTRIBUTES, KINDS, NAMES, POSES, SMALL, birds, share_with
+from tests.explain.birds import ATTRIBUTES, COLOURS, KINDS, NAMES, POSES, SMALL, birds, share_with
 
 TRAIN, TEST = birds(240), birds(120, seed=1)
 QUICK = SMALL | {"least_steps": 4}
@@ -208,3 +208,22 @@ def test_mistakes_in_explain_are_named(model):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_reward_does_not_make_sentences_run_on():
+    filler = np.random.default_rng(0).choice(COLOURS, (240, 4, 3))
+    captions = [
+        [" ".join([colour] * count + [*words[: 3 - count]]) for count, words in enumerate(own)]
+        for colour, own in zip(colours(TRAIN.labels), filler, strict=True)
+    ]
+    lengths = []
+    for penalty in (0, 0.5):
+        changes = {
+            "length_penalty": penalty,
+            "cider_weight": 0,
+            "class_weight": 1000,
+            "reward_rate": 0.02,
+        }
+        model = Explainer(settings=SMALL | changes).fit(TRAIN.x, colours(TRAIN.labels), captions)
+        lengths.append(np.mean([len(s.split()) for s in model.explain(TEST.x, decoding="sample")]))
+    assert lengths[0] > 4 > lengths[1]

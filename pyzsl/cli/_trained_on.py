@@ -1,0 +1,82 @@
+"""A model's note of its training set, by which baselines and leak checks find it again."""
+
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pyzsl._learning.estimator import Saved, as_tensor, digest
+from pyzsl.data import Dataset, load_dataset
+from pyzsl.data._captions import with_caption_split
+from pyzsl.data._convert import Floats
+from pyzsl.data._dataset import made_with
+from pyzsl.data._reading import FileError
+
+
+def _note(model: Saved[Any]) -> dict[str, Any]:
+    note: dict[str, Any] = model._record.get("trained_on", {"files": {}, "sha256": None})
+    return note
+
+
+def files(model: Saved[Any], folder: Path) -> dict[str, Path]:
+    """`load_dataset`'s arguments, and perhaps `captions`. A splits file may be a bare name."""
+    home, noted = folder if folder.is_dir() else folder.parent, _note(model)["files"]
+    return {n: home / p if (home / p).exists() else Path(p) for n, p in noted.items()}
+
+
+def kept_files(model: Saved[Any], folder: Path) -> list[Path]:
+    """Those that no output may replace."""
+    return [folder / "config.json", *files(model, folder).values()]
+
+
+def move(model: Saved[Any], folder: Path, paths: dict[str, Path | None] | dict[str, Path]) -> None:
+    """Notes `paths` as seen from `folder`, where the model is to be saved."""
+    places = {
+        name: os.path.relpath(path.resolve(), folder.resolve()) if path.exists() else str(path)
+        for name, path in paths.items()
+        if path
+    }
+    model._record["trained_on"] = _note(model) | {"files": places}
+
+
+def remember(model: Saved[Any], folder: Path, data: Dataset, paths: dict[str, Path | None]) -> None:
+    """Also notes how the features were made."""
+    known = made_with(data.provenance)
+    model._record |= {n: known[n] for n in ("backbone", "image_shape", "columns") if n in known}
+    model._record["trained_on"] = {"sha256": digest(as_tensor(data.train_features))}
+    move(model, folder, paths)
+
+
+def fits(model: Saved[Any], features: Floats, *, if_unknown: bool = True) -> bool:
+    """Whether these are the training features."""
+    noted = _note(model)["sha256"]
+    return if_unknown if noted is None else bool(noted == digest(as_tensor(features)))
+
+
+def resplit(model: Saved[Any], folder: Path, data: Dataset) -> Dataset:
+    """With the split that came with the model's captions, if that makes it the training set."""
+    if captions := files(model, folder).get("captions"):
+        with suppress(ValueError):
+            if fits(model, (other := with_caption_split(captions, data)).train_features):
+                return other
+    return data
+
+
+def load(model: Saved[Any], folder: Path, given: Path | None = None) -> Dataset | None:
+    """Warns and gives None if it cannot be found, unless its place is `given`."""
+    paths = {"path": given} if given else files(model, folder)
+    paths.pop("captions", None)
+    try:
+        if not paths:
+            raise ValueError("the model does not say where it lies")
+        data = resplit(model, folder, load_dataset(**paths))
+        if not fits(model, data.train_features):
+            raise FileError(paths["path"], "is not the set that the model was trained on")
+    except (OSError, ValueError) as error:
+        if given:
+            raise
+        message = f"baselines and leak checks need the training set ({error}); --train names it"
+        warnings.warn(message, stacklevel=2)
+        return None
+    return data
