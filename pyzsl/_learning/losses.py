@@ -69,7 +69,9 @@ def wasserstein(
     # The first layer is linear, so between two samples its output lies between theirs. That
     # tells which units are active, and the gradient then needs one product and no second autograd.
     between = inputs[1].detach().float().lerp(inputs[0].detach().float(), share)
-    gradient = (torch.where(between > 0, 1.0, slope) * critic.fc2.weight) @ critic.fc1.weight
+    gradient = (
+        torch.where(between > 0, 1.0, slope).to(critic.fc2.weight) * critic.fc2.weight
+    ) @ critic.fc1.weight
     return (of_fake - of_real).mean(), (gradient.float().norm(dim=1) - 1).square().mean()
 
 

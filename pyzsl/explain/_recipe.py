@@ -57,8 +57,8 @@ class Recipe(Changeable):
     reward_rate: float = 1e-3
 
     relevance_weight: float = 1.0
-    class_weight: float = 65.0
-    cider_weight: float = 8.0
+    class_weight: float = 70.0
+    cider_weight: float = 6.5
     length_penalty: float = 0.5
     draws: int = 4
     mixed_precision: bool | None = None
