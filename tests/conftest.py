@@ -10,6 +10,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """Files with long tests start first, so that no core waits for one at the end."""
+    long = {
+        item.path for item in items if {"slow", "native"} & {m.name for m in item.iter_markers()}
+    }
+    items.sort(key=lambda item: item.path not in long)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("PYZSL_DATA"):

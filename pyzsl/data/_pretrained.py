@@ -1,5 +1,6 @@
 """Pretrained networks from the Hugging Face hub or a folder. They need the extra `images`."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -40,6 +41,10 @@ def open_pretrained(name: str, reader: str) -> tuple[Any, Any]:
         prepare = getattr(transformers, reader).from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub, the network and each architecture have their own
         cause = str(error).strip().partition("\n")[0]
+        if isinstance(error, ImportError | RuntimeError) and re.search(
+            "(?i)timm|torchvision", cause
+        ):
+            cause = "it needs timm, and a torchvision that was built for this torch"
         raise ValueError(
             f"{name}: cannot be loaded from a folder or the Hugging Face hub ({cause})"
         ) from error

@@ -53,7 +53,7 @@ def gate_chart(outcome: Outcome, margin: float) -> Figure | None:
             )
     axes.axvline(margin, color="0.2", linestyle="--", label="margin")
     axes.set(xlabel="The gate's log-odds of seen", ylabel="Share of that side's samples, %")
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=3)
     return figure
 
 

@@ -1,16 +1,18 @@
 """A small decoder from features to pixels, as TF-VAEGAN's authors use to look at features."""
 
+from math import ceil
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss
 
 from pyzsl._learning.estimator import plain_torch
-from pyzsl._learning.loop import Context, Learner, Losses, Terms, one_cycle, run
+from pyzsl._learning.loop import Context, Learner, Losses, Terms, one_cycle, run, step_count
 from pyzsl._learning.random import seeded
 from pyzsl.metrics._gzsl import Array
 
 _SIDE, _MOST_SAMPLES = 32, 20_000
-_STEPS, _BATCH, _RATE = 600, 32, 5e-3
+_LEAST_STEPS, _MOST_STEPS, _EPOCHS, _BATCH, _RATE = 100, 1000, 60, 32, 5e-3
 # On the inputs, which have unit variance. Generated features are never quite real ones.
 _NOISE = 0.5
 _CPU = torch.device("cpu")
@@ -26,9 +28,9 @@ def _network(inputs: int) -> nn.Module:
 class PixelDecoder(Learner):
     """Learns `pictures` [N, height, width, 3] from their `points`."""
 
-    steps = epoch = _STEPS
-
     def __init__(self, points: Tensor, pictures: Array, *, progress: bool) -> None:
+        steps = step_count(_EPOCHS, ceil(len(points) / _BATCH), _LEAST_STEPS, _MOST_STEPS, 0)
+        self.steps = self.epoch = steps
         stride = 1 + len(points) // _MOST_SAMPLES
         self._mean, self._spread = points.mean(0), points.var(0, correction=0).mean().sqrt() + 1e-12
         self._inputs = (points[::stride] - self._mean) / self._spread

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import pyzsl
+from pyzsl.cli._explain import Variant
+from pyzsl.explain._recipe import VARIANTS
 from tests.cli.conftest import succeed
 from tests.explain.birds import ATTRIBUTES, BILLS, COLOURS, KINDS, NAMES, SMALL, birds
 
@@ -127,3 +129,7 @@ def test_explainer_of_numbers_joins_a_model_whose_names_are_other_numbers(run, f
     given = tmp_path / "m", folder / "x.npy", "--explainer", tmp_path / "e", "--json"
     found = json.loads(run("explain", *given)[1])
     assert [own["sentence"] for own in found[:2]] == explainer.explain(BIRDS.x[[0, 4]], [0, 4])
+
+
+def test_command_has_every_variant():
+    assert [own.value for own in Variant] == list(VARIANTS)

@@ -175,7 +175,11 @@ def test_published_preset_has_the_published_size_and_weights():
     assert (recipe.hidden_size, recipe.class_weight, recipe.cider_weight) == (1000, 110, 0)
     assert Explainer(preset="cub", variant="explanation-dis")._recipe()[0].class_weight == 80
     few = birds(12)
-    model = Explainer(preset="cub", epochs=1, settings={"mixed_precision": False}).fit(*few[:3])
+    model = Explainer(
+        preset="cub",
+        epochs=1,
+        settings={"mixed_precision": False, "batch_size": 24, "draws": 2, "longest": 3},
+    ).fit(*few[:3])
     assert list(model.history_) == ["relevance", "discriminative"]
 
 
