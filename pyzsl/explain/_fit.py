@@ -29,6 +29,11 @@ class Task(NamedTuple):
     words: int
 
 
+class ClassInput(NamedTuple):
+    values: Tensor  # [C, 0] if the variant reads none
+    noise: float = 0
+
+
 class Stages:
     """Trains any variant on one task. A stage that the checkpoint holds is not run again."""
 
@@ -86,34 +91,36 @@ class Stages:
             return SentenceGenerator(task.words, *sizes)
 
     def _context_of(
-        self, generator: SentenceGenerator, samples: Tensor, classes: Tensor, noise: float
+        self, generator: SentenceGenerator, samples: Tensor, classes: ClassInput, noisy: bool = True
     ) -> Tensor:
-        inputs = self._task.points[samples], classes[self._task.labels[samples]]
-        noisy = (x + noise * torch.randn_like(x) if noise else x for x in inputs)
-        return generator.context(*(x.to(self._context.device) for x in noisy))
+        inputs = [self._task.points[samples], classes.values[self._task.labels[samples]]]
+        if noisy:
+            noises = self._recipe.input_noise, classes.noise
+            inputs = [x + own * torch.randn_like(x) for x, own in zip(inputs, noises, strict=True)]
+        return generator.context(*(x.to(self._context.device) for x in inputs))
 
     def _relevance(
-        self, name: str, generator: SentenceGenerator, classes: Tensor, size: int
+        self, name: str, generator: SentenceGenerator, classes: ClassInput, size: int
     ) -> tuple[int, Callable[[int], Terms]]:
         recipe, (epoch, batch) = self._recipe, self._batches(name, size)
 
         def terms_of(step: int) -> Terms:
             tokens, samples = batch(step)
-            context = self._context_of(generator, samples, classes, recipe.input_noise)
+            context = self._context_of(generator, samples, classes)
             loss = generator.relevance_loss(tokens, context, recipe.dropout)
             return {"relevance": (recipe.relevance_weight, loss)}
 
         return epoch, terms_of
 
     def _learn_captions(
-        self, name: str, generator: SentenceGenerator, classes: Tensor, epochs: int
+        self, name: str, generator: SentenceGenerator, classes: ClassInput, epochs: int
     ) -> Losses:
         epoch, terms_of = self._relevance(name, generator, classes, self._recipe.batch_size)
         return self._train(name, generator, terms_of, epoch, epochs, self._recipe.rate)
 
     @property
-    def no_classes(self) -> Tensor:
-        return torch.empty(self._classes, 0, dtype=torch.float32)
+    def no_classes(self) -> ClassInput:
+        return ClassInput(torch.empty(self._classes, 0, dtype=torch.float32))
 
     @cached_property
     def _description(self) -> SentenceGenerator:
@@ -126,7 +133,7 @@ class Stages:
         generator, (tokens, samples), means = self._description, self._task.corpus, []
         for rows, own in zip(tokens.split(ROWS), samples.split(ROWS), strict=True):
             rows = trimmed(rows).to(self._context.device)
-            context = self._context_of(generator, own, self.no_classes, 0)
+            context = self._context_of(generator, own, self.no_classes, noisy=False)
             mask = spoken(rows)[:, :, None]
             means.append(((generator.hidden(rows, context) * mask).sum(1) / mask.sum(1)).cpu())
         return class_means(torch.cat(means), self._task.labels[samples])
@@ -155,9 +162,9 @@ class Stages:
             rewards["cider"] = recipe.cider_weight, cider_reward
         return rewards
 
-    def generator(self, variant: Variant, classes: Tensor) -> tuple[SentenceGenerator, Losses]:
-        """Also gives the last run's history. `classes` is [C, 0] if the variant reads none."""
-        recipe, generator = self._recipe, self._generator(variant.sample, classes.shape[1])
+    def generator(self, variant: Variant, classes: ClassInput) -> tuple[SentenceGenerator, Losses]:
+        """Also gives the last run's history."""
+        recipe, generator = self._recipe, self._generator(variant.sample, classes.values.shape[1])
         own = generator.state_dict()
         start = {n: t for n, t in self._description.state_dict().items() if t.shape == own[n].shape}
         generator.load_state_dict(start, strict=False)
@@ -174,7 +181,7 @@ class Stages:
         rows = Shuffled(self._context.seed, epoch, lambda: torch.randperm(count).split(size))
 
         def terms_of(step: int) -> Terms:
-            context = self._context_of(generator, rows[step], classes, recipe.input_noise)
+            context = self._context_of(generator, rows[step], classes)
             return relevance(step) | reward_terms(generator, context, rows[step], rewards, recipe)
 
         rate = recipe.reward_rate

@@ -40,6 +40,7 @@ class Recipe(Changeable):
     embed_classes: bool = False
     components: int = 128
     input_noise: float = 0.3
+    attribute_noise: float = 1.0
     word_size: int = 128
     hidden_size: int = 192
     dropout: float = 0.1

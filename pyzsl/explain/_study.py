@@ -11,7 +11,7 @@ from torch import Tensor
 from pyzsl._learning.checkpoint import State
 from pyzsl._learning.loop import Context, Losses
 from pyzsl.explain import _labelling
-from pyzsl.explain._fit import Stages, Task
+from pyzsl.explain._fit import ClassInput, Stages, Task
 from pyzsl.explain._labelling import Labeller, Linear, ZeroShot
 from pyzsl.explain._recipe import Recipe, Variant
 from pyzsl.explain._speaker import Scaler, Speaker
@@ -91,6 +91,8 @@ class Study:
             )
         read = classes.attributes[:, : None if variant.label else 0]
         of_classes = Scaler.of(read, by_column=not learned)
-        generator, history = stages.generator(variant, of_classes(read[present]))
+        # With little noise, it learns each class's attributes by heart, and fails on new ones.
+        noise = self._recipe.input_noise if learned else self._recipe.attribute_noise
+        generator, history = stages.generator(variant, ClassInput(of_classes(read[present]), noise))
         parts = self._recipe.longest, self._space, of_points, classes, of_classes, labeller
         return Speaker(generator.requires_grad_(False), vocabulary, *parts), history

@@ -89,16 +89,18 @@ def test_reward_makes_sentences_name_what_tells_the_classes_apart():
 
 
 def test_attributes_let_it_explain_classes_without_samples(tmp_path):
-    train, unseen = birds(240, without=[0, 4]), TEST.labels == 4
-    model = Explainer(settings=SMALL)
+    # This variant reads no sample, so only the attributes can tell it the words.
+    train, unseen = birds(240, without=[0, 4]), np.isin(TEST.labels, [0, 4])
+    model = Explainer(variant="definition", settings=SMALL)
     model.fit(*train[:3], attributes=ATTRIBUTES, class_names=NAMES)
     sentences = model.explain(TEST.x[unseen])
-    assert share_with(sentences, ["blue"] * 10) == share_with(sentences, ["short"] * 10) == 1
+    for expected in np.array(KINDS)[TEST.labels[unseen]].T:
+        assert share_with(sentences, expected) == 1
     model.add_classes([[1, 0, 0, 0, 0, 1, 1]], ["new"]).save(tmp_path)
     loaded = pyzsl.load(tmp_path)
     assert loaded.classifier_.classes_.tolist() == loaded.classes_.tolist() == list(range(13))
     assert loaded.explain(TEST.x[unseen]) == sentences
-    assert "red" in loaded.explain(TEST.x[TEST.labels == 1], ["new"] * 10)[0]
+    assert "red" in loaded.explain(TEST.x[TEST.labels == 9], ["new"] * 10)[0]
 
 
 def test_evaluation_tells_good_sentences_from_bad(model):
