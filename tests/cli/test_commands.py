@@ -157,7 +157,11 @@ def test_demo_beats_prototypes_and_keeps_the_font(tmp_path):
 
     # Redrawn as another letter, a sample is nearer to that letter in its own font than to its mean.
     model, data = pyzsl.load(tmp_path / "model"), pyzsl.load_dataset(tmp_path / "letters.npz")
-    rows = {letter: data.labels == data.class_names.index(letter) for letter in "nb"}
-    redrawn = model.counterfactuals(data.features[rows["n"]], [data.class_names.index("b")])[:, 0]
-    real = data.features[rows["b"]]
-    assert np.square(redrawn - real).sum() < 0.7 * np.square(real.mean(0) - real).sum()
+    ratios = []
+    for pair in ("nb", "bn", "ou", "ae", "hk"):
+        given, wanted = map(data.class_names.index, pair)
+        redrawn = model.counterfactuals(data.features[data.labels == given], [wanted])[:, 0]
+        real = data.features[data.labels == wanted]
+        ratios.append(np.square(redrawn - real).sum() / np.square(real.mean(0) - real).sum())
+    assert max(ratios) < 1
+    assert np.mean(ratios) < 0.6

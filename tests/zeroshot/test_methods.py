@@ -204,7 +204,8 @@ def test_a_published_preset_has_all_samples_and_no_margin(corners, kind, preset)
 
 
 def test_the_command_offers_every_method_and_preset():
-    assert (list(_Method), tuple(_Preset)) == (["gcm-cf", *RELATIVES, "open-set"], PRESETS)
+    assert list(_Method) == ["gcm-cf", *RELATIVES, "open-set", "explainer"]
+    assert tuple(_Preset) == PRESETS
 
 
 @pytest.mark.parametrize(
