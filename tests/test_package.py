@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -36,9 +37,11 @@ def python_without_the_editable_install(path, *arguments, cwd):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from the sdist, so that a file missing there fails too."""
+    """Built from the sdist, as on a machine without nvcc. `make release` builds the full one."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    # NOTFOUND is what CMake's search leaves behind. Optimising would only take longer.
+    settings = ["-Ccmake.define.CMAKE_CUDA_COMPILER=NOTFOUND", "-Ccmake.build-type=None"]
+    run(sys.executable, "-m", "build", "--outdir", folder, *settings, ROOT)
     return next(folder.glob("*.whl"))
 
 
@@ -47,6 +50,20 @@ def site(wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, wheel)
     return folder
+
+
+@pytest.mark.slow
+def test_sdist_holds_every_native_source(wheel):
+    with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {str(path.relative_to(ROOT)) for path in (ROOT / "csrc").rglob("*.*")} <= names
+
+
+@pytest.mark.slow
+def test_package_built_without_nvcc_says_so(site, tmp_path):
+    program = PROGRAM + "print(pyzsl.ops._backends.obstacle('cuda', ones))"
+    out = python_without_the_editable_install(site, "-c", program, cwd=tmp_path)
+    assert "built without CUDA" in out
 
 
 @pytest.mark.slow

@@ -1,14 +1,11 @@
-"""No nvcc, or one that cannot be used, leaves a package without CUDA."""
+"""An nvcc that cannot be used leaves a package without CUDA."""
 
 import os
 import shutil
-import sys
-import zipfile
 
 import pytest
 
 from tests.native.test_native import ROOT, require, run
-from tests.test_package import PROGRAM, python_without_the_editable_install
 
 pytestmark = pytest.mark.native
 
@@ -33,15 +30,3 @@ def test_unusable_nvcc_is_passed_over(tmp_path, monkeypatch, refused):
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     assert "Building without CUDA" in run("cmake", "-GNinja", "-S", tmp_path, "-B", tmp_path / "b")
     assert "bindings.cpp" not in (tmp_path / "b" / "build.ninja").read_text()
-
-
-@pytest.mark.slow
-def test_package_builds_and_runs_without_nvcc(tmp_path):
-    # NOTFOUND is what CMake's search leaves behind. Optimising would only take longer.
-    settings = ["-Ccmake.define.CMAKE_CUDA_COMPILER=NOTFOUND", "-Ccmake.build-type=None"]
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, *settings, ROOT)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    program = PROGRAM + "print(pyzsl.ops._backends.obstacle('cuda', ones))"
-    out = python_without_the_editable_install(tmp_path / "site", "-c", program, cwd=tmp_path)
-    assert out.startswith("[2.0, ")
-    assert "built without CUDA" in out
