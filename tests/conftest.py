@@ -26,6 +26,14 @@ def real_data():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def own_inductor_cache(tmp_path_factory):
+    """torch reuses cached code that it wrote for a CPU with wider vectors, and that crashes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
     """Triton's interpreter patches its language anew for every call of a device function.
 
