@@ -18,6 +18,8 @@ _MOST_SAMPLES, _MOST_NUMBERS = 10_000, 1 << 24
 # A class's statistics count as this many samples of the pooled ones, besides its own.
 _PRIOR_SAMPLES = 10
 _TINY = 1e-12
+# A smaller squared distance, such as a training sample's from itself, is mostly rounding.
+_NEAREST = 1e-6
 
 # Each kind of evidence against a sample being known, [N] on the CPU.
 Evidence = dict[str, Tensor]
@@ -28,8 +30,12 @@ def in_batches(samples: Tensor) -> tuple[Tensor, ...]:
     return torch.split(samples, max(1, min(_BATCH, size)))
 
 
+def _log(distance: Tensor) -> Tensor:
+    return distance.clamp(min=_NEAREST).log()
+
+
 def _relative(reading: Reading) -> Tensor:
-    return (reading.counterfactual / reading.detail).clamp(min=_TINY).log()
+    return _log(reading.counterfactual / reading.detail)
 
 
 class Memory(NamedTuple):
@@ -79,13 +85,15 @@ class Memory(NamedTuple):
         scaled = self.means * precisions
         mahalanobis = y.square() @ precisions.T - 2 * y @ scaled.T + (self.means * scaled).sum(1)
         best, where = reading.logits.max(1)
+        # cdist expands the square, which finds the neighbour but cannot measure a close one.
+        neighbour = self.neighbours[torch.cdist(reading.embedding, self.neighbours).argmin(1)]
         distances = {
             "counterfactual": reading.counterfactual,
             "reconstruction": reading.reconstruction,
             "gaussian": mahalanobis.amin(1).float(),
-            "neighbour": torch.cdist(reading.embedding, self.neighbours).amin(1).square(),
+            "neighbour": (reading.embedding - neighbour).square().sum(1),
         }
-        found = {name: distance.clamp(min=_TINY).log() for name, distance in distances.items()}
+        found = {name: _log(distance) for name, distance in distances.items()}
         found["softmax"] = reading.logits.scatter(1, where[:, None], -inf).logsumexp(1) - best
         found["logit"] = -best
         found["relative"] = _relative(reading) - self.typical[reading.nearest]

@@ -60,9 +60,20 @@ def test_a_counterfactual_looks_like_the_class_asked_for(case):
 
 def test_a_score_does_not_depend_on_the_other_samples(case):
     model, x, _ = case
-    np.testing.assert_allclose(model.unknown_score(x[7:8]), model.unknown_score(x)[7:8], atol=0.02)
+    np.testing.assert_allclose(model.unknown_score(x[7:8]), model.unknown_score(x)[7:8], atol=1e-3)
     assert model.predict(x[:0]).shape == (0,)
     assert model.predict(1e30 * (x[:2].astype(float) + 1)).tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_rounding_does_not_move_the_score_of_a_training_sample(task):
+    x, labels = TASKS[task][0]
+    x, labels = x.astype(np.float32), np.r_[KNOWN, labels[1:]]  # a class of one is its own mean
+    model = OpenSetRecognizer(epochs=1).fit(x, labels)
+    nudged = np.nextafter(x[:40], np.inf)
+    for model.rule in _rules.RULES:
+        found = np.concatenate([model.unknown_score(row[None]) for row in nudged])
+        np.testing.assert_allclose(found, model.unknown_score(x[:40]), atol=0.01)
 
 
 def test_a_loaded_model_is_the_same(case, tmp_path):
@@ -79,7 +90,7 @@ def test_a_loaded_model_is_the_same(case, tmp_path):
 def test_format_1_opens_whole(name):
     folder = Path(__file__).parents[1] / "fixtures" / name
     model, then = pyzsl.load(folder), np.load(folder / "answers.npz")
-    np.testing.assert_allclose(model.unknown_score(then["samples"]), then["scores"], atol=0.02)
+    np.testing.assert_allclose(model.unknown_score(then["samples"]), then["scores"], atol=1e-3)
     assert model.predict(then["samples"]).astype(str).tolist() == then["labels"].tolist()
 
 
