@@ -41,6 +41,7 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     # NOTFOUND is what CMake's search leaves behind. Optimising would only take longer.
     settings = ["-Ccmake.define.CMAKE_CUDA_COMPILER=NOTFOUND", "-Ccmake.build-type=None"]
+    settings += ["-Ccmake.define.CMAKE_UNITY_BUILD=ON"]
     run(sys.executable, "-m", "build", "--outdir", folder, *settings, ROOT)
     return next(folder.glob("*.whl"))
 

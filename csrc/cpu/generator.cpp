@@ -10,9 +10,6 @@ namespace {
 
 constexpr int64_t kPartialsPerThread = 1 << 16;
 
-// Multiply-adds below which waking another thread costs more than it saves.
-constexpr int64_t kLeastTaskWork = 1 << 20;
-
 }  // namespace
 
 Generator::Generator(const Problem& problem, Team& team)

@@ -17,7 +17,7 @@ constexpr int64_t kPoolBytes = 1 << 18, kLeastPool = 192, kMostPool = 1024;
 // Trials that are encoded and given the first panel together, while they are in the L1 cache.
 constexpr int64_t kBatchStrips = 2;
 // Multiply-adds in a task, if none is pruned.
-constexpr int64_t kLeastTaskWork = 1 << 20, kMostTaskWork = 1 << 27;
+constexpr int64_t kMostTaskWork = 1 << 27;
 
 // One thread's trials. The live ones come first in `trials`, and the rest are free.
 struct alignas(64) Pool {

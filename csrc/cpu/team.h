@@ -6,6 +6,9 @@
 
 namespace pyzsl::cpu {
 
+// Multiply-adds below which waking another thread costs more than it saves.
+constexpr int64_t kLeastTaskWork = 1 << 20;
+
 // The threads of one call. They take tasks as they come free, so a task's result must not depend
 // on which thread runs it.
 class Team {

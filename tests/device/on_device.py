@@ -75,7 +75,8 @@ def check_open_set(device):
 def check_explanations(device):
     x, labels, captions, _ = birds.birds(60)
     with TemporaryDirectory() as folder:
-        there = pyzsl.Explainer(epochs=1, settings=birds.SMALL | {"least_steps": 1}, device=device)
+        settings = birds.SMALL | {"least_steps": 1, "batch_size": 64}
+        there = pyzsl.Explainer(epochs=1, settings=settings, device=device)
         given = pyzsl.GCMCF(epochs=1, settings={"calibrated": False}, device=device)
         there.fit(x, labels, captions, classifier=given.fit(x, labels, birds.ATTRIBUTES))
         there.save(folder)

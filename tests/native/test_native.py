@@ -14,6 +14,8 @@ from pyzsl.ops._native import native
 pytestmark = pytest.mark.native
 
 ROOT = Path(__file__).parents[2]
+# Parses the standard headers once. Each instruction set still has an object file of its own.
+UNITY = {"CMAKE_UNITY_BUILD": "ON", "CMAKE_UNITY_BUILD_BATCH_SIZE": 0}
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
 
 
@@ -52,8 +54,8 @@ def host_program(tmp_path_factory):
 
 
 def test_kernels_are_clean_under_sanitizers(tmp_path):
-    flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
-    program = build(tmp_path, CMAKE_CXX_FLAGS=flags)
+    flags = "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+    program = build(tmp_path, CMAKE_CXX_FLAGS=flags, **UNITY)
     assert sets_that_pass(program) == set(native.instruction_sets())
 
 
@@ -66,6 +68,7 @@ def test_neon_kernels_are_right(tmp_path):
         CMAKE_SYSTEM_NAME="Linux",
         CMAKE_SYSTEM_PROCESSOR="aarch64",
         CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++",
+        **UNITY,
     )
     libc = Path(run("aarch64-linux-gnu-g++", "-print-file-name=libc.so.6").strip()).resolve()
     for cpu in ("cortex-a53", "cortex-a76"):  # only the second has the integer dot product
