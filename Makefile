@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILT_FROM := pyproject.toml CMakeLists.txt csrc/cuda/cuda.cmake $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo test lint format bench release clean
+.PHONY: demo test test-all lint format bench release clean
 
 demo: $(VENV)/.installed
 	$(BIN)/pyzsl demo --out $(OUT)
@@ -17,6 +17,9 @@ demo: $(VENV)/.installed
 # One process and one thread for each core: threads that wait for each other would waste it.
 test: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="-m ''"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -32,7 +35,7 @@ format: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench $(ARGS)
 
-release:
+release: test-all
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' scripts/check-release
 
 clean:

@@ -8,6 +8,8 @@ import torch
 # Triton reads this when it is imported. With a GPU, its kernels are tested there instead.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Spares torch.compile its trial of the C++ compiler.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
 def pytest_collection_modifyitems(items):

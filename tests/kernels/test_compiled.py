@@ -49,7 +49,9 @@ def check_product(kernel, architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 90], ids="sm_{}".format)
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(80, marks=pytest.mark.extended), 90], ids="sm_{}".format
+)
 def test_every_configuration_fits_the_card_and_uses_its_tensor_cores(architecture):
     kernels = compile_everything(architecture)
     for kernel in kernels:

@@ -77,6 +77,7 @@ def test_neon_kernels_are_right(tmp_path):
 
 
 @on_x86
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("cpu", "sets"), [("Nehalem", {"portable"}), ("Haswell", {"avx2", "portable"})]
 )
