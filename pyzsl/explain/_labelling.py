@@ -107,7 +107,8 @@ def _layer_of(given: Any, classes: Classes) -> tuple[Tensor, Tensor, Tensor]:
     if isinstance(given, nn.Linear):
         values, rows = (given.weight, given.bias), torch.arange(len(classes))
     elif all(hasattr(given, name) for name in ("coef_", "intercept_", "classes_")):
-        values = given.coef_, given.intercept_
+        sparse = hasattr(given.coef_, "toarray")
+        values = given.coef_.toarray() if sparse else given.coef_, given.intercept_
         rows = classes.rows("classifier.classes_", given.classes_)
     else:
         raise TypeError(

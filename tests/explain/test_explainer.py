@@ -134,7 +134,7 @@ def test_it_answers_in_the_labels_that_it_was_given(labels):
     assert model.explain(TRAIN.x[:0]) == []
 
 
-@pytest.mark.parametrize("kind", ["scikit-learn", "binary", "torch", "zero-shot"])
+@pytest.mark.parametrize("kind", ["scikit-learn", "binary", "sparse", "torch", "zero-shot"])
 def test_given_classifier_labels_the_samples_and_is_saved(kind, tmp_path):
     labels = TRAIN.labels % 2 if kind == "binary" else TRAIN.labels
     wrong = (labels + 1) % (labels.max() + 1)
@@ -144,7 +144,7 @@ def test_given_classifier_labels_the_samples_and_is_saved(kind, tmp_path):
     else:
         given = pyzsl.GCMCF(epochs=1) if kind == "zero-shot" else LogisticRegression()
         given.fit(TRAIN.x, wrong, *[ATTRIBUTES] * (kind == "zero-shot"))
-        expected = given.predict(TEST.x)
+        expected = (given.sparsify() if kind == "sparse" else given).predict(TEST.x)
     model = quick_fit(labels, classifier=given)
     model.save(tmp_path)
     assert pyzsl.load(tmp_path).predict(TEST.x).tolist() == expected.tolist()
