@@ -1,6 +1,7 @@
 """What a command reads for a trained model: features or photos, and the set it was trained on."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +35,19 @@ class Sources(NamedTuple):
 
 
 def has_photos(path: Path) -> bool:
-    if not path.exists() or (path.is_dir() and holds_features(path)):
-        return False
-    return any(photos_in(path)) if path.is_dir() else is_photo(path)
+    if not path.is_dir():
+        return path.exists() and is_photo(path)
+    if not holds_features(path):
+        return any(photos_in(path))
+    # A subfolder that cannot be listed is no reason to refuse the features.
+    with suppress(OSError, FileError):
+        if any(photos_in(path)):
+            message = (
+                f"{path}: its photos are passed over, because it also holds a .mat, .npz or "
+                "features file; to read the photos, move that file out"
+            )
+            warnings.warn(message, stacklevel=2)
+    return False
 
 
 def _backbone(model: Saved[Any], path: Path, name: str | None, device: str | None) -> Backbone:

@@ -47,6 +47,15 @@ def test_three_commands_label_photos_of_unseen_classes(run, folder, tmp_path):
         assert labels[str(folder / "test" / name / "0.png")] == label
 
 
+def test_features_among_photos_are_said_to_win(run, folder, tmp_path):
+    shutil.copy(folder / "test/=1+1/0.png", tmp_path)
+    shutil.copy(folder / "data/dataset.npz", tmp_path)
+    status, _, said = run("explain", folder / "model", tmp_path, "--json")
+    assert status == 0
+    assert "its photos are passed over" in " ".join(said.split())
+    assert "passed over" not in run("explain", folder / "model", folder / "data", "--json")[2]
+
+
 def test_commands_of_the_manual(folder, tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs" / "own-data.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
