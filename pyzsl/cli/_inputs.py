@@ -40,7 +40,7 @@ def has_photos(path: Path) -> bool:
     if not holds_features(path):
         return any(photos_in(path))
     # A subfolder that cannot be listed is no reason to refuse the features.
-    with suppress(OSError, FileError):
+    with suppress(OSError):
         if any(photos_in(path)):
             message = (
                 f"{path}: its photos are passed over, because it also holds a .mat, .npz or "
