@@ -24,7 +24,7 @@ from pyzsl.data._numbers import (
     is_number,
     split_unit,
 )
-from pyzsl.data._pretrained import TEXT_MODEL, embed_texts, located
+from pyzsl.data._pretrained import TEXT_MODEL, Pooling, embed_texts, located, pooling_of
 from pyzsl.data._reading import some
 from pyzsl.data._table import read_table
 
@@ -184,6 +184,7 @@ class Encoding:
 
     columns: tuple[Column, ...]
     text_model: str = TEXT_MODEL
+    pooling: Pooling = "declared"
 
     @classmethod
     def suiting(cls, table: Cells, text_model: str = TEXT_MODEL) -> tuple["Encoding", Floats]:
@@ -236,7 +237,7 @@ class Encoding:
             if column.kind == "number":
                 return (numbers[column.name] - column.low) / column.span
             if column.kind == "text":
-                return embed_texts(cells[column.name], self.text_model)
+                return embed_texts(cells[column.name], self.text_model, self.pooling)
             return column.marks(table)
 
         return as_matrix("attributes", np.column_stack([*map(values, self.columns)]))
@@ -251,7 +252,8 @@ class Encoding:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoding":
-        return cls(tuple(Column(**column) for column in saved["columns"]), saved["text_model"])
+        columns = tuple(Column(**column) for column in saved["columns"])
+        return cls(columns, saved["text_model"], pooling_of(saved))
 
 
 def check_told_apart(attributes: Floats, classes: Sequence[object]) -> None:

@@ -15,13 +15,17 @@ from PIL import Image
 
 from pyzsl._files import replacing
 from pyzsl._progress import track
+from pyzsl.data._checkpoint import Checkpoint, running
 from pyzsl.data._convert import Floats
+from pyzsl.data._image_families import Inputs, family_of, uniform_family
 from pyzsl.data._numpy import read_npz
 from pyzsl.data._photos import open_photo, picture_of
-from pyzsl.data._pretrained import located, open_pretrained
+from pyzsl.data._pretrained import Pooling, located, pooling_of
 from pyzsl.data._reading import FileError, files_in
 
 _BATCH = 16
+# The last two tell SigLIP 2 where a photo's patches lie.
+_INPUTS = ("pixel_values", "pixel_attention_mask", "spatial_shapes")
 # Numbers in a backbone's signature, and how far another device's rounding may move them.
 _SIGNATURE, _TOLERANCE = 16, 0.02
 
@@ -67,23 +71,26 @@ def _stamp(path: Path) -> str:
 
 
 class Backbone:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._name, self._device = located(name), device
-        network, self._prepare = open_pretrained(name, "AutoImageProcessor")
-        self._network = network.to(device)
+    def __init__(self, name: str, device: torch.device, pooling: Pooling = "declared") -> None:
+        self._name, self._device, self._pooling = located(name), device, pooling
+        self._checkpoint = checkpoint = Checkpoint(name)
+        self._family = (
+            family_of(checkpoint) if pooling == "declared" else uniform_family(checkpoint)
+        )
+        self._prepare = checkpoint.image_processor()
+        self._network = checkpoint.network(self._family.architecture, device)
         # A test card's features tell whether the weights or their preprocessing have changed.
-        card = np.random.RandomState(0).randint(256, size=(6, 8, 3)).astype(np.uint8)
-        try:
-            features = self._embed([self._pixels(Image.fromarray(card).resize((400, 300)))])[0]
-        except (AttributeError, TypeError, ValueError) as error:
-            raise ValueError(f"{name}: is not a network for images ({error})") from error
+        colours = np.random.RandomState(0).randint(256, size=(6, 8, 3)).astype(np.uint8)
+        card = [self._inputs(Image.fromarray(colours).resize((400, 300)))]
+        checkpoint.check_weights(lambda: self._features(card), pooling)
+        features = self._embed(card)[0]
         mixing = np.random.RandomState(0).randn(_SIGNATURE, len(features))
         self._signature = (mixing @ features).round(4).tolist()
 
     @classmethod
     def like(cls, saved: Mapping[str, Any], name: str | None, device: torch.device) -> "Backbone":
         """The one that `record` described, perhaps from another place."""
-        backbone = cls(name or saved["name"], device)
+        backbone = cls(name or saved["name"], device, pooling_of(saved))
         if not cls.alike(backbone.record, saved):
             raise ValueError(
                 f"{backbone._name}: gives other features than {saved['name']} did for training; "
@@ -98,19 +105,27 @@ class Backbone:
 
     @property
     def record(self) -> dict[str, Any]:
-        return {"name": self._name, "signature": self._signature}
+        return {"name": self._name, "signature": self._signature, "pooling": self._pooling}
 
-    def _pixels(self, image: Image.Image) -> torch.Tensor:
-        pixels: torch.Tensor = self._prepare(image, return_tensors="pt")["pixel_values"]
-        return pixels
+    def _inputs(self, image: Image.Image) -> Inputs:
+        with running(self._name, "photos"):
+            prepared = self._prepare(image, return_tensors="pt")
+        return {key: prepared[key] for key in _INPUTS if key in prepared}
 
-    def _embed(self, pixels: Sequence[torch.Tensor]) -> Floats:
-        """A transformer's class token, or a convolutional network's pooled map."""
-        out = self._network(pixel_values=torch.cat([*pixels]).to(self._device))
-        is_tokens = out.last_hidden_state.ndim == 3 and _has_class_token(self._network)
-        pooled = out.last_hidden_state[:, 0] if is_tokens else out.pooler_output
-        features: Floats = pooled.flatten(1).float().cpu().numpy().copy()
-        return features
+    def _features(self, photos: Sequence[Inputs]) -> torch.Tensor:
+        # Some preprocessing keeps a photo's shape, and padding would change its features.
+        if len({photo["pixel_values"].shape for photo in photos}) > 1:
+            return torch.cat([self._features([photo]) for photo in photos])
+        batch = {key: torch.cat([p[key] for p in photos]).to(self._device) for key in photos[0]}
+        with running(self._name, "photos"):
+            features = self._family.features(self._network, batch)
+        if features is None:
+            raise ValueError(f"{self._name}: has no layer that pools its patches into features")
+        return features.flatten(1)
+
+    def _embed(self, photos: Sequence[Inputs]) -> Floats:
+        features: Floats = self._checkpoint.finite(self._features(photos)).float().cpu().numpy()
+        return features.copy()
 
     def extract(self, paths: Sequence[Path], cache: Path | None = None) -> Extracted:
         """Names and skips a broken file. What the folder `cache` holds is not computed again."""
@@ -126,17 +141,12 @@ class Backbone:
                 except FileError as error:
                     warnings.warn(f"{error}; skipped", stacklevel=2)
                 else:
-                    batch.append((stamps[path], self._pixels(image), picture_of(image)))
+                    batch.append((stamps[path], self._inputs(image), picture_of(image)))
             if batch:
-                names, pixels, pictures = zip(*batch, strict=True)
-                done.add(np.array(names), self._embed(pixels), np.stack(pictures))
+                names, inputs, pictures = zip(*batch, strict=True)
+                done.add(np.array(names), self._embed(inputs), np.stack(pictures))
         read = [path for path in paths if stamps[path] in done.known]
         if not read:
             raise ValueError("no photo could be read")
         results = zip(*(done.known[stamps[path]] for path in read), strict=True)
         return Extracted(read, *map(np.stack, results))
-
-
-def _has_class_token(network: Any) -> bool:
-    # Such a network's own pooler may be a layer that its checkpoint never trained.
-    return hasattr(getattr(network, "embeddings", None), "cls_token")

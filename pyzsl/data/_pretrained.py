@@ -1,18 +1,22 @@
 """Pretrained networks from the Hugging Face hub or a folder. They need the extra `images`."""
 
-import re
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from pyzsl.data._convert import Floats
 
 BACKBONE = "facebook/dinov2-small"
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_TEXTS = 64
+
+# How a network's outputs become one vector: as its authors declare, or by one rule for all.
+# Release 0.1 used that rule, so what it saved must go on getting such vectors.
+Pooling = Literal["declared", "uniform"]
+
+
+def pooling_of(saved: Mapping[str, Any]) -> Pooling:
+    pooling: Pooling = saved.get("pooling", "uniform")
+    return pooling
 
 
 def located(name: str) -> str:
@@ -20,50 +24,8 @@ def located(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
-def open_pretrained(name: str, reader: str) -> tuple[Any, Any]:
-    """The network, and its preprocessing by this class of `transformers`.
+def embed_texts(texts: Sequence[str], name: str, pooling: Pooling = "declared") -> Floats:
+    """A vector of unit length for each text."""
+    from pyzsl.data._text_model import text_model  # imports torch, which tables do not need
 
-    Only safetensors weights are read, and no code that comes with them is run.
-    """
-    try:
-        import transformers
-    except ImportError as error:
-        raise ValueError(
-            "photos and descriptions need the extra `images`: in pyzsl's checkout, run "
-            "pip install '.[images]'"
-        ) from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        network = transformers.AutoModel.from_pretrained(
-            name, trust_remote_code=False, use_safetensors=True, dtype="float32"
-        )
-        prepare = getattr(transformers, reader).from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the hub, the network and each architecture have their own
-        cause = str(error).strip().partition("\n")[0]
-        if isinstance(error, ImportError | RuntimeError) and re.search(
-            "(?i)timm|torchvision", cause
-        ):
-            cause = "it needs timm, and a torchvision that was built for this torch"
-        raise ValueError(
-            f"{name}: cannot be loaded from a folder or the Hugging Face hub ({cause})"
-        ) from error
-    return network.eval().requires_grad_(False), prepare
-
-
-@lru_cache(1)
-def _text_model(name: str) -> tuple[Any, Any]:
-    return open_pretrained(name, "AutoTokenizer")
-
-
-def embed_texts(texts: Sequence[str], name: str) -> Floats:
-    """The mean over each text's tokens, at unit length."""
-    (network, tokenizer), parts = _text_model(name), []
-    for start in range(0, len(texts), _TEXTS):
-        batch = list(texts[start : start + _TEXTS])
-        inputs = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
-        hidden = network(**inputs).last_hidden_state.float()
-        parts.append((hidden * inputs["attention_mask"][:, :, None]).sum(1).numpy())
-    sums: Floats = np.concatenate(parts)
-    sums /= np.linalg.norm(sums, axis=1, keepdims=True)
-    return sums
+    return text_model(located(name), pooling).embed(texts)
