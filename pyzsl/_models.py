@@ -1,6 +1,7 @@
 """What works on a model of any kind."""
 
 import os
+from copy import copy, deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,13 @@ def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
     with blaming(file), plain_torch(place):
         tensors, config = storage.read(file)
         try:
+            arguments = deepcopy(config["parameters"]) | {"device": device}
             if config["method"] in _methods.METHODS:
-                model = _methods.estimator(config["method"], **config["parameters"], device=device)
+                model = _methods.estimator(config["method"], **arguments)
             elif config["method"] == _recognizer.METHOD:
-                model = OpenSetRecognizer(**config["parameters"], device=device)
+                model = OpenSetRecognizer(**arguments)
             elif config["method"] == _explainer.METHOD:
-                model = Explainer(**config["parameters"], device=device)
+                model = Explainer(**arguments)
             else:
                 raise ValueError(f"holds a {config['method']!r} model; upgrade pyzsl to open it")
             model._open(tensors, config)
@@ -65,6 +67,7 @@ def evaluate(
         raise TypeError("an Explainer is scored on captions, by its own `evaluate`")
     if len(data.test) == 0:
         raise ValueError("the dataset has no test samples")
+    model = copy(model)
     if not isinstance(model, OpenSetRecognizer):
         train, test = (_evaluate.Part.of(model, data, rows) for rows in (data.train, data.test))
         return _evaluate.evaluate(model, train, test, baselines=baselines, progress=progress).scores

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from copy import copy
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from threading import RLock
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -59,14 +61,58 @@ def digest(*tensors: Tensor | None) -> str:
     return total.hexdigest()
 
 
+@dataclass(frozen=True, eq=False)
+class Learned(Generic[Fitted]):
+    """All that a trained model knows. No part of it changes once a model holds it."""
+
+    fitted: Fitted
+    record: Mapping[str, Any]
+    history: Losses
+
+
+# Builds a model's next state. It is given a copy of the model, which nothing else can change.
+Build = Callable[[Any], Learned[Fitted]]
+
+
 @dataclass(eq=False, repr=False)
 class Saved(Generic[Fitted]):
-    """An estimator whose fields are its arguments, and whose `fit` sets the three attributes."""
+    """An estimator whose fields are its arguments, and whose state is one reference.
+
+    A call that reads the state more than once works on `copy(self)`, which costs next to nothing
+    and keeps the state of that moment. Every change goes through `_change`.
+    """
 
     def __post_init__(self) -> None:
-        self._fitted: Fitted | None = None
-        self._record: dict[str, Any] = {}
-        self._history: Losses = {}
+        self._learned: Learned[Fitted] | None = None
+        # By process, since a forked child lacks the thread that may hold its parent's lock.
+        self._locks: dict[int, RLock] = {}
+        # Set if the model is part of another one, which then makes its changes.
+        self._owner: Callable[[Self, Build[Fitted]], Learned[Fitted]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy` and `pickle`."""
+        return vars(self) | {"_locks": {}, "_owner": None}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if "_fitted" in saved:  # pickled by version 0.1
+            fitted, record, history = map(saved.pop, ("_fitted", "_record", "_history"))
+            saved["_learned"] = None if fitted is None else Learned(fitted, record, history)
+        self.__post_init__()
+        vars(self).update(saved)
+
+    def _change(self, build: Build[Fitted]) -> Self:
+        """Builds the next state aside, then swaps it in. Writers take turns; readers never wait."""
+        with self._locks.setdefault(os.getpid(), RLock()):
+            before = copy(self)
+            self._learned = build(before) if self._owner is None else self._owner(before, build)
+        return self
+
+    def _with(self, **changes: Any) -> Learned[Fitted]:
+        return replace(self._current, **changes)
+
+    def _note(self, **entries: Any) -> None:
+        """Adds to the record."""
+        self._change(lambda model: model._with(record={**model._record, **entries}))
 
     @staticmethod
     def _new_record(method: str, parameters: dict[str, Any], data: str) -> dict[str, Any]:
@@ -79,47 +125,55 @@ class Saved(Generic[Fitted]):
         }
 
     @property
-    def _trained(self) -> Fitted:
-        if self._fitted is None:
+    def _current(self) -> Learned[Fitted]:
+        if (learned := self._learned) is None:
             raise NotFittedError("this model is not trained yet; call fit, or use pyzsl.load")
-        return self._fitted
+        return learned
+
+    @property
+    def _trained(self) -> Fitted:
+        return self._current.fitted
+
+    @property
+    def _record(self) -> Mapping[str, Any]:
+        return self._current.record
 
     @property
     def history_(self) -> dict[str, Array]:
         """Each unweighted loss of the last training run, as its mean in each epoch."""
-        _ = self._trained
-        return {name: np.array(values) for name, values in self._history.items()}
+        return {name: np.array(values) for name, values in self._current.history.items()}
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The fitted model, as tensors and JSON."""
         raise NotImplementedError
 
-    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Fitted:
         """The reverse of `_state`, on the CPU."""
         raise NotImplementedError
 
     def _move(self, device: torch.device) -> None:
+        """In place, so only for a model that has just been opened."""
         raise NotImplementedError
 
     def _whole(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """All that `_open` takes."""
         tensors, config = self._state()
         history = {name: torch.from_numpy(values) for name, values in self.history_.items()}
-        return tensors | storage.prefixed("history", history), self._record | config
+        return tensors | storage.prefixed("history", history), {**self._record, **config}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the folder that `pyzsl.load` reads. A failure leaves an earlier model whole."""
-        storage.write(Path(folder), *self._whole())
+        storage.write(Path(folder), *copy(self)._whole())
 
     def _open(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Self:
-        self._history = {name: t.tolist() for name, t in storage.take("history", tensors).items()}
-        self._record = config
-        self._restore(tensors, config)
+        history = {name: t.tolist() for name, t in storage.take("history", tensors).items()}
+        self._learned = Learned(self._restore(tensors, config), config, history)
         return self
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The arguments by name, as in scikit-learn. `deep` has no effect."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        model = copy(self)
+        return {field.name: getattr(model, field.name) for field in fields(model)}
 
     def set_params(self, **arguments: Any) -> Self:
         """Changes arguments, which the next `fit` checks."""

@@ -83,12 +83,13 @@ def train(
     training = data.train_features, data.train_labels, [everything[row] for row in data.train]
     with blaming(path):
         model.fit(*training, attributes=data, classifier=given, checkpoint=out, resume=resume)
-    assert model.classifier_ is not None
-    both: list[Saved[Any]] = [model, model.classifier_]
+    zero_shot = model.classifier_
+    assert zero_shot is not None
+    both: list[Saved[Any]] = [model, zero_shot]
     for own in both[:1] if classifier else both:
         _trained_on.remember(own, out, data, {"path": path, "captions": captions} | files)
     if classifier:
-        _trained_on.move(model.classifier_, out, _trained_on.files(model.classifier_, classifier))
+        _trained_on.move(zero_shot, out, _trained_on.files(zero_shot, classifier))
     if (accuracy := model._record["classifier_accuracy"])["percent"] is not None:
         print("The classifier's accuracy is {percent:.1f}%, on {measured_on}".format_map(accuracy))
 

@@ -68,7 +68,7 @@ def train(
             rows = rows[np.isin(names, wanted)]
         model.fit(samples[rows], labels[rows], checkpoint=out, resume=resume)
     if backbone:
-        model._record["backbone"] = backbone
+        model._note(backbone=backbone)
     print(
         "Accuracy on {samples} held-out samples: {accuracy:.1f}%".format_map(
             model._record["held_out"]

@@ -120,11 +120,11 @@ def _report(model: "Estimator") -> None:
     title = method_title(model._method)
     if held_out := model._record["held_out"]:
         show(scores_table({title: held_out}, HELD_OUT))
-    if "test_harmonic" in model._history:
+    if "test_harmonic" in (losses := model._current.history):
         print("Published protocol: chosen on test data. The saved model is the last epoch's.")
         if model._predictor.how.gate == "classifier":
             print("The discriminant gate stood in for the per-sample classifier.")
-        show(scores_table({title: best_of(model._history)}, "Best test epoch, no margin"))
+        show(scores_table({title: best_of(losses)}, "Best test epoch, no margin"))
 
 
 @contextmanager

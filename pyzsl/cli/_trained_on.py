@@ -37,14 +37,14 @@ def move(model: Saved[Any], folder: Path, paths: dict[str, Path | None] | dict[s
         for name, path in paths.items()
         if path
     }
-    model._record["trained_on"] = _note(model) | {"files": places}
+    model._note(trained_on=_note(model) | {"files": places})
 
 
 def remember(model: Saved[Any], folder: Path, data: Dataset, paths: dict[str, Path | None]) -> None:
     """Also notes how the features were made."""
     known = made_with(data.provenance)
-    model._record |= {n: known[n] for n in ("backbone", "image_shape", "columns") if n in known}
-    model._record["trained_on"] = {"sha256": digest(as_tensor(data.train_features))}
+    model._note(**{n: known[n] for n in ("backbone", "image_shape", "columns") if n in known})
+    model._note(trained_on={"sha256": digest(as_tensor(data.train_features))})
     move(model, folder, paths)
 
 

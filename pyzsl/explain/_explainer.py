@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from pyzsl._device import Device, resolve
 from pyzsl._learning.checkpoint import Checkpoint
-from pyzsl._learning.estimator import Saved, digest, on_host, plain_torch
+from pyzsl._learning.estimator import Build, Learned, Saved, digest, on_host, plain_torch
 from pyzsl._learning.loop import Context
 from pyzsl._learning.settings import as_settings
 from pyzsl.data import _convert as convert
@@ -29,6 +31,7 @@ from pyzsl.metrics._meteor import check_meteor
 from pyzsl.ops._checks import choice, integer, number
 from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix
 from pyzsl.zeroshot._estimator import Estimator
+from pyzsl.zeroshot._predictor import Predictor
 
 METHOD = "explainer"
 
@@ -123,7 +126,8 @@ class Explainer(Saved[Speaker]):
                 `torch.nn.Linear` in `classes_` order. By default one is trained: a `GCMCF` if
                 there are attributes, and otherwise a linear discriminant.
         """
-        (recipe, parameters), device = self._recipe(), resolve(self.device)
+        model = copy(self)
+        (recipe, parameters), device = model._recipe(), resolve(model.device)
         with plain_torch(device):
             x = as_matrix("features", features)
             if attributes is not None:
@@ -137,7 +141,7 @@ class Explainer(Saved[Speaker]):
             sentences = as_captions(captions, len(x))
             described = rows[torch.tensor([*map(bool, sentences)])].unique()
             embeds = attributes is None or recipe.embed_classes
-            if embeds and VARIANTS[self.variant].label and len(described) < len(classes):
+            if embeds and VARIANTS[model.variant].label and len(described) < len(classes):
                 bare = np.delete(
                     classes.labels(torch.arange(len(classes))), described.numpy()
                 ).tolist()
@@ -150,17 +154,17 @@ class Explainer(Saved[Speaker]):
             record = self._new_record(METHOD, parameters, digest(x, rows, classes.attributes, text))
             kept = Checkpoint.of(checkpoint, record, resume=resume)
             context = Context(
-                parameters["seed"], device, checkpoint=kept, progress=bool(self.progress)
+                parameters["seed"], device, checkpoint=kept, progress=bool(model.progress)
             )
             study = Study(x, rows, sentences, classes, recipe, context)
             labeller, accuracy = study.labeller(labeller)
-            self._fitted, self._history = study.fit(VARIANTS[self.variant], labeller)
-        self._record = record | {
+            speaker, history = study.fit(VARIANTS[model.variant], labeller)
+        record |= {
             "recipe": asdict(recipe),
             "reads_attributes": not embeds,
             "classifier_accuracy": accuracy._asdict(),
         }
-        return self
+        return self._change(lambda _: Learned(speaker, record, history))
 
     @property
     def classes_(self) -> Array:
@@ -170,21 +174,51 @@ class Explainer(Saved[Speaker]):
 
     @property
     def classifier_(self) -> Estimator | None:
-        """The zero-shot model that labels the samples. None if a linear classifier does."""
-        labeller = self._trained.labeller
-        return labeller.model if isinstance(labeller, ZeroShot) else None
+        """The zero-shot model that labels the samples. None if a linear classifier does.
+
+        Its `calibrate` and `set_gate` change the explainer too. New classes come through the
+        explainer's `add_classes`.
+        """
+        speaker = self._trained
+        if not isinstance(speaker.labeller, ZeroShot):
+            return None
+        model = copy(speaker.labeller.model)
+        model._owner = partial(self._change_classifier, speaker)
+        return model
+
+    def _change_classifier(
+        self, origin: Speaker, classifier: Estimator, build: Build[Predictor]
+    ) -> Learned[Predictor]:
+        """Makes a change of the `classifier_` that was taken from `origin`."""
+
+        def changed(explainer: Explainer) -> Learned[Speaker]:
+            speaker, labeller = explainer._trained, explainer._trained.labeller
+            if speaker.generator is not origin.generator or not isinstance(labeller, ZeroShot):
+                classifier._change(build)  # the explainer was trained anew, and has another
+                return explainer._current
+            classifier._learned = labeller.model._current
+            if classifier._change(build)._predictor.classes is not labeller.classes:
+                raise ValueError(
+                    "an explainer's classifier_ keeps the explainer's classes; use the explainer's "
+                    "add_classes or fit, or change a copy.copy of the classifier"
+                )
+            labeller = labeller._replace(model=classifier)
+            return explainer._with(fitted=replace(speaker, labeller=labeller))
+
+        self._change(changed)
+        return classifier._current
 
     @property
     def classifier_accuracy_(self) -> float | None:
         """In percent, on held-out training samples, or on all of them for a given classifier."""
-        _ = self._trained
         accuracy: float | None = self._record["classifier_accuracy"]["percent"]
         return accuracy
 
     def predict(self, features: Any) -> Array:
         """[N], the classifier's labels."""
-        speaker = self._trained
-        return speaker.classes.labels(speaker.top(self._samples(features))[:, 0])
+        model = copy(self)
+        speaker = model._trained
+        return speaker.classes.labels(speaker.top(model._samples(features))[:, 0])
 
     def explain(
         self,
@@ -204,7 +238,8 @@ class Explainer(Saved[Speaker]):
             decoding: "greedy"; "beam", which keeps `beam_size` beginnings; or "sample", which
                 draws at `temperature` from `seed`.
         """
-        speaker, x = self._trained, self._samples(features)
+        model = copy(self)
+        speaker, x = model._trained, model._samples(features)
         how = as_decoding(decoding, beam_size, temperature, seed)
         rows = (
             speaker.top(x)[:, 0]
@@ -215,13 +250,16 @@ class Explainer(Saved[Speaker]):
 
     def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
         """Appends classes, as `GCMCF.add_classes` does. A zero-shot classifier gets them too."""
-        speaker = self._trained
-        if not self._record["reads_attributes"]:
-            raise ValueError("only an explainer that reads attributes takes new classes")
-        classes = speaker.classes.extended(attributes, names)
-        labeller = speaker.labeller.extended(speaker.classes, classes)
-        self._fitted = replace(speaker, classes=classes, labeller=labeller)
-        return self
+
+        def extended(model: Explainer) -> Learned[Speaker]:
+            speaker = model._trained
+            if not model._record["reads_attributes"]:
+                raise ValueError("only an explainer that reads attributes takes new classes")
+            classes = speaker.classes.extended(attributes, names)
+            labeller = speaker.labeller.extended(speaker.classes, classes)
+            return model._with(fitted=replace(speaker, classes=classes, labeller=labeller))
+
+        return self._change(extended)
 
     def evaluate(
         self,
@@ -241,7 +279,8 @@ class Explainer(Saved[Speaker]):
         """
         if meteor:
             check_meteor()
-        speaker, x, how = self._trained, self._samples(features), as_decoding(decoding)
+        model = copy(self)
+        speaker, x, how = model._trained, model._samples(features), as_decoding(decoding)
         sentences = as_captions(captions, len(x))
         described = torch.tensor([*map(bool, sentences)])
         x, truth = x[described], speaker.classes.rows("labels", labels, len(x))[described]
@@ -260,8 +299,8 @@ class Explainer(Saved[Speaker]):
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self._trained.state()
 
-    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
-        self._fitted = Speaker.from_state(tensors, config)
+    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Speaker:
+        return Speaker.from_state(tensors, config)
 
     def _move(self, device: torch.device) -> None:
         self._trained.generator.to(device)

@@ -1,6 +1,6 @@
 """The classifier whose answer an explainer explains when it is given no label."""
 
-from copy import deepcopy
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,14 +53,14 @@ class Linear(NamedTuple):
 class ZeroShot(NamedTuple):
     """A zero-shot model, all of whose classes the explainer has."""
 
-    model: Estimator
+    model: Estimator  # a copy that no user holds
     rows: Tensor  # the explainer's class for each of the model's
 
+    @property
+    def classes(self) -> Classes:
+        return self.model._predictor.classes
+
     def top(self, x: Tensor, space: FeatureSpace) -> Tensor:
-        if len(self.rows) != len(self.model.classes_):
-            raise ValueError(
-                "classifier_ has new classes; add them with the explainer's add_classes"
-            )
         return self.rows[self.model._predictor.top(x, 2)[0]]
 
     def move(self, device: torch.device) -> None:
@@ -68,11 +68,11 @@ class ZeroShot(NamedTuple):
 
     def extended(self, old: Classes, new: Classes) -> "ZeroShot":
         """For an explainer whose classes grow from `old` to `new`."""
-        if not torch.equal(self.model._predictor.classes.attributes, old.attributes[self.rows]):
+        if not torch.equal(self.classes.attributes, old.attributes[self.rows]):
             raise ValueError("the classifier has other attributes, so it cannot take these classes")
         added = torch.arange(len(old), len(new))
         names = new.names and new.names[len(old) :]
-        model = deepcopy(self.model).add_classes(new.attributes[added], names)
+        model = copy(self.model).add_classes(new.attributes[added], names)
         return ZeroShot(model, torch.cat([self.rows, added]))
 
 
@@ -127,8 +127,9 @@ def _layer_of(given: Any, classes: Classes) -> tuple[Tensor, Tensor, Tensor]:
 def adopt(given: Any, classes: Classes, x: Tensor) -> Labeller:
     """A copy of the user's classifier. `x` are the training samples."""
     if isinstance(given, Estimator):
-        given._samples(x[:1])
-        return ZeroShot(deepcopy(given), _rows_of_model(given, classes))
+        model = copy(given)
+        model._samples(x[:1])
+        return ZeroShot(model, _rows_of_model(model, classes))
     weight, bias, rows = _layer_of(given, classes)
     if weight.shape != (len(rows), x.shape[1]):
         raise ValueError(

@@ -62,7 +62,7 @@ class Study:
         tensors, config = context.checkpoint.stage("Classifier", compute)
         labeller = _labelling.from_state(dict(tensors), config)
         assert isinstance(labeller, ZeroShot)
-        labeller.model._fitted = replace(labeller.model._predictor, classes=classes)
+        labeller.model._change(lambda own: own._with(fitted=replace(own._trained, classes=classes)))
         labeller.move(context.device)
         if config["held_out"] and classes.seen.all():
             hit, is_seen = (tensors[f"model.held_out.{name}"] for name in ("hit", "is_seen"))

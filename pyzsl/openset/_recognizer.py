@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from copy import copy
 from dataclasses import dataclass
 from math import ceil
 from typing import Any, NamedTuple, Self
@@ -13,7 +14,7 @@ from torch import Tensor
 from pyzsl._device import Device, resolve
 from pyzsl._learning import storage
 from pyzsl._learning.checkpoint import Checkpoint
-from pyzsl._learning.estimator import Saved, as_tensor, digest, on_host, plain_torch
+from pyzsl._learning.estimator import Learned, Saved, as_tensor, digest, on_host, plain_torch
 from pyzsl._learning.loop import Context, run
 from pyzsl._learning.random import seeded
 from pyzsl._progress import track
@@ -127,9 +128,10 @@ class OpenSetRecognizer(Saved[_Fitted]):
         resume: bool = False,
     ) -> Self:
         """`labels` are non-negative integers or names. The last two are as in `GCMCF.fit`."""
-        self._decision()
-        seed, device = integer("seed", self.seed, 0, 2**63 - 1), resolve(self.device)
-        epochs = None if self.epochs is None else integer("epochs", self.epochs, 1, 10**6)
+        model = copy(self)
+        model._decision()
+        seed, device = integer("seed", model.seed, 0, 2**63 - 1), resolve(model.device)
+        epochs = None if model.epochs is None else integer("epochs", model.epochs, 1, 10**6)
         with plain_torch(device):
             x = _as_samples(samples)
             if x.ndim == 4:
@@ -141,7 +143,7 @@ class OpenSetRecognizer(Saved[_Fitted]):
             rows = torch.from_numpy(inverse)
             record = self._new_record(METHOD, {"seed": seed, "epochs": epochs}, digest(x, rows))
             kept = Checkpoint.of(checkpoint, record, resume=resume)
-            context = Context(seed, device, checkpoint=kept, progress=bool(self.progress))
+            context = Context(seed, device, checkpoint=kept, progress=bool(model.progress))
 
             with seeded(seed, "start"):
                 train, held = _held_out(x, rows)
@@ -158,10 +160,9 @@ class OpenSetRecognizer(Saved[_Fitted]):
         accuracy = 100 * float((best.numpy() == inverse[held.numpy()]).mean())
         record["combination"] = network.combination
         record["held_out"] = {"samples": len(held), "accuracy": accuracy}
-        self._fitted, self._record = fitted._replace(held_out=evidence), record
-        self._history = history
-        _ = self.threshold_
-        return self
+        model._change(lambda _: Learned(fitted._replace(held_out=evidence), record, history))
+        model._threshold(model.rule)  # its warning may be an error, so it comes before the swap
+        return self._change(lambda _: model._current)
 
     @property
     def classes_(self) -> Array:
@@ -171,7 +172,8 @@ class OpenSetRecognizer(Saved[_Fitted]):
     @property
     def threshold_(self) -> float:
         """A sample is unknown when its score exceeds this."""
-        return self._threshold(self.rule)
+        model = copy(self)
+        return model._threshold(model.rule)
 
     def _threshold(self, rule: str) -> float:
         rate = self._decision()["false_rejection"]
@@ -206,15 +208,16 @@ class OpenSetRecognizer(Saved[_Fitted]):
 
     def unknown_score(self, samples: Any) -> Array:
         """[N], larger for a sample that is more unknown."""
-        return self._answers(samples)[1].numpy()
+        return copy(self)._answers(samples)[1].numpy()
 
     def predict(self, samples: Any) -> Array:
         """[N] labels, and -1 for unknown, among names too."""
-        (best, scores, _), classes = self._answers(samples), self._trained.classes
+        model = copy(self)
+        (best, scores, _), classes = model._answers(samples), model._trained.classes
         labels: Array = classes[best.numpy()].astype(
             np.int64 if classes.dtype.kind == "i" else object
         )
-        labels[scores.numpy() > self.threshold_] = -1
+        labels[scores.numpy() > model._threshold(model.rule)] = -1
         return labels
 
     def _rows(self, name: str, labels: Any, count: int | None = None) -> Array:
@@ -232,8 +235,9 @@ class OpenSetRecognizer(Saved[_Fitted]):
 
     def counterfactuals(self, samples: Any, classes: Any = None) -> Array:
         """[N, len(classes), ...]: each sample as it would be in each class, by default in all."""
-        fitted, x = self._trained, self._samples(samples)
-        rows = self._rows("classes", fitted.classes if classes is None else classes)
+        model = copy(self)
+        fitted, x = model._trained, model._samples(samples)
+        rows = model._rows("classes", fitted.classes if classes is None else classes)
         if (rows < 0).any():
             stranger = np.ravel(on_host(classes)).tolist()[rows.argmin()]
             raise ValueError(f"classes holds {stranger!r}, which is not a known class")
@@ -255,6 +259,11 @@ class OpenSetRecognizer(Saved[_Fitted]):
             None if it needs samples that are absent; `openness`, a list of [openness, macro-F1];
             and `baselines`, the same for the other rules.
         """
+        return copy(self)._evaluate(samples, labels, baselines, progress)
+
+    def _evaluate(
+        self, samples: Any, labels: Any, baselines: bool, progress: bool
+    ) -> dict[str, Any]:
         x, own = self._samples(samples), self._decision()["rule"]
         truth = self._rows("labels", labels, len(x))
         groups = convert.as_labels("labels", on_host(labels), len(x), least=-1)
@@ -283,12 +292,12 @@ class OpenSetRecognizer(Saved[_Fitted]):
             "classes": classes.tolist(),
         }
 
-    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> _Fitted:
         kind = {kind.kind: kind for kind in (Ladder, Vectors)}[config["network"]]
         with torch.device("meta"):
             network = kind(**config["architecture"])
         network.load_state_dict(storage.take("network", tensors), assign=True)
-        self._fitted = _Fitted(
+        return _Fitted(
             network.eval().requires_grad_(False),
             Memory(**storage.take("memory", tensors)),
             storage.take("held_out", tensors),
@@ -297,4 +306,5 @@ class OpenSetRecognizer(Saved[_Fitted]):
 
     def _move(self, device: torch.device) -> None:
         network, memory, *_ = fitted = self._trained
-        self._fitted = fitted._replace(network=network.to(device), memory=memory.to(device))
+        moved = fitted._replace(network=network.to(device), memory=memory.to(device))
+        self._change(lambda model: model._with(fitted=moved))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, overload
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from pyzsl._device import Device, resolve
 from pyzsl._learning.checkpoint import Checkpoint
-from pyzsl._learning.estimator import Saved, digest, plain_torch
+from pyzsl._learning.estimator import Learned, Saved, digest, plain_torch
 from pyzsl._learning.loop import Context
 from pyzsl._learning.peers import Peers
 from pyzsl._learning.settings import as_settings
@@ -50,6 +51,18 @@ def _as_unlabeled(unlabeled: Any, x: Tensor, classes: Classes) -> Tensor | None:
     if classes.seen.all():
         raise ValueError("unlabeled holds samples of unseen classes, but every class is seen")
     return samples
+
+
+def _with_gate(predictor: Predictor, changes: Mapping[str, Any]) -> Predictor:
+    how = predictor.how.changed(changes)
+    if isinstance(predictor, StagedPredictor):
+        return predictor.with_gate(how)
+    if how.staged:
+        raise ValueError(
+            "this model keeps no training samples for another gate to learn from; train it "
+            "with the setting gate or classifier"
+        )
+    return replace(predictor, how=how, calibration=predictor.calibration.ungated())
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -133,8 +146,9 @@ class Estimator(Saved[Predictor]):
         resume: bool,
         watch: Watch | None = None,
     ) -> Self:
-        peers = Peers.of_default_group() if self.distributed else Peers()
-        (recipes, parameters), device = self._recipes(), resolve(self.device)
+        model = copy(self)
+        peers = Peers.of_default_group() if model.distributed else Peers()
+        (recipes, parameters), device = model._recipes(), resolve(model.device)
         with plain_torch(device):
             x = as_matrix("features", features)
             classes, rows = Classes.read(attributes, labels, class_names, len(x), attribute_names)
@@ -144,16 +158,15 @@ class Estimator(Saved[Predictor]):
             if unlabeled is not None and not all(map(unlabeled_weight, recipes.values())):
                 raise ValueError("unlabeled needs the setting unlabeled_weight above 0")
             data = digest(task.x, task.labels, task.attributes, task.unlabeled)
-            record = self._new_record(self._method, parameters, data) | {
+            record = self._new_record(model._method, parameters, data) | {
                 "transductive": unlabeled is not None,
                 "protocol": "validated" if watch is None else "published",
             }
             checkpoint = Checkpoint.of(folder, record, peers, resume=resume)
-            progress = bool(self.progress) and peers.rank == 0
+            progress = bool(model.progress) and peers.rank == 0
             context = Context(parameters["seed"], device, peers, checkpoint, progress)
-            self._fitted, chosen, self._history = Study(task, classes, context).fit(recipes, watch)
-        self._record = record | chosen
-        return self
+            predictor, chosen, history = Study(task, classes, context).fit(recipes, watch)
+        return self._change(lambda _: Learned(predictor, record | chosen, history))
 
     @property
     def classes_(self) -> Array:
@@ -188,7 +201,8 @@ class Estimator(Saved[Predictor]):
             zsl_classifier: gets the features of the samples that the gate calls unseen, and
                 returns their labels: another model's `predict_unseen`, for one.
         """
-        predictor, mode = self._predictor, as_mode(precision, shortlist)
+        model, mode = copy(self), as_mode(precision, shortlist)
+        predictor = model._predictor
 
         def rows_of(x: Tensor) -> Tensor:
             out = predictor.gate(x, mode)
@@ -199,14 +213,15 @@ class Estimator(Saved[Predictor]):
             rows = predictor.classes.rows("zsl_classifier's answer", answer, int(unseen.sum()))
             return out.label.masked_scatter(unseen, rows)
 
-        return predictor.classes.labels(torch.cat([*map(rows_of, self._blocks(features))]))
+        return predictor.classes.labels(torch.cat([*map(rows_of, model._blocks(features))]))
 
     def predict_unseen(self, features: Any) -> Array:
         """[N], labels chosen among the unseen classes alone, as `zsl_top1` scores them."""
-        predictor = self._predictor
+        model = copy(self)
+        predictor = model._predictor
         if predictor.classes.seen.all():
             raise ValueError("the model has no unseen class; add_classes gives it some")
-        rows = [predictor.best_unseen(x) for x in self._blocks(features)]
+        rows = [predictor.best_unseen(x) for x in model._blocks(features)]
         return predictor.classes.labels(torch.cat(rows))
 
     @overload
@@ -245,36 +260,40 @@ class Estimator(Saved[Predictor]):
         A probability is P(side) P(class | that side's list). With n above its length it is that of
         `predict_proba`, and every class is tried in float32.
         """
-        predictor, mode = self._predictor, as_mode(precision, shortlist)
+        model, mode = copy(self), as_mode(precision, shortlist)
+        predictor = model._predictor
         predictor.check(mode)
         n = integer("n", n, 1, len(predictor.classes))
-        parts = [predictor.top(x, n, mode) for x in self._blocks(features)]
+        parts = [predictor.top(x, n, mode) for x in model._blocks(features)]
         rows, probability = map(torch.cat, zip(*parts, strict=True))
         labels = predictor.classes.labels(rows)
         return (labels, probability.numpy()) if return_probability else labels
 
     def predict_proba(self, features: Any) -> Array:
         """[N, C] in `classes_` order: P(side) P(class | side)."""
-        return torch.cat([*map(self._predictor.probabilities, self._blocks(features))]).numpy()
+        model = copy(self)
+        return torch.cat([*map(model._predictor.probabilities, model._blocks(features))]).numpy()
 
     def gate(
         self, features: Any, *, precision: str = "float32", shortlist: int | None = None
     ) -> GateOutput:
         """The gate's full answer, with NumPy arrays as fields. Its classes index `classes_`."""
-        mode = as_mode(precision, shortlist)
-        out = concatenate([self._predictor.gate(x, mode) for x in self._blocks(features)])
+        model, mode = copy(self), as_mode(precision, shortlist)
+        out = concatenate([model._predictor.gate(x, mode) for x in model._blocks(features)])
         return replace(out, **{name: t.numpy() for name, t in vars(out).items() if t is not None})
 
     def agreement(
         self, features: Any, *, precision: str = "float32", shortlist: int | None = None
     ) -> float:
         """The share of these samples whose label in this mode is that of the exact search."""
-        return self._predictor.agreement(self._samples(features), as_mode(precision, shortlist))
+        model = copy(self)
+        return model._predictor.agreement(model._samples(features), as_mode(precision, shortlist))
 
     def counterfactuals(self, features: Any, classes: Any) -> Array:
         """[N, len(classes), D]: each sample as it would be in each class, in the input's space."""
-        rows = self._predictor.classes.rows("classes", classes)
-        return self._predictor.counterfactuals(self._samples(features), rows).numpy()
+        model = copy(self)
+        rows = model._predictor.classes.rows("classes", classes)
+        return model._predictor.counterfactuals(model._samples(features), rows).numpy()
 
     def contrast(
         self, features: Any, labels: Any = None, rivals: Any = None, *, n: int = 5
@@ -286,7 +305,8 @@ class Estimator(Saved[Predictor]):
             labels: [N]. By default, the predicted ones.
             rivals: [N]. By default, each sample's likeliest other class.
         """
-        predictor, x = self._predictor, self._samples(features, allow_nan=False)
+        model = copy(self)
+        predictor, x = model._predictor, model._samples(features, allow_nan=False)
         classes, n = predictor.classes, integer("n", n, 1, 10**9)
         own, rival = (
             None if given is None else classes.rows(name, given, len(x))
@@ -304,9 +324,12 @@ class Estimator(Saved[Predictor]):
         A model that was trained with an attribute table takes another: its path, or a DataFrame.
         The generator does not train again, though a model's classifiers do.
         """
-        classes = self._predictor.classes.extended(attributes, names)
-        self._fitted = self._predictor.extended(classes)
-        return self
+
+        def extended(model: Estimator) -> Learned[Predictor]:
+            classes = model._predictor.classes.extended(attributes, names)
+            return model._with(fitted=model._predictor.extended(classes))
+
+        return self._change(extended)
 
     def calibrate(self, features: Any, labels: Any) -> Self:
         """Refits the margin and the probabilities on samples that training has not met.
@@ -314,28 +337,21 @@ class Estimator(Saved[Predictor]):
         They must include seen and unseen classes, if the model has both. Their shares of the two
         sides become the prior of the probabilities.
         """
-        x = self._samples(as_matrix("features", features))
-        rows = self._predictor.classes.rows("labels", labels, len(x))
-        self._fitted = self._predictor.calibrated(x, rows)
-        return self
+
+        def calibrated(model: Estimator) -> Learned[Predictor]:
+            x = model._samples(as_matrix("features", features))
+            rows = model._predictor.classes.rows("labels", labels, len(x))
+            return model._with(fitted=model._predictor.calibrated(x, rows))
+
+        return self._change(calibrated)
 
     def set_gate(self, gate: str, *, k: int | None = None) -> Self:
         """Switches a model that has classifiers to another gate, without training its generator.
 
         `gate` is "distance", "joint", "classifier" or "discriminant". The margin goes back to 0.
         """
-        predictor = self._predictor
-        how = predictor.how.changed({"gate": gate} | ({} if k is None else {"k": k}))
-        if isinstance(predictor, StagedPredictor):
-            self._fitted = predictor.with_gate(how)
-        elif how.staged:
-            raise ValueError(
-                "this model keeps no training samples for another gate to learn from; train it "
-                "with the setting gate or classifier"
-            )
-        else:
-            self._fitted = replace(predictor, how=how, calibration=predictor.calibration.ungated())
-        return self
+        changes = {"gate": gate} | ({} if k is None else {"k": k})
+        return self._change(lambda model: model._with(fitted=_with_gate(model._predictor, changes)))
 
     @property
     def _predictor(self) -> Predictor:
@@ -360,8 +376,8 @@ class Estimator(Saved[Predictor]):
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self._predictor.state()
 
-    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
-        self._fitted = from_state(tensors, config)
+    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
+        return from_state(tensors, config)
 
     def _move(self, device: torch.device) -> None:
         self._predictor.model.to(device)
