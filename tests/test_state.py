@@ -49,8 +49,10 @@ def answers(model):
     found = [model.classes_, model.predict(TEST.x), *model.history_.values()]
     if isinstance(model, pyzsl.Explainer):
         return [[a.tolist() for a in found], model.explain(TEST.x), answers(model.classifier_)]
-    scores = getattr(model, "unknown_score", None) or model.predict_proba
-    return [a.tolist() for a in [*found, scores(TEST.x)]]
+    if isinstance(model, pyzsl.OpenSetRecognizer):
+        return [a.tolist() for a in [*found, model.unknown_score(TEST.x)]]
+    lists = model.gate(TEST.x).seen_classes
+    return [a.tolist() for a in [*found, lists, model.predict_proba(TEST.x)]]
 
 
 class Meanwhile:
