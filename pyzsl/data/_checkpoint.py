@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -64,9 +64,11 @@ def find_file(name: str, path: str) -> Path | None:
 
         try:
             return Path(hf_hub_download(name, path))
-        except errors.LocalEntryNotFoundError:
-            # The cache also remembers which files the hub lacks.
-            if try_to_load_from_cache(name, path) is None:
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror may answer with a bare 404, and the cache remembers what the hub lacks.
+            cause = error.__cause__
+            is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+            if not is_404 and try_to_load_from_cache(name, path) is None:
                 raise
         except errors.EntryNotFoundError:
             pass
@@ -86,7 +88,7 @@ class Checkpoint:
     """One network of `transformers`, and its preprocessing."""
 
     def __init__(self, name: str, subfolder: str = "") -> None:
-        self.name, self._lacking = name, dict[str, Tensor]()
+        self.name, self._subfolder, self._lacking = name, subfolder, dict[str, Tensor]()
         self._options = {"subfolder": subfolder, "trust_remote_code": False}
         with _loading(name) as transformers:
             self.config = transformers.AutoConfig.from_pretrained(name, **self._options)
@@ -104,8 +106,14 @@ class Checkpoint:
             return AutoImageProcessor.from_pretrained(self.name, **self._options)
 
     def tokenizer(self) -> Any:
+        reader = "AutoTokenizer"
+        # SigLIP's own class needs sentencepiece, and this file gives the same tokens without it.
+        if self.config.model_type in ("siglip", "siglip_text_model") and find_file(
+            self.name, str(PurePosixPath(self._subfolder, "tokenizer.json"))
+        ):
+            reader = "PreTrainedTokenizerFast"
         with _loading(self.name) as transformers:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
+            tokenizer = getattr(transformers, reader).from_pretrained(self.name, **self._options)
         # Without its files a tokenizer is made up: of its special tokens, and T5's of a space too.
         if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
             raise ValueError(f"{self.name}: lacks its tokenizer's vocabulary")

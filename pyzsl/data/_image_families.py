@@ -63,13 +63,13 @@ _TYPES = {
     Family(_mean_token): "ijepa",
     Family(_pooled): """
         aimv2_vision_model beit bit chinese_clip_vision_model clip_vision_model convnext convnextv2
-        data2vec-vision dinat dinov3_convnext donut-swin efficientnet focalnet hiera levit mlcd
+        dinat dinov3_convnext donut-swin efficientnet focalnet hiera levit mlcd
         mlcd_vision_model mobilenet_v1 mobilenet_v2 mobilevit mobilevitv2 pixio regnet resnet
         siglip_vision_model siglip2_vision_model swin swinv2 timm_wrapper""",
     Family(_joint_embedding): """
         aimv2 align altclip chinese_clip clip metaclip_2 siglip siglip2 tipsv2
         vision-text-dual-encoder""",
-    _input_of("classifier"): "cvt poolformer pvt_v2 segformer",
+    _input_of("classifier"): "cvt data2vec-vision poolformer pvt_v2 segformer",
     _input_of("fc"): "hgnet_v2 textnet",
     _input_of("head", "dist_head"): "swiftformer",
 }

@@ -73,6 +73,8 @@ class TextModel:
         is_projected = self._own and checkpoint.saved_as == _PROJECTED
         architecture = _PROJECTED if is_projected else _ARCHITECTURES.get(kind, "AutoModel")
         self._network = checkpoint.network(architecture, torch.device("cpu"))
+        if kind == "aimv2":  # whose other attention is causal only in a batch with padding
+            self._network.set_attn_implementation("eager")
         most = modules.max_tokens or self._tokenizer.model_max_length
         self._tokenizer.model_max_length = min(most, _positions(self._network) or most)
         # SigLIP was trained on lower case, padded to full length, and reads the last position.
@@ -87,6 +89,7 @@ class TextModel:
                 self._tokenizer(
                     text.lower() if self._modules.lower_case or self._is_siglip else text,
                     padding="max_length" if self._is_siglip else False,
+                    padding_side="right",
                     truncation=True,
                     return_tensors="pt",
                 )
