@@ -1,5 +1,6 @@
 """Declaring and launching a kernel."""
 
+import os
 from functools import cache
 from threading import Lock
 from typing import Any
@@ -19,6 +20,7 @@ _COUNTS = [
 kernel = triton.jit(do_not_specialize=_COUNTS)
 
 _interpreter_lock = Lock()
+os.register_at_fork(after_in_child=lambda: globals().update(_interpreter_lock=Lock()))
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,5 +1,6 @@
 """Which back end runs a call on a GPU: one that has given right answers, and then the fastest."""
 
+import os
 import warnings
 from collections.abc import Hashable, Mapping
 from threading import RLock
@@ -22,6 +23,7 @@ _warned: set[Hashable] = set()
 _winners: dict[Hashable, Backend] = {}
 # A loss and its backward pass, which may run in another thread, must get the same winner.
 _lock = RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=RLock()))
 
 
 def _capturing(work: Work) -> bool:
