@@ -3,45 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyzsl.nn._fused import Layers
 from pyzsl.ops import _checks
-from pyzsl.ops._search import MOST_INT8_HIDDEN
-
-
-def copy(tensor: Tensor, device: torch.device) -> Tensor:
-    # A copy made in inference mode could not be loaded into later.
-    with torch.inference_mode(False):
-        return tensor.detach().to(
-            device, torch.float32, copy=True, memory_format=torch.contiguous_format
-        )
-
-
-def layer(name: str, value: nn.Linear | None) -> tuple[Tensor, Tensor]:
-    if not isinstance(value, nn.Linear):
-        raise TypeError(f"{name} must be a torch.nn.Linear, not {type(value).__name__}")
-    weight = value.weight
-    return weight, weight.new_zeros(len(weight)) if value.bias is None else value.bias
-
-
-def layers(
-    fc1: nn.Linear | None, fc2: nn.Linear | None, attributes: Tensor, first: bool, precision: str
-) -> Layers:
-    """Copies, on the attributes' device. `first` says whether `fc1` reads those first."""
-    (joint, hidden_bias), (weight, bias) = layer("fc1", fc1), layer("fc2", fc2)
-    (hidden, inputs), width = joint.shape, attributes.shape[1]
-    _checks.sizes("fc2", weight.shape[1], "inputs", "fc1", hidden, "the generator's hidden width")
-    if width > inputs:
-        raise ValueError(f"attributes has {width} columns but fc1 has only {inputs} inputs")
-    if precision == "int8" and hidden > MOST_INT8_HIDDEN:
-        raise ValueError(f"int8 takes at most {MOST_INT8_HIDDEN} hidden units, not {hidden}")
-    if first:
-        attribute_weight, latent_weight = joint.split([width, inputs - width], dim=1)
-    else:
-        latent_weight, attribute_weight = joint.split([inputs - width, width], dim=1)
-    values = latent_weight, attribute_weight, hidden_bias, weight, bias
-    return Layers(*(copy(value, attributes.device) for value in values))
 
 
 def flags(values: Any, other: str, classes: Tensor) -> Tensor:
@@ -61,6 +25,21 @@ def classes(values: Any, seen: Any, device: torch.device) -> tuple[Tensor, Tenso
         attributes = attributes.to(device, torch.float32)
     _checks.tensor("attributes", attributes, "C, A")
     return attributes, flags(seen, "attributes", attributes)
+
+
+def finite(attributes: Tensor, largest: Tensor | None, present: Tensor | None = None) -> None:
+    """`largest` [A] is what the first layer can take, if it is known."""
+    if attributes.is_meta:
+        return
+    fine = attributes.abs() <= (torch.finfo(torch.float32).max if largest is None else largest)
+    if present is not None:
+        fine |= ~present[:, None]
+    if fine.count_nonzero() < fine.numel():
+        row, column = (~fine).nonzero()[0].tolist()
+        raise ValueError(
+            "attributes must be finite in float32, and so must the layers' sums of them, but "
+            f"row {row} has {float(attributes[row, column]):g} in column {column}"
+        )
 
 
 def indices(name: str, values: Any, present: Tensor) -> Tensor:

@@ -6,11 +6,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pyzsl.nn._catalogue import Tile
+from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.ops._merge import merge, renumbered
 from pyzsl.ops._problem import Ranking
 
 Generate = Callable[[Tensor, Tensor], Tensor]
+Rank = Callable[["Query"], Ranking]
 
 
 class Query(NamedTuple):
@@ -20,32 +21,64 @@ class Query(NamedTuple):
     scale: float
     normalize: bool
     candidates: Tensor | None = None  # [B, M], distinct or -1, with the likeliest first
+    operands: tuple[Tensor, ...] = ()  # what an engine has made of `x` and `z`, a row for each
 
-    def in_batches(self, size: int, rank: Callable[["Query"], Ranking]) -> Ranking:
+    def part(self, rows: slice | Tensor) -> "Query":
+        return self._replace(
+            x=self.x[rows],
+            z=self.z[rows],
+            candidates=None if self.candidates is None else self.candidates[rows],
+            operands=tuple(operand[rows] for operand in self.operands),
+        )
+
+    def in_batches(self, size: int, rank: Rank) -> Ranking:
         if self.x.shape[0] <= size:
             return rank(self)
-        parts = []
-        for start in range(0, self.x.shape[0], size):
-            rows = slice(start, start + size)
-            listed = None if self.candidates is None else self.candidates[rows]
-            parts.append(rank(self._replace(x=self.x[rows], z=self.z[rows], candidates=listed)))
+        starts = range(0, self.x.shape[0], size)
+        parts = [rank(self.part(slice(start, start + size))) for start in starts]
         return Ranking(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))
+
+    def either(self, doubtful: Tensor, careful: Rank, usual: Rank) -> Ranking:
+        """`careful` for the samples that are `doubtful` [B], and `usual` for the others."""
+        if torch.compiler.is_compiling():
+            return self._either_in_a_graph(doubtful, careful, usual)
+        count = int(doubtful.count_nonzero())
+        if count == 0:
+            return usual(self)
+        if count == len(doubtful):
+            return careful(self)
+        rows = doubtful.nonzero()[:, 0]
+        fields = zip(usual(self), careful(self.part(rows)), strict=True)
+        return Ranking(*(field.index_copy(1, rows, better) for field, better in fields))
+
+    def _either_in_a_graph(self, doubtful: Tensor, careful: Rank, usual: Rank) -> Ranking:
+        first = usual(self)
+
+        def amended() -> tuple[Tensor, ...]:
+            logits, classes, normalizer = careful(self)
+            return (
+                logits.where(doubtful[:, None], first.logits),
+                classes.where(doubtful[:, None], first.classes),
+                normalizer.where(doubtful, first.normalizer),
+            )
+
+        return Ranking(*torch.cond(doubtful.any(), amended, lambda: tuple(map(torch.clone, first))))
 
 
 class Engine(Protocol):
-    """Ranks the classes of the catalogue that it was made with."""
+    """Ranks the classes of the catalogue that it was made for. It never changes."""
 
     @property
     def generate(self) -> Generate:
         """Gives [N, M, D] in float32, for N latents and M classes."""
 
-    def append(self, attributes: Tensor) -> None:
-        """Follows classes that have been added to the catalogue."""
+    def extended(self, catalogue: Catalogue, attributes: Tensor) -> "Engine":
+        """The engine for `catalogue`, which has gained these classes."""
 
-    def remove(self, classes: Tensor) -> None:
-        """Follows classes that have been removed from it."""
+    def without(self, catalogue: Catalogue, classes: Tensor) -> "Engine":
+        """The engine for `catalogue`, which has lost these classes."""
 
-    def rank(self, query: Query) -> Ranking: ...
+    def rank(self, catalogue: Catalogue, query: Query) -> Ranking: ...
 
 
 def over_tiles(tiles: Iterable[Tile], rank: Callable[[Tile, Ranking | None], Ranking]) -> Ranking:

@@ -1,29 +1,57 @@
 """The gate as a module, for anyone's generator."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from math import inf
-from typing import Any, Self
+import os
+from collections.abc import Callable, Mapping
+from copy import copy
+from threading import RLock
+from typing import Any, Generic, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from pyzsl.metrics._gzsl import best_margin
 from pyzsl.nn import _arguments as arguments
+from pyzsl.nn import _saving as saving
 from pyzsl.nn._catalogue import Catalogue
-from pyzsl.nn._engine import Engine, Generate, Query
-from pyzsl.nn._fused import Fused, Layers, Options
-from pyzsl.nn._index import Index, k_means
+from pyzsl.nn._engine import Generate
+from pyzsl.nn._layers import Layers, device_of
 from pyzsl.nn._outputs import outcome_of
-from pyzsl.nn._prototypes import AtOrigin
-from pyzsl.nn._tiled import Tiled
+from pyzsl.nn._settings import OF_GENERATOR, OF_LAYERS, PRECISIONS, Settings
+from pyzsl.nn._snapshot import Snapshot
 from pyzsl.ops import GateOutput, _checks
-from pyzsl.ops._gate import decide
-from pyzsl.ops._problem import Ranking
 
-PRECISIONS = ("float32", "bfloat16", "int8")
-_COLUMNS = ("attributes", "seen", "present")
-_DERIVED = ("_catalogue", "_engine", "_index", "_origin")
+__all__ = ["PRECISIONS", "CounterfactualGate"]
+
+T = TypeVar("T")
+
+# A gate's writers take turns. The locks are kept here, so that no copy, pickle or fork has one.
+_locks: WeakKeyDictionary[nn.Module, RLock] = WeakKeyDictionary()
+os.register_at_fork(after_in_child=_locks.clear)
+
+
+class _Setting(Generic[T]):
+    """An attribute of the gate that lives in its snapshot."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def _check(self, snapshot: Snapshot) -> None:
+        if self._name in (OF_GENERATOR if snapshot.fused else OF_LAYERS):
+            made = "from layers" if snapshot.fused else "by from_generator"
+            raise AttributeError(f"a gate made {made} has no {self._name}")
+
+    def __get__(self, gate: "CounterfactualGate", owner: type | None = None) -> T:
+        if gate is None:
+            return self
+        snapshot = gate._snapshot
+        self._check(snapshot)
+        value: T = getattr(snapshot.settings, self._name)
+        return value
+
+    def __set__(self, gate: "CounterfactualGate", value: T) -> None:
+        self._check(gate._snapshot)
+        gate._change(lambda old: old.with_settings(**{self._name: value}))
 
 
 class CounterfactualGate(nn.Module):
@@ -44,18 +72,29 @@ class CounterfactualGate(nn.Module):
         scale: logits are `-scale * distance`.
         margin: a sample is seen when its log-odds exceed this.
         precision: of the product with `fc2`: "float32", "bfloat16", or "int8", whose finalists
-            are scored again in float32.
+            are scored again in float32. Where one cannot tell the classes apart, float32 runs.
         prune: whether the CPU drops a class once it cannot reach a list. No answer changes.
         memory_budget: bytes for the class terms. If they need more, each call forms them afresh.
 
-    `k`, `scale` and `margin` may be assigned later, and travel in the `state_dict`.
+    The options may be assigned later. Every change is all or nothing, and may run beside calls on
+    other threads. `copy.copy` gives an independent gate at no cost.
     """
 
-    attributes: Tensor
-    seen: Tensor
-    present: Tensor  # false for a class that has been removed
-    centres: Tensor  # the shortlist's latents; empty without one
-    _index: Index | None
+    k = _Setting[int]()
+    scale = _Setting[float]()
+    margin = _Setting[float]()
+    precision = _Setting[str]()
+    activation = _Setting[str]()
+    negative_slope = _Setting[float]()
+    prune = _Setting[bool]()
+    memory_budget = _Setting[float]()
+    latent_size = _Setting[int | None]()
+    tile_size = _Setting[int]()
+
+    # A call reads this once, and a change replaces it in one step.
+    _snapshot: Snapshot
+    # Whether a state may lack some keys. Only the gate's own `load_state_dict` is told.
+    _loads_parts = False
 
     def __init__(
         self,
@@ -74,12 +113,13 @@ class CounterfactualGate(nn.Module):
         prune: bool = True,
         memory_budget: float = 1 << 30,
     ) -> None:
-        _checks.choice("precision", precision, PRECISIONS)
-        device = arguments.layer("fc2", fc2)[0].device
-        self._start(attributes, seen, device, k, scale, margin, precision, memory_budget)
-        self.activation, self.negative_slope = _checks.activation(activation, negative_slope)
-        self._attributes_first, self._prune = bool(attributes_first), bool(prune)
-        self.refresh(fc1, fc2)
+        settings = Settings(
+            k, scale, margin, precision, memory_budget, activation, negative_slope,
+            attributes_first, prune,
+        )  # fmt: skip
+        attributes, seen = arguments.classes(attributes, seen, device_of("fc2", fc2))
+        layers = Layers.of(fc1, fc2, attributes, bool(attributes_first))
+        self._start(settings, layers, attributes, seen)
 
     @classmethod
     def from_generator(
@@ -108,131 +148,93 @@ class CounterfactualGate(nn.Module):
         """
         if not callable(generate):
             raise TypeError(f"generate must be callable, not {type(generate).__name__}")
-        _checks.choice("precision", precision, PRECISIONS[:2])
+        settings = Settings(
+            k, scale, margin, precision, memory_budget, latent_size=latent_size, tile_size=tile_size
+        )
         gate, device = cls.__new__(cls), torch.as_tensor(attributes).device
-        gate._start(attributes, seen, device, k, scale, margin, precision, memory_budget)
-        # In a tuple, or a module would become the gate's own.
-        gate._tiling = generate, _checks.integer("tile_size", tile_size, 1, 1 << 31)
-        if latent_size is not None:
-            gate._latent_size = _checks.integer("latent_size", latent_size, 0, 1 << 31)
-        gate.refresh()
+        gate._start(settings, generate, *arguments.classes(attributes, seen, device))
         return gate
 
     def _start(
-        self,
-        attributes: Tensor,
-        seen: Tensor,
-        device: torch.device,
-        k: int,
-        scale: float,
-        margin: float,
-        precision: str,
-        memory_budget: float,
+        self, settings: Settings, generator: Layers | Generate, attributes: Tensor, seen: Tensor
     ) -> None:
         super().__init__()
-        self.k, self.scale, self.margin = _checks.k(k), _checks.scale(scale), _checks.margin(margin)
-        self._precision = precision
-        self._budget = _checks.number("memory_budget", memory_budget, 0, inf, "at least 0")
-        self._tiling: tuple[Generate, int] | None = None
-        self._latent_size: int | None = None
-        self._shortlist_size = self._shortlist_rank = self._shortlist_classes = 0
-        attributes, seen = arguments.classes(attributes, seen, device)
-        for name, column in zip(_COLUMNS, (attributes, seen, torch.ones_like(seen)), strict=True):
-            self.register_buffer(name, column)
-        self.register_buffer("centres", attributes.new_empty(0))
+        catalogue = Catalogue.of(attributes, seen, torch.ones_like(seen))
+        self._snapshot = Snapshot.of(
+            settings, generator, catalogue, attributes.new_empty(0)
+        ).checked()
+
+    def _change(self, change: Callable[[Snapshot], Snapshot]) -> Snapshot:
+        """Replaces the snapshot with `change(snapshot)`, and returns that."""
+
+        def swap() -> Snapshot:
+            self.__dict__["_snapshot"] = new = change(self._snapshot)
+            return new
+
+        # On one line, so that not even a debugger can stop between the work and the release.
+        with _locks.setdefault(self, RLock()): return swap()  # fmt: skip  # noqa: E701
 
     @property
-    def precision(self) -> str:
-        return self._precision
+    def attributes(self) -> Tensor:
+        """[C, A]. Like `seen` and `present`, it is for reading."""
+        return self._snapshot.catalogue.attributes
+
+    @property
+    def seen(self) -> Tensor:
+        return self._snapshot.catalogue.seen
+
+    @property
+    def present(self) -> Tensor:
+        """False for a class that has been removed."""
+        return self._snapshot.catalogue.present
+
+    @property
+    def attributes_first(self) -> bool:
+        """It cannot be assigned, since it has decided how `fc1` was split."""
+        return self._snapshot.settings.attributes_first
 
     def refresh(self, fc1: nn.Linear | None = None, fc2: nn.Linear | None = None) -> None:
         """Copies the layers again after more training, and rebuilds all that follows from them.
 
         A gate from `from_generator` takes no layers.
         """
-        if self._tiling is None:
-            layers = arguments.layers(
-                fc1, fc2, self.attributes, self._attributes_first, self._precision
-            )
-            latents = layers.latent_weight.shape[1]
-            if len(self.centres) and self.centres.shape[1] != latents:
-                raise ValueError(
-                    f"fc1 takes {latents} latents but the shortlist was fitted on "
-                    f"{self.centres.shape[1]}; call clear_shortlist first"
-                )
-            for name, value in layers._asdict().items():
-                self.register_buffer(name, value)
-        elif fc1 is not None or fc2 is not None:
-            raise TypeError("a gate made by from_generator is refreshed without layers")
-        self._shortlist_classes = len(self.seen)
-        self._prepare()
+        self._change(lambda old: old.refreshed(fc1, fc2))
 
     def forward(self, x: Tensor, z: Tensor | None = None, *, normalize: bool = False) -> GateOutput:
         """Gates the samples `x` [B, D], whose latents are `z` [B, Z].
 
         Without `z`, each class has one prototype, generated at z = 0.
         """
-        return decide(*self._rank(x, z, normalize), _checks.margin(self.margin))
-
-    def _rank(
-        self, x: Tensor, z: Tensor | None, normalize: bool, *, shortlist: bool = True
-    ) -> Ranking:
-        x, k, scale = self._samples(x, z), _checks.k(self.k), _checks.scale(self.scale)
-        with self._own_mode():
-            if z is None:
-                return self._at_origin().rank(x, k, scale, bool(normalize))
-            query = Query(x, z.detach(), k, scale, bool(normalize))
-            if shortlist and self._index is not None and not normalize:
-                listed = self._index.candidates(x, query.z, self._shortlist_size)
-                query = query._replace(candidates=listed)
-            return self._engine.rank(query)
+        return self._snapshot.answer(x, z, bool(normalize))
 
     def fit_margin(self, x: Tensor, z: Tensor | None, labels: Tensor) -> float:
         """Sets and returns the margin that suits these labelled samples of both sides best.
 
         Best is the harmonic mean of the seen and the unseen accuracy, each a mean over classes.
         """
-        self._samples(x, z)
-        labels = arguments.indices("labels", labels, self.present)
-        _checks.per_sample("labels", labels, "B", x)
-        self.margin = best_margin(outcome_of(self(x, z), labels, self.seen))
-        return self.margin
+
+        def fitted(old: Snapshot) -> Snapshot:
+            old.samples(x, z)
+            rows = arguments.indices("labels", labels, old.catalogue.present)
+            _checks.per_sample("labels", rows, "B", x)
+            outcome = outcome_of(old.answer(x, z), rows, old.catalogue.seen)
+            return old.with_settings(margin=best_margin(outcome))
+
+        return self._change(fitted).settings.margin
 
     def add_classes(self, attributes: Tensor, seen: Tensor | bool) -> Tensor:
         """Appends classes, and returns their indices. `seen` is one flag, or one for each."""
-        attributes, seen = arguments.classes(attributes, seen, self.seen.device)
-        width, start = self.attributes.shape[1], len(self.seen)
-        _checks.sizes("attributes", attributes.shape[1], "columns", "the gate", width, "A")
-        attributes = attributes.to(self.attributes.dtype)
-        with self._own_mode():
-            if self._index is not None or self._origin is not None:
-                # A generator that refuses these attributes then leaves the gate as it was.
-                self._engine.generate(self._some_latent(), attributes[:1])
-            self._catalogue.add(attributes, seen)
-            self._show_catalogue()
-            self._engine.append(attributes)
-            if self._origin is not None:
-                self._origin.append(attributes)
-            if self._index is not None and len(self.seen) > 2 * self._shortlist_classes:
-                self._shortlist_classes = len(self.seen)
-                self._prepare_index()
-            elif self._index is not None:
-                self._index.append(attributes)
-        return torch.arange(start, len(self.seen), device=self.seen.device)
+        new = self._change(lambda old: old.with_classes(attributes, seen))
+        end = len(new.catalogue)
+        return torch.arange(end - len(attributes), end, device=new.device)
 
     def remove_classes(self, indices: Tensor) -> None:
         """The other classes keep their indices, and these are not used again."""
-        indices = arguments.indices("indices", indices, self.present)
-        self._catalogue.assign(self.present, indices, False)
-        self._engine.remove(indices)
-        if self._index is not None:
-            self._index.remove(indices)
+        self._change(lambda old: old.without_classes(indices))
 
     def set_seen(self, indices: Tensor, seen: Tensor | bool) -> None:
         """Moves classes to a side. `seen` is one flag, or one for each."""
-        indices = arguments.indices("indices", indices, self.present)
-        flags = arguments.flags(seen, "indices", indices)
-        self._catalogue.assign(self.seen, indices, flags)
+        self._change(lambda old: old.with_seen(indices, seen))
 
     def fit_shortlist(
         self, z_examples: Tensor, size: int = 128, *, centres: int = 16, components: int = 48
@@ -246,161 +248,103 @@ class CounterfactualGate(nn.Module):
             centres: the latents at which each class gets a prototype, by k-means.
             components: the numbers that stand for a class's prototypes in the search.
         """
-        self._check_latents("z_examples", z_examples)
-        if len(z_examples) == 0 or not z_examples.isfinite().all():
-            raise ValueError("z_examples must have at least one row, and be finite")
-        size = _checks.integer("size", size, 2, _checks.MAX_K)
-        components = _checks.integer("components", components, 1, 1024)
-        with self._own_mode():
-            found = k_means(z_examples, _checks.integer("centres", centres, 1, 1024))
-            self._index = Index(
-                self._engine.generate, self._catalogue, found, components, len(self.seen)
-            )
-        self.centres = arguments.copy(found, found.device)
-        self._shortlist_size, self._shortlist_rank = size, components
-        self._shortlist_classes = len(self.seen)
+        self._change(lambda old: old.with_shortlist(z_examples, size, centres, components))
 
     def clear_shortlist(self) -> None:
         """Goes back to trying every class."""
-        self.centres, self._index = self.centres[:0], None
+        self._change(Snapshot.without_shortlist)
 
     def shortlist_agreement(self, x: Tensor, z: Tensor) -> float:
         """The share of these samples that get the same label with the shortlist as without it."""
-        if self._index is None:
+        snapshot = self._snapshot
+        if snapshot.shortlist is None:
             raise RuntimeError("the gate has no shortlist; call fit_shortlist first")
-        self._check_latents("z", z)
-        full = decide(*self._rank(x, z, False, shortlist=False), self.margin)
-        return float((self(x, z).label == full.label).double().mean())
-
-    @contextmanager
-    def _own_mode(self) -> Iterator[None]:
-        """The module's `precision` decides how it multiplies, not the caller's autocast."""
-        device = "cpu" if self.seen.is_meta else self.seen.device.type
-        with torch.autocast(device, enabled=False), torch.no_grad():
-            yield
-
-    def _check_latents(self, name: str, z: Tensor) -> None:
-        arguments.batch(name, z, "B, Z", self.seen, any_shape=self._tiling is not None)
-        if self._tiling is None:
-            assert self._latent_size is not None
-            _checks.sizes(
-                name, z.shape[1], "columns", "fc1", self._latent_size, "the size of the latent"
-            )
-        elif len(self.centres) and name == "z" and z.shape[1:] != self.centres.shape[1:]:
-            raise ValueError(
-                f"z has rows of shape {list(z.shape[1:])} but the shortlist was fitted on "
-                f"{list(self.centres.shape[1:])}"
-            )
-
-    def _samples(self, x: Tensor, z: Tensor | None) -> Tensor:
-        """Checks a batch, and gives `x` as the engines take it."""
-        arguments.batch("x", x, "B, D", self.seen, any_shape=self._tiling is not None)
-        if self._tiling is None:
-            outputs = self._buffer("bias").shape[0]
-            _checks.sizes(
-                "x", x.shape[1], "features", "fc2", outputs, "the generator's output width"
-            )
-        if z is not None:
-            self._check_latents("z", z)
-            _checks.sizes("z", z.shape[0], "rows", "x", x.shape[0], "the batch size")
-        return x.detach().flatten(1).float()
-
-    def _buffer(self, name: str) -> Tensor:
-        buffer: Tensor = getattr(self, name)
-        return buffer
-
-    def _show_catalogue(self) -> None:
-        for name in _COLUMNS:
-            setattr(self, name, getattr(self._catalogue, name))
-
-    def _prepare(self) -> None:
-        """Derives from the buffers what suits one machine, and is therefore never saved."""
-        with self._own_mode(), torch.inference_mode(False):
-            self._catalogue = Catalogue(self.attributes, self.seen, self.present)
-            self._show_catalogue()
-            self._engine: Engine
-            if self._tiling is None:
-                layers = Layers(*(self._buffer(name).float() for name in Layers._fields))
-                options = Options(
-                    self.activation, self.negative_slope, self._precision, self._prune, self._budget
-                )
-                self._latent_size = layers.latent_weight.shape[1]
-                self._engine = Fused(layers, self._catalogue, options)
-            else:
-                self._engine = Tiled(*self._tiling, self._catalogue, self._precision == "bfloat16")
-            self._origin: AtOrigin | None = None
-            self._prepare_index()
-
-    def _prepare_index(self) -> None:
-        self._index = None
-        if len(self.centres) and not self.centres.is_meta:
-            self._index = Index(
-                self._engine.generate, self._catalogue, self.centres.float(),
-                self._shortlist_rank, self._shortlist_classes,
-            )  # fmt: skip
-
-    def _some_latent(self) -> Tensor:
-        if len(self.centres):
-            return self.centres[:1].float()
-        if self._latent_size is None:
-            raise ValueError("z is needed, because from_generator was given no latent_size")
-        return self.seen.new_zeros(1, self._latent_size, dtype=torch.float32)
-
-    def _at_origin(self) -> AtOrigin:
-        """Made on first use: most gates never need this [C, D] table."""
-        if self._origin is None:
-            origin = torch.zeros_like(self._some_latent())
-            self._origin = AtOrigin(self._engine.generate, origin, self._catalogue, self._budget)
-        return self._origin
-
-    def get_extra_state(self) -> Tensor:
-        shortlist = self._shortlist_size, self._shortlist_rank, self._shortlist_classes
-        values = [self.k, self.scale, self.margin, *shortlist]
-        return torch.tensor(values, dtype=torch.float64, device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        k, self.scale, self.margin, *shortlist = state.tolist()
-        self.k = int(k)
-        self._shortlist_size, self._shortlist_rank, self._shortlist_classes = map(int, shortlist)
+        snapshot.check_latents("z", z)
+        full = snapshot.without_shortlist().answer(x, z)
+        return float((snapshot.answer(x, z).label == full.label).double().mean())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in _COLUMNS:  # without their spare room
-            destination[prefix + name] = destination[prefix + name].clone()
+        destination.update({prefix + k: v for k, v in saving.state_of(self._snapshot).items()})
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """The saved gate may have had other classes, and a shortlist or none."""
-        names = *_COLUMNS, "centres"
-        if all(prefix + name in state for name in names):
-            attributes = state[prefix + "attributes"]
-            if attributes.shape[1:] == self.attributes.shape[1:]:
-                with torch.inference_mode(False):
-                    for name in names:
-                        setattr(
-                            self, name, self._buffer(name).new_zeros(state[prefix + name].shape)
-                        )
-        super()._load_from_state_dict(state, prefix, *rest)
-        self._prepare()
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As for any module, but a state that is refused leaves the gate as it was."""
+        results = []
+
+        def loaded(old: Snapshot) -> Snapshot:
+            draft = copy(self)
+            draft._loads_parts = True
+            results.append(nn.Module.load_state_dict(draft, state_dict, strict, assign))
+            return draft._snapshot
+
+        self._change(loaded)
+        return results[0]
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool,
+        missing: list[str], unexpected: list[str], errors: list[str],
+    ) -> None:  # fmt: skip
+        others: list[str] = []
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, others, errors)
+        names = [*saving.tensors_of(self._snapshot), saving.EXTRA]
+        given = {name: state[prefix + name] for name in names if prefix + name in state}
+        absent = [prefix + name for name in names if name not in given]
+        missing += absent
+        unexpected += [key for key in others if key.removeprefix(prefix) not in names]
+
+        def loaded(old: Snapshot) -> Snapshot:
+            if not old.fused and any(prefix + name in state for name in Layers._fields):
+                raise ValueError("it holds layers, and this gate was made by from_generator")
+            if absent and not self._loads_parts:
+                raise ValueError(f"it lacks {', '.join(absent)}")
+            whole = saving.state_of(old) | given if absent else given
+            return saving.loaded(old, whole, metadata.get("assign_to_params_buffers", False))
+
+        try:
+            if given:
+                self._change(loaded)
+        except (TypeError, ValueError) as error:
+            errors.append(
+                f"the state of the gate {prefix[:-1]!r} is refused: {error}"
+                if prefix
+                else str(error)
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = list(self.buffers())
+        """Follows a change of device. A cast is not followed: `precision` sets the arithmetic."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if any(old is not new for old, new in zip(before, self.buffers(), strict=True)):
-            self._prepare()
+
+        def moved(old: Snapshot) -> Snapshot:
+            device = fn(old.centres.new_zeros(1)).device
+            return old if device == old.device else saving.on_device(old, device)
+
+        self._change(moved)
         return self
+
+    def __copy__(self) -> Self:
+        other = type(self).__new__(type(self))
+        # Hooks and children are in dicts and sets, which the two gates must not share.
+        own = self.__dict__.copy().items()
+        other.__dict__.update({k: copy(v) if isinstance(v, (dict, set)) else v for k, v in own})
+        other.__dict__.pop("_compiled_call_impl", None)  # it would call this gate
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        columns = {name: self._buffer(name).clone() for name in _COLUMNS}
-        return {**state, "_buffers": state["_buffers"] | columns, **dict.fromkeys(_DERIVED)}
+        return {**state, "_snapshot": saving.pickled(state["_snapshot"])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._prepare()
+        state = state if "_snapshot" in state else saving.migrated(state)
+        snapshot = saving.unpickled(state["_snapshot"])
+        super().__setstate__(state | {"_snapshot": snapshot})  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
-        shortlist = f", shortlist={self._shortlist_size}" if len(self.centres) else ""
+        snapshot = self._snapshot
+        settings = snapshot.settings
+        shortlist = f", shortlist={settings.shortlist_size}" if len(snapshot.centres) else ""
         return (
-            f"classes={sum(self._catalogue.sides)}, k={self.k}, scale={self.scale:g}, "
-            f"margin={self.margin:g}, precision={self.precision!r}{shortlist}"
+            f"classes={sum(snapshot.catalogue.sides)}, k={settings.k}, scale={settings.scale:g}, "
+            f"margin={settings.margin:g}, precision={settings.precision!r}{shortlist}"
         )

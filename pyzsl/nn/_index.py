@@ -6,8 +6,12 @@ components, so that one small table and one matrix product serve all centres.
 
 Most of what a latent does to the output is the same for every class. So a few anchor classes are
 generated at the sample's own latent, and their mean shift from the centre is taken off the sample.
+
+The components describe the bulk of the classes. Among classes that lie far from it they are blind,
+and the scores cancel, so the index tells which samples have gone there.
 """
 
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -15,8 +19,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from pyzsl.nn._catalogue import Catalogue, Table, Tile
-from pyzsl.nn._engine import Generate, check_width, over_tiles, rank_logits
+from pyzsl.nn._catalogue import Catalogue, Tile
+from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
+from pyzsl.nn._resolution import spacing, widest
+from pyzsl.nn._tables import Table
 
 # Classes that the components are fitted on, for each component.
 _CLASSES_PER_COMPONENT = 8
@@ -24,12 +30,16 @@ _ANCHORS = 4
 _MOST_EXAMPLES = 8192
 # Scores that exist at once, and the fewest classes among them.
 _BLOCK, _LEAST_STEP = 1 << 22, 1024
-# A removed class's squared length. It is finite because it gets multiplied by zero.
-_FAR = 1e30
+# A class is far beyond this many spacings from the middle one. Up to there, float32 scores err by
+# about a thousandth of a squared spacing.
+_FAR = 64
+# A class's components are cut to this, so that their squares stay finite.
+_LARGEST = 1e17
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
-    return torch.cdist(points.flatten(1).float(), centres.flatten(1)).argmin(1)
+    # In float64, where an offset of the latents does not cancel.
+    return torch.cdist(widest(points.flatten(1)), widest(centres.flatten(1))).argmin(1)
 
 
 def k_means(points: Tensor, count: int) -> Tensor:
@@ -48,41 +58,59 @@ def k_means(points: Tensor, count: int) -> Tensor:
     return centres.view(len(centres), *points.shape[1:])
 
 
+def _bulk(prototypes: Tensor, attributes: Tensor) -> tuple[Tensor, float]:
+    """Which classes are not far, and how far that is, by their `prototypes` [N, D]."""
+    finite = prototypes.isfinite().all(1)
+    if not finite.any():
+        return finite, inf
+    points = widest(prototypes[finite])
+    reach = _FAR * spacing(points, attributes[finite], share=0.5)
+    # A class, since the medians of two groups may lie in neither.
+    some = points[:: 1 + len(points) // 32]
+    middle = points[(points - some.median(0).values).norm(dim=1).argmin()]
+    return (prototypes - middle).norm(dim=1) <= reach, reach
+
+
 class _Components(NamedTuple):
     """For J centres, D outputs and R components."""
 
-    generate: Generate
     centres: Tensor  # [J, ...]
     means: Tensor  # [J, D]
     basis: Tensor  # [J, D, R]
     grams: Tensor  # [J, R, R]
     anchors: Tensor  # their attributes
     anchored: Tensor  # [J, D], the classes' mean less the anchors'
+    far: float  # the squared length beyond which a class is far
 
     @classmethod
     def of(cls, generate: Generate, centres: Tensor, sample: Tensor, count: int) -> "_Components":
-        prototypes = torch.cat([generate(z, sample) for z in centres.split(1)]).nan_to_num(0, 0, 0)
+        prototypes = torch.cat([generate(z, sample) for z in centres.split(1)])
+        near, reach = _bulk(prototypes[0], sample)
+        if not near.all():
+            sample, prototypes = sample[near], prototypes[:, near]
+        prototypes = prototypes.nan_to_num(0, 0, 0)
         means = prototypes.mean(1).nan_to_num()
         offsets = (prototypes - means[:, None]).transpose(0, 1).flatten(1)
         gram = (offsets @ offsets.T).double().nan_to_num(0, 0, 0)
         weights = torch.linalg.eigh(gram)[1].flip(1)[:, :count].float()
         basis = torch.linalg.qr(offsets.T @ weights)[0]
         basis = basis.reshape(*means.shape, basis.shape[1]).contiguous()
-        anchors = sample[:: max(1, len(sample) // _ANCHORS)][:_ANCHORS].nan_to_num(0, 0, 0)
+        anchors = sample[:: max(1, len(sample) // _ANCHORS)][:_ANCHORS]
         anchored = means - generate(centres, anchors).mean(1)
-        return cls(generate, centres, means, basis, basis.mT @ basis, anchors, anchored)
+        return cls(centres, means, basis, basis.mT @ basis, anchors, anchored, reach * reach)
 
-    def rows(self, attributes: Tensor) -> Tensor:
+    def rows(self, generate: Generate, attributes: Tensor) -> Tensor:
         """[N, R + J]: the components, and the squared length of each prototype that they give."""
         found = self.basis.new_zeros(len(attributes), self.basis.shape[2])
         for z, mean, basis in zip(self.centres, self.means, self.basis, strict=True):
-            found.addmm_(self.generate(z[None], attributes)[0] - mean, basis)
+            found.addmm_(generate(z[None], attributes)[0] - mean, basis)
+        found = found.nan_to_num_(0).clamp_(-_LARGEST, _LARGEST)
         return torch.cat([found, (found @ self.grams * found).sum(2).T], dim=1)
 
-    def queries(self, x: Tensor, z: Tensor) -> Tensor:
+    def queries(self, generate: Generate, x: Tensor, z: Tensor) -> Tensor:
         """Their products with a class's row are -distance, up to a constant for each sample."""
         count = self.centres.shape[0]
-        x = x - self.generate(z, self.anchors).mean(1)
+        x = x - generate(z, self.anchors).mean(1)
         if count == 1:
             return pad(2 * (x - self.anchored) @ self.basis[0], (0, 1), value=-1)
         centre = _nearest(z, self.centres)
@@ -90,54 +118,68 @@ class _Components(NamedTuple):
         chosen = centre[:, None] == torch.arange(count, device=x.device)
         return torch.cat([2 * found, -chosen.float()], dim=1)
 
+    def are_far(self, rows: Tensor) -> Tensor:
+        return rows[..., self.basis.shape[2]] > self.far
 
-class Index:
-    """Its components are fitted on the first `fitted` classes, and serve later ones too."""
 
-    def __init__(
-        self, generate: Generate, catalogue: Catalogue, centres: Tensor, count: int, fitted: int
-    ) -> None:
-        sample = catalogue.sample(_CLASSES_PER_COMPONENT * count, fitted)
-        self._catalogue, self._components = (
-            catalogue,
-            _Components.of(generate, centres, sample, count),
-        )
-        self._table = Table(self._components.rows, catalogue.attributes, inf)
-        if not catalogue.whole:
-            self.remove(~catalogue.present)
+class Index(NamedTuple):
+    components: _Components
+    table: Table
+    any_far: bool
 
-    def append(self, attributes: Tensor) -> None:
-        self._table.append(attributes)
+    @classmethod
+    def of(
+        cls, generate: Generate, catalogue: Catalogue, centres: Tensor, count: int, fitted: int
+    ) -> "Index":
+        """Its components are fitted on the first `fitted` classes, and serve later ones too."""
+        sample = catalogue.sample_of_first(_CLASSES_PER_COMPONENT * count, fitted)
+        components = _Components.of(generate, centres, sample, count)
+        table = Table.of(partial(components.rows, generate), catalogue.attributes, inf)
+        return cls(components, table, False)._noting_far(0)
 
-    def remove(self, classes: Tensor) -> None:
-        assert self._table.rows is not None
-        self._table.rows[classes] = 0
-        self._table.rows[classes, -len(self._components.centres) :] = _FAR
+    @property
+    def rows(self) -> Tensor:
+        assert self.table.rows is not None
+        return self.table.rows
 
-    def candidates(self, x: Tensor, z: Tensor, size: int) -> Tensor:
+    def _noting_far(self, start: int) -> "Index":
+        found = self.any_far or bool(self.components.are_far(self.rows[start:]).any())
+        return self._replace(any_far=found)
+
+    def extended(self, generate: Generate, attributes: Tensor) -> "Index":
+        table = self.table.extended(partial(self.components.rows, generate), attributes)
+        return self._replace(table=table)._noting_far(self.rows.shape[0])
+
+    def astray(self, candidates: Tensor) -> Tensor:
+        """[B]: whether a side's likeliest class is far, so that these candidates mean little."""
+        return self.components.are_far(self.rows[candidates[:, :2]]).any(1)
+
+    def candidates(
+        self, generate: Generate, catalogue: Catalogue, query: Query, size: int
+    ) -> Tensor:
         """[B, size] at most: each side's likeliest in turn. A short side leaves room to the other.
 
         A sample with NaN still gets classes, so that ranking them shows the NaN.
         """
-        catalogue, rows = self._catalogue, self._table.rows
-        assert rows is not None
+        x, rows = query.x, self.rows
         seen_count = min(catalogue.sides[0], max(size // 2, size - catalogue.sides[1]))
         unseen_count = min(catalogue.sides[1], size - seen_count)
-        check_width(x, self._components.means.shape[1])
-        k, queries = (
-            max(seen_count, unseen_count, 1),
-            self._components.queries(x, z).nan_to_num(0, 0, 0),
-        )
+        check_width(x, self.components.means.shape[1])
+        k = max(seen_count, unseen_count, 1)
+        queries = self.components.queries(generate, x, query.z).nan_to_num(0, 0, 0)
         step = max(_LEAST_STEP, _BLOCK // max(1, x.shape[0]))
 
         def tile(start: int) -> Tile:
             part = slice(start, min(start + step, len(catalogue)))
             classes = torch.arange(start, part.stop, device=x.device) if start else None
-            return Tile(classes, rows[part], catalogue.seen[part])
+            scores = queries @ rows[part].T
+            if not catalogue.whole:
+                scores += torch.where(catalogue.present[part], 0, -inf)
+            return Tile(classes, scores, catalogue.seen[part])
 
         seen, unseen = over_tiles(
             map(tile, range(0, max(1, len(catalogue)), step)),
-            lambda tile, _: rank_logits(queries @ tile.rows.T, tile.seen, k),
+            lambda tile, _: rank_logits(tile.rows, tile.seen, k),
         ).classes
         both = min(seen_count, unseen_count)
         turns = torch.stack([seen[:, :both], unseen[:, :both]], dim=2).flatten(1)

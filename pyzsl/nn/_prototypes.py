@@ -1,72 +1,148 @@
-"""The gate for one fixed prototype per class."""
+"""The gate for one fixed prototype per class.
 
-from dataclasses import dataclass
+Distances come from one matrix product, as |x|² - 2 x·p + |p|² about a centre among the classes.
+That cancels for a sample that is far from the centre, so such a sample is measured in float64.
+"""
+
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyzsl.nn._catalogue import Catalogue, Table, Tile
-from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
+from pyzsl.nn._catalogue import Catalogue, Tile
+from pyzsl.nn._engine import Generate, Query, Rank, check_width, over_tiles, rank_logits
+from pyzsl.nn._resolution import spacing, widest
+from pyzsl.nn._tables import Table
 from pyzsl.ops._problem import Ranking
 
 # Logits held at once.
 _BLOCK = 1 << 22
+# While |x|² is at most this many times a distance, float32 gives that to about a thousandth.
+_CANCELLATION = 1 << 13
+# Offsets from a centre that is this many times a sample's size have lost what the sample needs.
+_COARSE = 16
+# The classes that the centre is taken from.
+_SAMPLE = 64
+
+
+def _spread_out(rows: Tensor) -> Tensor:
+    return rows[:: 1 + rows.shape[0] // _SAMPLE]
 
 
 def _centre_of(prototypes: Tensor) -> Tensor:
-    """Distances are taken about this point, where |x|² - 2 x·p + |p|² cancels least."""
-    return prototypes.nanmean(0).nan_to_num()
+    """The median, which a far class does not move."""
+    if prototypes.shape[0] == 0:
+        return prototypes.new_zeros(prototypes.shape[1])
+    return prototypes.nanmedian(0).values.nan_to_num(0, 0, 0)
 
 
 def _rows(offsets: Tensor) -> Tensor:
     return torch.cat([offsets, offsets.square().sum(1, keepdim=True)], dim=1)
 
 
+def _about(centre: Tensor, query: Query) -> Query:
+    """Its operands are the samples' offsets, and their squared lengths."""
+    offsets = query.x - centre
+    return query._replace(operands=(offsets, offsets.square().sum(1, keepdim=True)))
+
+
 def _rank(query: Query, rows: Tensor, seen: Tensor) -> Ranking:
     def batch(query: Query) -> Ranking:
-        distances = torch.addmm(rows[:, -1], query.x, rows[:, :-1].T, alpha=-2)
-        distances.add_(query.x.square().sum(1, keepdim=True)).clamp_(min=0)
-        return rank_logits(distances.mul_(-query.scale), seen, query.k, query.normalize)
+        offsets, lengths = query.operands
+        distances = torch.addmm(rows[:, -1], offsets, rows[:, :-1].T, alpha=-2)
+        logits = distances.add_(lengths).clamp_(min=0).mul_(-query.scale)
+        return rank_logits(logits.to(query.x.dtype), seen, query.k, query.normalize)
 
     return query.in_batches(max(64, _BLOCK // max(1, rows.shape[0])), batch)
 
 
+def _amended(query: Query, ranking: Ranking, in_float64: Rank) -> Ranking:
+    """Measures again the samples whose least distance has cancelled, or whose length overflowed."""
+    lengths, best = query.operands[1][:, 0], ranking.logits[..., 0].amax(0)
+    cancelled = (lengths * (-query.scale / _CANCELLATION) < best) | lengths.isinf()
+    return query.either(cancelled, in_float64, lambda _: ranking)
+
+
 def nearest(x: Tensor, prototypes: Tensor, seen: Tensor) -> Ranking:
     """The nearest prototype of each side."""
-    centre = _centre_of(prototypes)
-    return _rank(Query(x - centre, x, 1, 1.0, False), _rows(prototypes - centre), seen)
+
+    def in_float64(query: Query) -> Ranking:
+        return _rank(_about(widest(centre), query), _rows(prototypes - widest(centre)), seen)
+
+    centre = _centre_of(_spread_out(prototypes))
+    query = _about(centre, Query(x, x, 1, 1.0, False))
+    return _amended(query, _rank(query, _rows(prototypes - centre), seen), in_float64)
 
 
-@dataclass(frozen=True)
-class _Generated:
-    generate: Generate
-    z: Tensor
-    centre: Tensor
-
-    def __call__(self, attributes: Tensor) -> Tensor:
-        return _rows(self.generate(self.z, attributes)[0] - self.centre)
+def _generated(generate: Generate, origin: Tensor, centre: Tensor, attributes: Tensor) -> Tensor:
+    return _rows(generate(origin, attributes)[0] - centre)
 
 
-class AtOrigin:
+class AtOrigin(NamedTuple):
     """The prototypes that a generator gives at z = 0."""
 
-    def __init__(
-        self, generate: Generate, origin: Tensor, catalogue: Catalogue, budget: float
-    ) -> None:
-        self._catalogue = catalogue
-        self._centre = _centre_of(generate(origin, catalogue.attributes[:256])[0])
-        self._table = Table(
-            _Generated(generate, origin, self._centre), catalogue.attributes, budget
+    origin: Tensor
+    centre: Tensor
+    table: Table
+    fitted: int  # how many classes there were when the centre was taken
+    # A GPU would have to be waited for to ask each sample. It uses float32 for all of them if every
+    # class lies within this squared length, and float64 if this is None.
+    reach: float | None
+
+    @classmethod
+    def of(
+        cls, generate: Generate, origin: Tensor, catalogue: Catalogue, budget: float
+    ) -> "AtOrigin":
+        sample = catalogue.attributes[_spread_out(catalogue.live())]
+        prototypes = generate(origin, sample)[0]
+        centre = _centre_of(prototypes)
+        table = Table.of(
+            partial(_generated, generate, origin, centre), catalogue.attributes, budget
+        )
+        reach = None
+        if not (origin.is_cpu or origin.is_meta or torch.compiler.is_compiling()):
+            reach = _CANCELLATION * spacing(prototypes, sample) ** 2
+        return cls(origin, centre, table, len(catalogue), reach)._noting_far(0)
+
+    def _noting_far(self, start: int) -> "AtOrigin":
+        rows, reach = self.table.rows, self.reach
+        if reach is None or (rows is not None and (rows[start:, -1] <= reach).all()):
+            return self
+        return self._replace(reach=None)
+
+    def extended(self, generate: Generate, attributes: Tensor) -> "AtOrigin":
+        form = partial(_generated, generate, self.origin, self.centre)
+        return self._replace(table=self.table.extended(form, attributes))._noting_far(
+            -len(attributes)
         )
 
-    def append(self, attributes: Tensor) -> None:
-        self._table.append(attributes)
+    def rank(self, generate: Generate, catalogue: Catalogue, query: Query) -> Ranking:
+        check_width(query.x, self.centre.shape[0])
+        form = partial(_generated, generate, self.origin, self.centre)
 
-    def rank(self, x: Tensor, k: int, scale: float, normalize: bool) -> Ranking:
-        check_width(x, self._centre.shape[0])
-        query = Query(x - self._centre, x, k, scale, normalize)
+        def in_float64(query: Query) -> Ranking:
+            table, centre, own_form = self.table, widest(self.centre), form
+            if self._too_coarse(query.x):
+                table, own_form = (
+                    table._replace(kept=None),
+                    partial(_generated, generate, self.origin, centre),
+                )
+            query = _about(centre, query)
 
-        def of_tile(tile: Tile, _: Ranking | None) -> Ranking:
-            return _rank(query, tile.rows, tile.seen)
+            def of_tile(tile: Tile, _: Ranking | None) -> Ranking:
+                return _rank(query, _rows(widest(tile.rows[:, :-1])), tile.seen)
 
-        return over_tiles(self._catalogue.tiles(self._table, _BLOCK // 64), of_tile)
+            return over_tiles(catalogue.tiles(table, own_form, table.tile_rows), of_tile)
+
+        if not query.x.is_cpu and self.reach is None:
+            return in_float64(query)
+        query = _about(self.centre, query)
+        tiles = catalogue.tiles(self.table, form, _BLOCK // 64)
+        ranking = over_tiles(tiles, lambda tile, _: _rank(query, tile.rows, tile.seen))
+        return _amended(query, ranking, in_float64) if query.x.is_cpu else ranking
+
+    def _too_coarse(self, x: Tensor) -> bool:
+        if not x.is_cpu or torch.compiler.is_compiling():
+            return False
+        return bool((_COARSE * widest(x).norm(dim=1) < widest(self.centre).norm()).any())

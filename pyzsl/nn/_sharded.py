@@ -4,10 +4,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pyzsl.nn._duplicates import levelled
 from pyzsl.nn._gate import CounterfactualGate
+from pyzsl.nn._settings import Settings
 from pyzsl.ops import GateOutput, _checks
-from pyzsl.ops._gate import decide
-from pyzsl.ops._merge import merge, renumbered
+from pyzsl.ops._gate import decide, padded
+from pyzsl.ops._merge import best_of, joined, renumbered
 from pyzsl.ops._problem import Ranking
 
 _SETTINGS = ("batch size", "k", "normalize", "scale", "margin")
@@ -41,53 +43,66 @@ class ShardedGate(nn.Module):
         self.gate, self._group = gate, group
         self.register_buffer("classes", torch.as_tensor(classes, device=gate.seen.device).clone())
         self._checked: Tensor | None = None
-        self._check_classes()
+        self._classes(len(gate.seen))
 
-    def _check_classes(self) -> None:
+    def _classes(self, count: int) -> Tensor:
         classes = self.classes
         _checks.tensor("classes", classes, "C", (torch.int64,))
-        _checks.sizes(
-            "classes", len(classes), "entries", "gate", len(self.gate.seen), "its classes"
-        )
+        _checks.sizes("classes", len(classes), "entries", "gate", count, "its classes")
         if classes is not self._checked:
             if (classes.diff(prepend=classes.new_tensor([-1])) <= 0).any():
                 raise ValueError("classes must rise, from 0 or more")
             self._checked = classes
+        return classes
 
     def _gather(self, values: Tensor) -> Tensor:
         parts = [torch.empty_like(values) for _ in range(dist.get_world_size(self._group))]
         dist.all_gather(parts, values, self._group)
         return torch.stack(parts)
 
-    def _check_call(self, x: Tensor, normalize: bool) -> None:
-        """Before the lists travel, because lists of unlike sizes would abort the process."""
-        gate, size = self.gate, x.detach().double().nan_to_num(0, 0, 0).abs().sum()
-        settings = size.new_tensor([len(x), gate.k, normalize, gate.scale, gate.margin])
-        *columns, sizes = self._gather(torch.cat([settings, size[None]])).cpu().T
+    def _agree(self, x: Tensor, settings: Settings, normalize: bool, length: int) -> int:
+        """The longest of the processes' lists. Lists of unlike sizes would abort the process."""
+        size = x.detach().double().nan_to_num(0, 0, 0).abs().sum()
+        own = [len(x), settings.k, normalize, settings.scale, settings.margin, length]
+        *columns, lengths, sizes = (
+            self._gather(torch.cat([size.new_tensor(own), size[None]])).cpu().T
+        )
         for name, column in zip(_SETTINGS, columns, strict=True):
             if (column != column[0]).any():
                 raise ValueError(f"the processes differ in their {name}: {column.tolist()}")
         if not torch.allclose(sizes, sizes[0], rtol=1e-4):
             raise ValueError("the processes were given different samples; each needs the same x")
+        return int(lengths.max())
+
+    def _exchange(self, *fields: Tensor) -> list[list[Tensor]]:
+        """Every process's fields. They travel together, as the bits of 64-bit numbers."""
+        wide = [field.double() if field.is_floating_point() else field for field in fields]
+        gathered = self._gather(torch.cat([field.flatten().view(torch.int64) for field in wide]))
+        return [
+            [
+                bits.view(sent.dtype).view(field.shape).to(field.dtype)
+                for bits, sent, field in zip(
+                    row.split([f.numel() for f in fields]), wide, fields, strict=True
+                )
+            ]
+            for row in gathered
+        ]
 
     def forward(self, x: Tensor, z: Tensor | None = None, *, normalize: bool = False) -> GateOutput:
         """As `CounterfactualGate`, with indices into the whole catalogue."""
-        self._check_classes()
-        own = renumbered(self.gate._rank(x, z, normalize), self.classes)
-        self._check_call(x, bool(normalize))
-        # float64 holds both the logits and the indices exactly.
-        gathered = self._gather(torch.cat([field.double().flatten() for field in own]))
-        fields = gathered.split([field.numel() for field in own], dim=1)
-        parts = [
-            Ranking(
-                *(
-                    f[rank].to(like.dtype).view(like.shape)
-                    for f, like in zip(fields, own, strict=True)
-                )
-            )
-            for rank in range(len(gathered))
-        ]
-        listed = torch.cat([side for part in parts for side in part.classes], dim=1).sort().values
+        snapshot = self.gate._snapshot
+        catalogue, settings = snapshot.catalogue, snapshot.settings
+        classes = self._classes(len(catalogue))
+        logits, local, normalizer = snapshot.rank(x, z, bool(normalize))
+        length = self._agree(x, settings, bool(normalize), logits.shape[2])
+        logits, local = padded(logits, local, length)
+        own = renumbered(Ranking(logits, local, normalizer), classes)
+        parts = self._exchange(*own, catalogue.prints[local] if len(catalogue) else local)
+
+        every = joined([Ranking(*part[:3]) for part in parts])
+        listed = torch.cat(every.classes.unbind(), dim=1).sort().values
         if ((listed.diff() == 0) & (listed[:, 1:] >= 0)).any():
             raise ValueError("classes: more than one process holds the same class")
-        return decide(*merge(parts), _checks.margin(self.gate.margin))
+        # Two processes may round the same attributes differently.
+        every = every._replace(logits=levelled(every, torch.cat([part[3] for part in parts], 2)))
+        return decide(*best_of(every, settings.k), settings.margin, settings.k)

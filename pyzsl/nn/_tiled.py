@@ -1,30 +1,96 @@
 """The engine for a generator of any form, which is called on a tile of pairs at a time."""
 
-from math import inf
+from math import frexp, inf
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyzsl.nn._catalogue import Catalogue, Table, Tile
+from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
+from pyzsl.nn._resolution import BFLOAT16_MOVE, spacing
+from pyzsl.nn._tables import Table
 from pyzsl.ops._problem import Ranking
 from pyzsl.ops._torch_reduce import Block, rank
 
 # Logits that exist at once, and the samples that they belong to.
 _BLOCK, _BATCH = 1 << 20, 256
+# The classes on which bfloat16 is tried: so many random ones, latest ones and largest ones.
+_RANDOM, _LATEST, _LARGEST = 64, 32, 4
 
 
-class Tiled:
-    def __init__(
-        self, generate: Generate, pairs: int, catalogue: Catalogue, bfloat16: bool
-    ) -> None:
-        self._generate, self._catalogue = generate, catalogue
-        self._pairs, self._bfloat16 = pairs, bfloat16
-        self._attributes = Table(lambda attributes: attributes, catalogue.attributes, budget=-1)
+def _largest(attributes: Tensor) -> Tensor:
+    return attributes[attributes.abs().sum(1).topk(min(_LARGEST, len(attributes))).indices]
 
-    def _call(self, z: Tensor, attributes: Tensor) -> Tensor:
-        with torch.autocast(z.device.type, torch.bfloat16, enabled=self._bfloat16):
-            generated = self._generate(z, attributes)
+
+def _same(attributes: Tensor) -> Tensor:
+    return attributes
+
+
+class _Trial:
+    """Finds out, when first asked, whether the generator tells its classes apart in bfloat16."""
+
+    def __init__(self, random: Tensor, latest: Tensor, largest: Tensor) -> None:
+        self._probes = random, latest, largest
+        self._verdicts: dict[int, bool] = {}  # by the order of magnitude of the latents
+
+    @classmethod
+    def of(cls, catalogue: Catalogue) -> "_Trial":
+        present = catalogue.attributes[catalogue.live()]
+        return cls(catalogue.sample(_RANDOM), present[-_LATEST:].clone(), _largest(present))
+
+    def extended(self, attributes: Tensor) -> "_Trial":
+        random, latest, largest = self._probes
+        latest = torch.cat([latest, attributes[-_LATEST:]])[-_LATEST:]
+        return _Trial(random, latest, _largest(torch.cat([largest, attributes])))
+
+    def passes(self, engine: "Tiled", z: Tensor) -> bool:
+        # A graph cannot ask, and a GPU is waited for only once.
+        waits = not z.is_cpu and len(self._verdicts) > 0
+        if torch.compiler.is_compiling() or waits or z.is_meta or len(z) == 0:
+            return all(self._verdicts.values())
+        sizes = z.flatten(1).norm(dim=1).nan_to_num(0, 0)
+        size, row = sizes.max(0)
+        magnitude = frexp(max(float(size), 1))[1] // 2
+        if magnitude not in self._verdicts:
+            self._verdicts[magnitude] = self._run(engine, z[row][None].nan_to_num(0, 0, 0))
+        return self._verdicts[magnitude]
+
+    def _run(self, engine: "Tiled", z: Tensor) -> bool:
+        probes = torch.cat(self._probes)
+        if len(probes) == 0:
+            return True
+        narrow = engine.generate_in(z, probes, bfloat16=True)[0]
+        try:
+            wide = engine.generate_in(z, probes, bfloat16=False)[0]
+        except RuntimeError:  # its weights are bfloat16, and it runs only under autocast
+            return True
+        return not (narrow - wide).norm(dim=1).max() > BFLOAT16_MOVE * spacing(wide, probes)
+
+
+class Tiled(NamedTuple):
+    function: Generate
+    pairs: int  # in one call of it
+    table: Table  # of the attributes themselves, which are gathered when they are read
+    trial: _Trial | None  # None unless bfloat16 was asked for
+
+    @classmethod
+    def of(cls, function: Generate, pairs: int, catalogue: Catalogue, bfloat16: bool) -> "Tiled":
+        table = Table.of(_same, catalogue.attributes, budget=-1)
+        return cls(function, pairs, table, _Trial.of(catalogue) if bfloat16 else None)
+
+    def extended(self, catalogue: Catalogue, attributes: Tensor) -> "Tiled":
+        return self if self.trial is None else self._replace(trial=self.trial.extended(attributes))
+
+    def without(self, catalogue: Catalogue, classes: Tensor) -> "Tiled":
+        return self
+
+    def _in_bfloat16(self, z: Tensor) -> bool:
+        return self.trial is not None and self.trial.passes(self, z)
+
+    def _call(self, z: Tensor, attributes: Tensor, bfloat16: bool) -> Tensor:
+        with torch.autocast(z.device.type, torch.bfloat16, enabled=bfloat16):
+            generated = self.function(z, attributes)
         if not isinstance(generated, Tensor):
             raise TypeError(f"generate must return a tensor, not {type(generated).__name__}")
         if generated.dim() < 2 or len(generated) != len(z):
@@ -35,37 +101,34 @@ class Tiled:
         return generated.flatten(1).float()
 
     def generate(self, z: Tensor, attributes: Tensor) -> Tensor:
+        return self.generate_in(z, attributes, self._in_bfloat16(z))
+
+    def generate_in(self, z: Tensor, attributes: Tensor, bfloat16: bool) -> Tensor:
         count = len(attributes)
-        parts = torch.arange(len(z) * count, device=z.device).split(self._pairs)
+        parts = torch.arange(len(z) * count, device=z.device).split(self.pairs)
         width = max(1, count)
         rows = torch.cat(
-            [self._call(z[pairs // width], attributes[pairs % width]) for pairs in parts]
+            [self._call(z[pairs // width], attributes[pairs % width], bfloat16) for pairs in parts]
         )
         return rows.view(len(z), count, rows.shape[1])
-
-    def append(self, attributes: Tensor) -> None:
-        """Nothing is kept for a class."""
-
-    def remove(self, classes: Tensor) -> None:
-        """Nothing is kept for a class."""
 
     def _logits(self, query: Query, attributes: Tensor, listed: Tensor | None) -> Tensor:
         """[B, rows of attributes], or [B, M] for the rows that are listed."""
         x, width = query.x, len(attributes) if listed is None else listed.shape[1]
-        distances = x.new_empty(len(x) * width)
-        for start in range(0, len(distances), self._pairs):
-            end = min(start + self._pairs, len(distances))
+        distances, bfloat16 = x.new_empty(len(x) * width), self._in_bfloat16(query.z)
+        for start in range(0, len(distances), self.pairs):
+            end = min(start + self.pairs, len(distances))
             pairs = torch.arange(start, end, device=x.device)
             samples, slots = pairs // width, pairs % width
             rows = slots if listed is None else listed[samples, slots]
-            generated = self._call(query.z[samples], attributes[rows])
+            generated = self._call(query.z[samples], attributes[rows], bfloat16)
             check_width(x, generated.shape[1])
             distances[start:end] = x[samples].sub_(generated).square_().sum(1)
         return distances.view(len(x), width).mul_(-query.scale)
 
-    def rank(self, query: Query) -> Ranking:
+    def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
         if query.candidates is not None:
-            return self._rank_listed(query, query.candidates)
+            return self._rank_listed(catalogue, query, query.candidates)
 
         def batch(query: Query) -> Ranking:
             def of_tile(tile: Tile, _: Ranking | None) -> Ranking:
@@ -73,14 +136,12 @@ class Tiled:
                 return rank_logits(logits, tile.seen, query.k, query.normalize)
 
             most = _BLOCK // max(1, len(query.x))
-            return over_tiles(self._catalogue.tiles(self._attributes, most), of_tile)
+            return over_tiles(catalogue.tiles(self.table, _same, most), of_tile)
 
         return query.in_batches(_BATCH, batch)
 
-    def _rank_listed(self, query: Query, candidates: Tensor) -> Ranking:
+    def _rank_listed(self, catalogue: Catalogue, query: Query, candidates: Tensor) -> Ranking:
         rising, out = candidates.sort().values, Ranking.empty(query.x, query.k, normalize=False)
-        logits = self._logits(query, self._catalogue.attributes, rising).masked_fill_(
-            rising < 0, -inf
-        )
-        rank([Block(slice(None), rising, logits)], self._catalogue.seen, out)
+        logits = self._logits(query, catalogue.attributes, rising).masked_fill_(rising < 0, -inf)
+        rank([Block(slice(None), rising, logits)], catalogue.seen, out)
         return out

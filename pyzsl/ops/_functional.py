@@ -39,6 +39,11 @@ def _distinct(candidates: Tensor) -> Tensor:
     return torch.cat([ordered[:, :1], rest.masked_fill(rest == ordered[:, :-1], -1)], dim=1)
 
 
+def _list_length(k: int, *counts: int) -> int:
+    """No longer than the classes can fill. A graph is not tied to their number, though."""
+    return k if torch.compiler.is_compiling() else max(1, min(k, *counts))
+
+
 def counterfactual_distance(
     x: Tensor,
     sample_hidden: Tensor,
@@ -169,11 +174,12 @@ def counterfactual_gate(
     if candidates is not None:
         problem = problem._replace(candidates=_distinct(candidates))
     k, scale, margin = _checks.k(k), _checks.scale(scale), _checks.margin(margin)
+    length = _list_length(k, class_hidden.shape[0], problem.shape[1])
     with torch.no_grad():
         logits, classes, normalizer = torch.ops.pyzsl.rank_counterfactuals(
-            backend, seen, k, scale, bool(normalize), *problem
+            backend, seen, length, scale, bool(normalize), *problem
         )
-    return decide(logits, classes, normalizer, margin)
+    return decide(logits, classes, normalizer, margin, k)
 
 
 def topk_gate(
@@ -204,6 +210,6 @@ def topk_gate(
     _checks.seen(seen, "logits", logits, logits.shape[1])
     k, margin = _checks.k(k), _checks.margin(margin)
     best, classes, normalizer = torch.ops.pyzsl.rank_logits(
-        backend, logits.detach(), seen, k, bool(normalize)
+        backend, logits.detach(), seen, _list_length(k, logits.shape[1]), bool(normalize)
     )
-    return decide(best, classes, normalizer, margin)
+    return decide(best, classes, normalizer, margin, k)

@@ -5,6 +5,7 @@ from math import inf
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +46,19 @@ def pick_side(
     return label.masked_fill(log_odds.isnan(), -1), is_seen
 
 
-def decide(logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float) -> GateOutput:
-    """Takes the fields of a `Ranking`."""
+def padded(logits: Tensor, classes: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """A `Ranking`'s lists at length `k`. They are made no longer than the classes can fill."""
+    missing = k - logits.shape[-1]
+    if missing == 0:
+        return logits, classes
+    filler = logits[..., :1].clamp(max=-inf).expand(-1, -1, missing)  # NaN stays NaN
+    return torch.cat([logits, filler], -1), pad(classes, (0, missing), value=-1)
+
+
+def decide(
+    logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float, k: int | None = None
+) -> GateOutput:
+    """Takes the fields of a `Ranking`. The answer's lists are padded to `k`, if that is given."""
     seen_classes, unseen_classes = classes.unbind()
     # Both sides count the same number of classes, or the smaller one would gain. Each keeps its
     # best in any case, so an empty side is -inf against something finite.
@@ -55,6 +67,9 @@ def decide(logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float) -
     log_seen, log_unseen = logits.masked_fill(uneven, -inf).logsumexp(-1).unbind()
     log_odds = log_seen - log_unseen
     label, is_seen = pick_side(log_odds, margin, seen_classes, unseen_classes)
+    if k is not None and k != logits.shape[-1]:
+        logits, classes = padded(logits, classes, k)
+        seen_classes, unseen_classes = classes.unbind()
     return GateOutput(
         label=label,
         is_seen=is_seen,

@@ -1,6 +1,6 @@
 import pytest
 
-from pyzsl.nn import _catalogue, _fused, _index, _prototypes, _tiled
+from pyzsl.nn import _fused, _index, _prototypes, _tables, _tiled
 from tests.ops.support import threads
 
 
@@ -13,8 +13,8 @@ def one_thread():
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Every loop over tiles or batches then takes several turns."""
-    monkeypatch.setattr(_catalogue, "_TILE_NUMBERS", 1)
-    monkeypatch.setattr(_catalogue, "_LEAST_TILE_ROWS", 150)
+    monkeypatch.setattr(_tables, "_TILE_NUMBERS", 1)
+    monkeypatch.setattr(_tables, "_LEAST_TILE_ROWS", 150)
     monkeypatch.setattr(_index, "_BLOCK", 1)
     monkeypatch.setattr(_index, "_LEAST_STEP", 170)
     monkeypatch.setattr(_fused, "_BATCH", 8)

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 
-from pyzsl.nn import _fused
+from pyzsl.nn import _centred
 from tests.nn.many import A, World, assert_ranks, assert_same
 
 KINDS = {
@@ -89,26 +89,26 @@ def test_a_gate_may_start_or_become_empty(options, shortlist):
 
 def test_a_change_touches_only_its_classes(monkeypatch):
     w = World()
-    gate, rows, class_terms = w.gate(), [], _fused.Layers.class_terms
+    gate, rows, class_terms = w.gate(), [], _centred.Centred.class_terms
     gate.fit_shortlist(w.z)
     monkeypatch.setattr(
-        _fused.Layers, "class_terms", lambda s, a: (rows.append(len(a)), class_terms(s, a))[1]
+        _centred.Centred, "class_terms", lambda s, a: (rows.append(len(a)), class_terms(s, a))[1]
     )
-    places = gate.attributes.data_ptr(), gate._engine._terms.rows.data_ptr()
+    places = gate.attributes.data_ptr(), gate._snapshot.engine._terms.rows.data_ptr()
     gate.add_classes(w.attributes[:3], False)
     gate.remove_classes([5])
     gate.set_seen([6], True)
     assert max(rows) == 3
-    assert places == (gate.attributes.data_ptr(), gate._engine._terms.rows.data_ptr())
+    assert places == (gate.attributes.data_ptr(), gate._snapshot.engine._terms.rows.data_ptr())
 
 
 def test_the_budget_decides_whether_class_terms_are_kept():
     w = World()
     gate = w.gate(memory_budget=4 * 70 * 701)
     gate.add_classes(w.attributes[:1], False)
-    assert gate._engine._terms.rows.shape == (701, 70)
+    assert gate._snapshot.engine._terms.rows.shape == (701, 70)
     gate.add_classes(w.attributes[:1], False)
-    assert gate._engine._terms.rows is None
+    assert gate._snapshot.engine._terms.rows is None
 
 
 def test_refreshing_frees_the_old_tables_at_once():
@@ -116,7 +116,10 @@ def test_refreshing_frees_the_old_tables_at_once():
     gate = w.gate()
     gate.fit_shortlist(w.z)
     gate(w.x)
-    old = [weakref.ref(part) for part in (gate._engine._terms, gate._index, gate._origin)]
+    own = gate._snapshot
+    tables = own.engine._terms, own.shortlist.table, own.cache.prototypes.table
+    old = [weakref.ref(table.kept) for table in tables]
+    del own, tables
     gc.disable()
     try:
         gate.refresh(w.fc1, w.fc2)

@@ -61,11 +61,11 @@ def test_classes_are_really_dropped_early():
     """The last output is NaN, and no class reaches it when the floor is high."""
     w = World(activation="identity")
     gate = w.gate(k=2)
-    engine, expected = gate._engine, gate(w.x, w.z)
-    search = engine._search(
-        _fused.Query(w.x, w.z, 2, 1.0, False), _fused.Tile(None, engine._terms.rows, w.seen)
-    )
-    order, bias = engine._panels["exact"].order, w.fc2.bias.detach().clone()
+    engine, expected = gate._snapshot.engine, gate(w.x, w.z)
+    operands = w.x, engine._network.sample_terms(w.z).float()
+    query = _fused.Query(w.x, w.z, 2, 1.0, False, operands=operands)
+    search = engine._search(query, _fused.Tile(None, engine._terms.rows, w.seen))
+    order, bias = engine._order, w.fc2.bias.detach().clone()
     bias[order[-1]] = torch.nan
     spoilt = _search.Panels.of(w.fc2.weight.detach(), bias, order, "float32")
     assert search.run(spoilt, 2).logits.isnan().all()
@@ -106,8 +106,10 @@ def test_nan_is_never_pruned_away(searches, small_tiles, precision, budget):
         out = gate(x, z)
         assert torch.equal(out.label, clean.index_fill(0, torch.tensor([2, 11]), -1))
         assert out.seen_logits[[2, 11]].isnan().all()
-    w.attributes[600, 1] = torch.nan
-    gate = w.gate(**options)
+    # Only a state of version 1 can bring in such a class.
+    state = gate.state_dict()
+    state["attributes"][600, 1] = torch.nan
+    gate.load_state_dict(state | {"_extra_state": state["_extra_state"][1:7]})
     assert (gate(w.x, w.z).label == -1).all()
     gate.remove_classes([600])
     assert torch.equal(gate(w.x, w.z).label, clean)

@@ -1,0 +1,46 @@
+"""The numbers and names that a gate holds beside its tensors."""
+
+from math import inf
+from typing import NamedTuple
+
+from pyzsl.ops import _checks
+
+PRECISIONS = ("float32", "bfloat16", "int8")
+# These apply to one kind of gate only.
+OF_LAYERS = ("activation", "negative_slope", "attributes_first", "prune")
+OF_GENERATOR = ("tile_size",)
+
+
+class Settings(NamedTuple):
+    k: int
+    scale: float
+    margin: float
+    precision: str
+    memory_budget: float
+    activation: str = "sigmoid"
+    negative_slope: float = 0.2
+    attributes_first: bool = False
+    prune: bool = True
+    latent_size: int | None = None
+    tile_size: int = 1024
+    shortlist_size: int = 0
+    shortlist_components: int = 0
+    shortlist_classes: int = 0  # how many classes there were when its components were fitted
+
+    def checked(self, *, fused: bool) -> "Settings":
+        _checks.choice("precision", self.precision, PRECISIONS if fused else PRECISIONS[:2])
+        budget = _checks.number("memory_budget", self.memory_budget, 0, inf, "at least 0")
+        latents = self.latent_size
+        return self._replace(
+            k=_checks.k(self.k),
+            scale=_checks.scale(self.scale),
+            margin=_checks.margin(self.margin),
+            memory_budget=budget,
+            negative_slope=_checks.activation(self.activation, self.negative_slope)[1],
+            attributes_first=bool(self.attributes_first),
+            prune=bool(self.prune),
+            latent_size=None
+            if latents is None
+            else _checks.integer("latent_size", latents, 0, 1 << 31),
+            tile_size=_checks.integer("tile_size", self.tile_size, 1, 1 << 31),
+        )

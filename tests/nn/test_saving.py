@@ -1,0 +1,167 @@
+"""`state_dict`s and pickles, those of release 0.1.0 among them."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from pyzsl.nn import CounterfactualGate
+from tests.nn import saved
+from tests.nn.many import World, assert_ranks, assert_same
+
+RELEASED = Path(__file__).parents[1] / "fixtures" / "gates-v1"
+
+
+def assert_released_answers(gates):
+    known = torch.load(RELEASED / "answers.pt", weights_only=True)
+    assert list(gates) == list(known["answers"])
+    for name, answers in known["answers"].items():
+        for z, expected in zip((known["z"], None), answers.values(), strict=True):
+            torch.testing.assert_close(
+                vars(gates[name](known["x"], z)), expected, atol=1e-4, rtol=0
+            )
+
+
+def test_released_pickles_give_their_answers_also_when_saved_again():
+    gates = torch.load(RELEASED / "pickle.pt", weights_only=False)
+    assert_released_answers(gates)
+    assert (gates["int8"].precision, gates["int8"].prune) == ("int8", False)
+    assert (gates["generator"].tile_size, gates["shortlist"].attributes_first) == (50, True)
+    gates.load_state_dict(gates.state_dict())
+    assert_released_answers(pickle.loads(pickle.dumps(gates)))
+
+
+def test_released_state_dicts_load_and_leave_the_settings_that_they_lack():
+    given = nn.Linear(7, 12), nn.Linear(12, 9), torch.ones(1, 4), True
+    gates = nn.ModuleDict(
+        {
+            "plain": CounterfactualGate(*given),
+            "shortlist": CounterfactualGate(*given, activation="identity", negative_slope=0.1),
+            "int8": CounterfactualGate(*given, activation="relu", precision="int8"),
+            "generator": CounterfactualGate.from_generator(saved.generate, *given[2:]),
+            "removed-nan": CounterfactualGate(*given),
+            "float16": CounterfactualGate(*given),
+        }
+    )
+    gates.load_state_dict(torch.load(RELEASED / "state_dict.pt", weights_only=True))
+    assert_released_answers(gates)
+    assert gates["int8"].precision == "int8"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"negative_slope": -0.5}, {"attributes_first": True}, {"precision": "bfloat16"}],
+    ids=str,
+)
+def test_a_state_brings_all_that_decides_the_answer(options):
+    w, later = World(activation="relu"), World(seed=1)
+    gate, other = w.gate(**options), later.gate(precision="int8")
+    other.load_state_dict(safetensors.torch.load(safetensors.torch.save(gate.state_dict())))
+    assert_same(other(w.x, w.z), gate(w.x, w.z))
+    for each in (gate, other):
+        each.refresh(later.fc1, later.fc2)
+    assert_same(other(w.x, w.z), gate(w.x, w.z))
+
+
+def test_a_generators_state_brings_its_latent_size_and_precision():
+    w = World()
+    gate = w.gate(tiled=True, precision="bfloat16")
+    other = CounterfactualGate.from_generator(w.generate, w.attributes[:1], True)
+    other.load_state_dict(gate.state_dict())
+    assert_same(other(w.x), gate(w.x))
+
+
+def extra(state, place, value):
+    state["_extra_state"][place] = value
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda s: s.pop("weight"), "Missing key.*weight"),
+        (lambda s: s.pop("_extra_state"), "Missing key.*_extra_state"),
+        (lambda s: s.update(bias=s["bias"][1:]), "size mismatch for bias"),
+        (lambda s: s.update(seen=s["seen"][1:]), "size mismatch for seen"),
+        (lambda s: s.update(attributes=s["attributes"][:, 1:]), "size mismatch for attributes"),
+        (lambda s: s.update(centres=s["centres"][:, 1:]), "3 latents"),
+        (lambda s: s.update(weight=None), "weight must be a tensor"),
+        (lambda s: s["attributes"][7].fill_(torch.inf), "row 7 has inf"),
+        (lambda s: s["weight"][7].fill_(torch.nan), "fc2 must be finite"),
+        (lambda s: s["centres"].fill_(torch.nan), "centres must be finite"),
+        (lambda s: s.update(_extra_state=s["_extra_state"][:-1]), "has 10 settings, not 11"),
+        (lambda s: extra(s, 0, 3), "version 3"),
+        (lambda s: extra(s, 1, 0), "k must be"),
+        (lambda s: extra(s, 2, torch.nan), "scale must be"),
+        (lambda s: extra(s, 6, 1e6), "shortlist's classes"),
+        (lambda s: extra(s, 8, 3), "no valid activation"),
+    ],
+)
+def test_a_refused_state_leaves_the_gate_as_it_was(damage, message, nested):
+    w, source = World(50), World(60, seed=1).gate(k=2)
+    source.fit_shortlist(w.z, centres=2)
+    gate, state = w.gate(), source.state_dict()
+    damage(state)
+    module = nn.Sequential(gate) if nested else gate
+    with pytest.raises(RuntimeError, match=message):
+        module.load_state_dict({"0." * nested + name: value for name, value in state.items()})
+    torch.testing.assert_close(gate.state_dict(), w.gate().state_dict(), rtol=0, atol=0)
+
+
+def test_a_state_of_the_other_kind_or_with_a_stray_key_changes_nothing():
+    w, other = World(50), World(60, seed=1)
+    for tiled, state in [
+        (True, other.gate().state_dict()),
+        (False, other.gate(tiled=True).state_dict()),
+        (False, other.gate().state_dict() | {"stray": torch.ones(1)}),
+    ]:
+        gate = w.gate(tiled=tiled)
+        with pytest.raises(RuntimeError, match=r"(Missing|Unexpected) key"):
+            gate.load_state_dict(state)
+        assert len(gate.seen) == 50
+
+
+def test_a_part_loads_when_that_is_asked_for():
+    w = World()
+    gate = w.gate()
+    w.fc2.bias.data += 1
+    assert "weight" in gate.load_state_dict({"bias": w.fc2.bias}, strict=False).missing_keys
+    nn.Sequential(gate).load_state_dict({}, strict=False)
+    assert_ranks(gate(w.x, w.z), w.logits(w.z), w.seen)
+
+
+def test_a_gate_on_the_meta_device_takes_a_state_by_assignment():
+    w = World()
+    with torch.device("meta"):
+        layers = nn.Linear(9, 70), nn.Linear(70, 75)
+        gate = CounterfactualGate(*layers, torch.ones(40, 6), True, precision="int8")
+    state = w.gate().state_dict()
+    gate.load_state_dict(state, assign=True)
+    for tensor in state.values():
+        tensor.zero_()
+    assert_same(gate(w.x, w.z), w.gate()(w.x, w.z))
+
+
+def test_an_assigned_option_takes_effect_or_is_refused():
+    w = World()
+    gate = w.gate()
+    gate(w.x)
+    gate.activation, gate.negative_slope, gate.precision = "relu", 0.5, "bfloat16"
+    for name, value, error in [
+        ("activation", "tanh", ValueError),
+        ("k", 0, ValueError),
+        ("latent_size", 4, AttributeError),
+        ("attributes_first", True, AttributeError),
+        ("tile_size", 9, AttributeError),
+        ("seen", ~w.seen, AttributeError),
+    ]:
+        with pytest.raises(error, match=name):
+            setattr(gate, name, value)
+    with pytest.raises(AttributeError, match="from_generator has no activation"):
+        w.gate(tiled=True).activation = "relu"
+    w.activation = "relu"
+    for z in (w.z, None):
+        assert_same(gate(w.x, z), w.gate(negative_slope=0.5, precision="bfloat16")(w.x, z))
