@@ -11,6 +11,7 @@ from pyzsl._device import Device, resolve
 from pyzsl._learning import storage
 from pyzsl._learning.estimator import Saved, plain_torch
 from pyzsl.data import Dataset
+from pyzsl.data._labelled import Labelled
 from pyzsl.data._reading import blaming
 from pyzsl.explain import Explainer, _explainer
 from pyzsl.openset import OpenSetRecognizer, _recognizer
@@ -51,27 +52,41 @@ def evaluate(
     data: Dataset,
     *,
     baselines: bool = True,
+    include_training: bool = False,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Scores in percent on `data.test`. Accuracies are means over classes.
+
+    Test samples that the model was trained or calibrated on are left out, with a warning.
+    `include_training` scores them too, and scores `data.train` if there is no test sample.
 
     Returns:
         `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`, each None if it needs a
         side that has no test sample. Unless `baselines` is false, `baselines` holds the same for
         `eszsl` and `kernel_ridge`. These are tuned and trained on `data.train` first, with the
         model's attributes. An `OpenSetRecognizer` gives the scores of its own `evaluate`.
+        If samples were left out, `left_out` is their number; it is None if the model cannot tell.
+        If they were scored, their number is `included_training`.
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
     if isinstance(model, Explainer):
         raise TypeError("an Explainer is scored on captions, by its own `evaluate`")
-    if len(data.test) == 0:
+    rows = data.test if len(data.test) or not include_training else data.train
+    if len(rows) == 0:
         raise ValueError("the dataset has no test samples")
     model = copy(model)
-    if not isinstance(model, OpenSetRecognizer):
-        train, test = (_evaluate.Part.of(model, data, rows) for rows in (data.train, data.test))
-        return _evaluate.evaluate(model, train, test, baselines=baselines, progress=progress).scores
-    labels = data.test_labels
-    if data.class_names is not None and model.classes_.dtype.kind != "i":
-        labels = np.array(data.class_names)[labels]
-    return model.evaluate(data.test_features, labels, baselines=baselines, progress=progress)
+    if isinstance(model, OpenSetRecognizer):
+        labels = data.labels
+        if data.class_names is not None and model.classes_.dtype.kind != "i":
+            labels = np.array(data.class_names)[labels]
+        source = Labelled(
+            data.features, labels, data.train, rows, None, data._columns, data.pictures
+        )
+        return model._evaluate(*model._test_of(source), baselines, include_training, progress)
+    train, test = (_evaluate.Part.of(model, data, own) for own in (data.train, rows))
+    assert test is not None
+    if not model._knows_samples:
+        _evaluate.recognise(model, train, test, len(data.attributes))
+    parts = _evaluate.without_leaks(model, train, test, include_training)
+    return _evaluate.evaluate(model, *parts, baselines=baselines, progress=progress).scores

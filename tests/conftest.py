@@ -27,6 +27,14 @@ def real_data():
     return Path(os.environ["PYZSL_DATA"]).resolve()
 
 
+@pytest.fixture
+def quick_judge(monkeypatch):
+    """For tests of an explainer's scores that do not need `class_accuracy` to be good."""
+    from pyzsl.explain import _scores
+
+    monkeypatch.setattr(_scores, "_RECIPE", _scores._RECIPE.changed({"least_steps": 1}))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_inductor_cache(tmp_path_factory):
     """torch reuses cached code that it wrote for a CPU with wider vectors, and that crashes."""

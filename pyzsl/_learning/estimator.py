@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from threading import RLock
 from typing import Any, Generic, Self, TypeVar
@@ -17,6 +17,9 @@ from torch import Tensor
 import pyzsl
 from pyzsl._learning import storage
 from pyzsl._learning.loop import Losses
+from pyzsl.data._columns import columns_of, in_order, with_columns
+from pyzsl.data._convert import as_array
+from pyzsl.data._leaks import Fingerprints, Known, Overlap
 from pyzsl.metrics._gzsl import Array
 from pyzsl.ops._checks import choice
 
@@ -48,8 +51,9 @@ def on_host(values: Any) -> Any:
 
 
 def as_tensor(array: Array) -> Tensor:
-    # torch has no read-only tensors.
-    return torch.from_numpy(np.require(array, requirements="W"))
+    # torch takes no read-only array, and no negative stride even on an axis of length one.
+    array = np.require(array, requirements=["C", "A", "W"])
+    return torch.from_numpy(array.copy() if min(array.strides) < 0 else array)
 
 
 def digest(*tensors: Tensor | None) -> str:
@@ -68,6 +72,7 @@ class Learned(Generic[Fitted]):
     fitted: Fitted
     record: Mapping[str, Any]
     history: Losses
+    known: Known = field(default_factory=dict)  # the samples that it has learnt from
 
 
 # Builds a model's next state. It is given a copy of the model, which nothing else can change.
@@ -114,15 +119,29 @@ class Saved(Generic[Fitted]):
         """Adds to the record."""
         self._change(lambda model: model._with(record={**model._record, **entries}))
 
+    def _know(self, known: Known) -> None:
+        """Adds to the fingerprints."""
+        self._change(lambda model: model._with(known={**model._current.known, **known}))
+
+    @property
+    def _knows_samples(self) -> bool:
+        """Version 0.1 kept no fingerprints."""
+        return "features" in self._current.known
+
+    def _overlap(self, x: Tensor, pictures: Array | None) -> Overlap:
+        return Overlap.of(self._current.known, x.numpy(), pictures)
+
     @staticmethod
-    def _new_record(method: str, parameters: dict[str, Any], data: str) -> dict[str, Any]:
+    def _new_record(
+        method: str, parameters: dict[str, Any], data: str, columns: list[str] | None
+    ) -> dict[str, Any]:
         versions = {"pyzsl": pyzsl.__version__, "torch": torch.__version__, "numpy": np.__version__}
         return {
             "method": method,
             "parameters": parameters,
             "versions": versions,
             "training_data_sha256": data,
-        }
+        } | ({} if columns is None else {"columns": columns})
 
     @property
     def _current(self) -> Learned[Fitted]:
@@ -137,6 +156,19 @@ class Saved(Generic[Fitted]):
     @property
     def _record(self) -> Mapping[str, Any]:
         return self._current.record
+
+    @property
+    def _columns(self) -> list[str] | None:
+        """The features' names, if training knew them."""
+        return self._record.get("columns")
+
+    def _in_order(self, name: str, samples: Any) -> Any:
+        """With the columns that training had. Those of an array go by position."""
+        # An explainer's classifier may have learnt the explainer's columns in another order.
+        if (assumed := self._record.get("array_columns")) and columns_of(samples) is None:
+            array = as_array(name, on_host(samples))
+            samples = with_columns(array, assumed if array.shape[1:] == (len(assumed),) else None)
+        return in_order(name, samples, self._columns)
 
     @property
     def history_(self) -> dict[str, Array]:
@@ -159,6 +191,9 @@ class Saved(Generic[Fitted]):
         """All that `_open` takes."""
         tensors, config = self._state()
         history = {name: torch.from_numpy(values) for name, values in self.history_.items()}
+        for kind, (keys, chance) in self._current.known.items():
+            tensors[f"fingerprints.{kind}"] = torch.from_numpy(keys)
+            tensors[f"chance.{kind}"] = torch.tensor(chance, dtype=torch.float64)
         return tensors | storage.prefixed("history", history), {**self._record, **config}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -167,13 +202,15 @@ class Saved(Generic[Fitted]):
 
     def _open(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Self:
         history = {name: t.tolist() for name, t in storage.take("history", tensors).items()}
-        self._learned = Learned(self._restore(tensors, config), config, history)
+        keys, chances = storage.take("fingerprints", tensors), storage.take("chance", tensors)
+        known = {kind: Fingerprints(keys[kind].numpy(), float(chances[kind])) for kind in keys}
+        self._learned = Learned(self._restore(tensors, config), config, history, known)
         return self
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The arguments by name, as in scikit-learn. `deep` has no effect."""
         model = copy(self)
-        return {field.name: getattr(model, field.name) for field in fields(model)}
+        return {own.name: getattr(model, own.name) for own in fields(model)}
 
     def set_params(self, **arguments: Any) -> Self:
         """Changes arguments, which the next `fit` checks."""

@@ -101,12 +101,13 @@ def evaluate(
     splits: Path | None,
     captions: Path | None,
     meteor: bool,
+    include_training: bool,
     as_json: bool,
 ) -> None:
     import pyzsl
     from pyzsl.cli import _trained_on
     from pyzsl.data._captions import with_caption_split
-    from pyzsl.data._leaks import warn_of_leaks
+    from pyzsl.data._columns import with_columns
     from pyzsl.data._reading import blaming
     from pyzsl.metrics._meteor import check_meteor
     from pyzsl.report._tables import scores_table, show
@@ -119,20 +120,25 @@ def evaluate(
         captions = noted["captions"]
     captions = _find_captions(path, captions)
     data, everything = with_caption_split(captions, data), pyzsl.load_captions(captions, data)
-    for own in (model, model.classifier_):
-        if own is not None and not _trained_on.fits(own, data.train_features):
-            warn_of_leaks(path, data, _trained_on.load(own, folder))
-    classes, labels = model._trained.classes, data.test_labels
+    _trained_on.recognise(model, folder, data)
+    if (classifier := model.classifier_) is not None:
+        _trained_on.recognise(classifier, folder, data)
+    rows = data.test if len(data.test) or not include_training else data.train
+    classes, labels = model._trained.classes, data.labels[rows]
     with blaming(path):
-        if not any(sentences := [everything[row] for row in data.test]):
+        if not any(sentences := [everything[row] for row in rows]):
             raise ValueError("the dataset has no test sample with a caption")
         if classes.is_named:
-            labels = classes.labels(model_rows(classes, data, data.test))
-        result = model.evaluate(data.test_features, labels, sentences, meteor=meteor, progress=True)
+            labels = classes.labels(model_rows(classes, data, rows))
+        features = with_columns(data.features[rows], data._columns)
+        pictures = None if data.pictures is None else data.pictures[rows]
+        options = meteor, "greedy", include_training
+        result = model._evaluate(features, labels, sentences, pictures, *options, progress=True)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
-        show(scores_table({model.variant: result}, f"On {sum(map(bool, sentences))} test samples"))
+        count = sum(map(bool, sentences)) - int(result.get("left_out") or 0)
+        show(scores_table({model.variant: result}, f"On {count} test samples"))
 
 
 def open_pair(
@@ -184,12 +190,12 @@ def explain(
     if out is not None:
         refuse("--out", json=as_json)
         check_table_name(out, samples, *kept_files(reasoner.source, model))
-    features, names, *_ = read_input(
-        reasoner.source, samples, reasoner.source._width, backbone, device
-    )
+    found = read_input(source := reasoner.source, samples, source._width, backbone, device)
+    names, reasons = found.names, []
     with blaming(samples):
-        starts = track(range(0, len(features), reasoner.pace), "Explaining")
-        reasons = [r for s in starts for r in reasoner.reasons(features[s : s + reasoner.pace], s)]
+        for start in track(range(0, len(names), reasoner.pace), "Explaining"):
+            block = found.rows(slice(start, start + reasoner.pace))
+            reasons += reasoner.reasons(source._samples(block, allow_nan=True, first_row=start))
     if failures := reasons.count(None):
         warnings.warn(f"{samples}: {failures} samples hold NaN, and have no label", stacklevel=1)
     if out is not None:

@@ -16,12 +16,11 @@ from pyzsl.data._backbone import Backbone
 from pyzsl.data._convert import as_rows
 from pyzsl.data._dataset import made_with, split_rows
 from pyzsl.data._extract import path_name, read_photos, sides_of
-from pyzsl.data._leaks import copies, warn_of_copies
 from pyzsl.data._photos import is_photo, photos_by_class, photos_in
 from pyzsl.data._reading import FileError, blaming
 from pyzsl.data._samples import Samples, holds_features, is_dataset, read_samples
 from pyzsl.zeroshot._estimator import Estimator
-from pyzsl.zeroshot._evaluate import Part, check_unseen
+from pyzsl.zeroshot._evaluate import Part, check_unseen, recognise, without_leaks
 
 
 class Sources(NamedTuple):
@@ -80,9 +79,6 @@ def read_test_photos(
 
 
 def _check_origin(model: Saved[Any], data: Dataset) -> None:
-    own, other = model._record.get("columns"), made_with(data.provenance).get("columns")
-    if own and other and own != other and set(own) & set(other):
-        raise ValueError("its features have another order or other names than the model's")
     ours, theirs = model._record.get("backbone"), made_with(data.provenance).get("backbone")
     if ours and theirs and not Backbone.alike(ours, theirs):
         raise ValueError(
@@ -92,7 +88,14 @@ def _check_origin(model: Saved[Any], data: Dataset) -> None:
 
 def _features(model: Saved[Any], path: Path, width: int, **options: Any) -> Samples:
     with blaming(path):
-        return read_samples(path, width=width, **options).ordered_as(model._record.get("columns"))
+        found = read_samples(path, width=width, **options)
+        model._in_order("the table", found.rows(slice(1)))  # before any progress is shown
+    return found
+
+
+def _labelled(model: Estimator, path: Path, labels: Path | None) -> Samples:
+    classes = [*map(str, model._predictor.classes.names or ())]
+    return _features(model, path, model._width, labelled=True, labels=labels, classes=classes)
 
 
 def _sides(model: Estimator, source: Dataset | Samples) -> tuple[Part | None, Part | None]:
@@ -114,18 +117,49 @@ def _as_trained_on(model: Estimator, folder: Path, given: Path | None) -> Part |
         return None if data is None else Part.of(model, data, data.train)
     labels = _trained_on.files(model, folder).get("labels")
     with blaming(given):
-        train, test = _sides(
-            model, _features(model, given, model._width, labelled=True, labels=labels)
-        )
+        train, test = _sides(model, _labelled(model, given, labels))
         if (part := train or test) and not _trained_on.fits(model, part.x.numpy()):
             raise ValueError("is not the set that the model was trained on")
     return part
 
 
-def read_parts(
-    model: Estimator, folder: Path, path: Path, sources: Sources
+def _is_training_set(model: Estimator, part: Part, *, if_unknown: bool) -> bool:
+    """In any order, if the model has fingerprints."""
+    known, x = model._current.known, part.x.numpy()
+    if not model._knows_samples:
+        return _trained_on.fits(model, x, if_unknown=if_unknown)
+    if (
+        part.pictures is not None
+        and "pictures" in known
+        and known["pictures"].are_of(part.pictures)
+    ):
+        return True
+    return known["features"].are_of(x)
+
+
+def _training_and_test(
+    model: Estimator, folder: Path, given: Path | None, own: Part | None, test: Part | None
 ) -> tuple[Part | None, Part | None]:
-    """The samples that the model was trained on, if they can be found, and the test samples."""
+    """From the two sides of the file that the command got. `given` is --train."""
+    if test is None and own is not None and not _is_training_set(model, own, if_unknown=True):
+        own, test = None, own
+    if test is not None and _is_training_set(model, test, if_unknown=False):
+        own, test = test, None
+    elif own is None or given is not None or (test and not _trained_on.fits(model, own.x.numpy())):
+        own = _as_trained_on(model, folder, given)
+    if not model._knows_samples and own is not None and given is not None:
+        model._know(own.known())
+    elif not model._knows_samples:
+        recognise(model, own, test, len(model._predictor.classes))
+    if test is not None and _is_training_set(model, test, if_unknown=False):
+        return own or test, None
+    return own, test
+
+
+def read_parts(
+    model: Estimator, folder: Path, path: Path, sources: Sources, include_training: bool
+) -> tuple[Part | None, Part | None]:
+    """The samples that the model was trained on, if they can be found, and those to score."""
     splits, labels, train, backbone, device = sources
     source: Dataset | Samples
     if has_photos(path):
@@ -136,28 +170,18 @@ def read_parts(
             model, folder, load_dataset(path, splits=splits, labels=labels)
         )
     else:
-        source = _features(model, path, model._width, labelled=True, labels=labels)
+        source = _labelled(model, path, labels)
     with blaming(path):
         if isinstance(source, Dataset):
             _check_origin(model, source)
         own, test = _sides(model, source)
         check_unseen(model._predictor.classes, own, test)
-    if test is not None and _trained_on.fits(model, test.x.numpy(), if_unknown=False):
-        return test, None
-    if own is None or train is not None or not _trained_on.fits(model, own.x.numpy()):
-        # Samples with no split, which are not the model's own, are all for testing.
-        if test is None and own is not None and not _trained_on.fits(model, own.x.numpy()):
-            test = own
-        own = _as_trained_on(model, folder, train)
-    if own is not None and test is not None:
-        ours, theirs = own.x.numpy(), test.x.numpy()
-        if own.pictures is not None and test.pictures is not None:
-            ours, theirs = own.pictures, test.pictures
-        if len(ours) == len(theirs) and copies(ours, theirs).all():
-            return own, None
-        warn_of_copies(path, ours, theirs, test.names)
-    seen = model._predictor.classes.seen
-    if test is not None and seen[test.labels].all():
+    own, test = _training_and_test(model, folder, train, own, test)
+    if (test := test or (own if include_training else None)) is None:
+        return own, None
+    with blaming(path):
+        own, test = without_leaks(model, own, test, include_training)
+    if model._predictor.classes.seen[test.labels].all():
         message = f"{path}: every test class has training samples, so there is no zero-shot score"
         warnings.warn(message, stacklevel=2)
     return own, test

@@ -12,6 +12,7 @@ from pyzsl.cli import _explain, _openset
 from pyzsl.cli._options import (
     BackboneOption,
     DeviceOption,
+    IncludeTrainingOption,
     InputArgument,
     JsonOption,
     LabelsOption,
@@ -82,6 +83,7 @@ def evaluate(
     splits: SplitsOption = None,
     labels: LabelsOption = None,
     train: TrainOption = None,
+    include_training: IncludeTrainingOption = False,
     as_json: JsonOption = False,
     baselines: Annotated[
         bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes, or the other rules.")
@@ -117,16 +119,16 @@ def evaluate(
             train=train,
             backbone=backbone,
         )
-        _explain.evaluate(loaded, model, data, splits, captions, meteor, as_json)
+        _explain.evaluate(loaded, model, data, splits, captions, meteor, include_training, as_json)
         return
     refuse("a model that is no explainer", captions=captions, meteor=meteor)
     loaded = _configured(loaded, model, gate, rule, false_rejection)
     if isinstance(loaded, pyzsl.OpenSetRecognizer):
         refuse("an open-set model", labels=labels, train=train)
-        _openset.evaluate(loaded, data, sources, baselines, as_json, out)
+        _openset.evaluate(loaded, data, sources, baselines, include_training, as_json, out)
         return
     refuse("a zero-shot model", out=out)
-    parts = read_parts(loaded, model, data, sources)
+    parts = read_parts(loaded, model, data, sources, include_training)
     if parts[1] is None:
         refuse("held-out scores, and there are no test samples", gate=gate)
     with blaming(data):
@@ -180,27 +182,28 @@ def predict(
         predictor.check(mode)
     if top > len(predictor.classes):
         raise ValueError(f"--top is {top}, but {model} has {len(predictor.classes)} classes")
-    features, names, *_ = read_input(loaded, samples, loaded._width, backbone, device)
+    found = read_input(loaded, samples, loaded._width, backbone, device)
+    names = found.names
 
     def block(start: int, count: int) -> "Tensor":
         with blaming(samples):
-            return loaded._samples(features[start : start + count], first_row=start)
+            return loaded._samples(found.rows(slice(start, start + count)), first_row=start)
 
     first = block(0, _CHECKED_ROWS)
     if mode != EXACT and top > predictor.listed:
         message = f"--top above {predictor.listed} tries every class, in float32"
         warnings.warn(message, stacklevel=1)
-    elif mode != EXACT:
+    elif mode != EXACT and len(first := first[~first.isnan().any(1)]):
         print(
             f"On the first {len(first)} samples, {predictor.agreement(first, mode):.1%} of the "
             "labels are those of the exact search"
         )
     failures = 0
     with predictions_file(out, predictor.classes, top) as write:
-        for start in track(range(0, len(features), predictor.pace), "Predicting"):
+        for start in track(range(0, len(names), predictor.pace), "Predicting"):
             labels, probabilities = predictor.top(block(start, predictor.pace), top, mode)
             write(names[start : start + predictor.pace], labels, probabilities)
             failures += int((labels[:, 0] < 0).sum())
     if failures:
         warnings.warn(f"{samples}: {failures} samples hold NaN, and have no label", stacklevel=1)
-    print(f"Wrote {len(features)} predictions to {out}")
+    print(f"Wrote {len(names)} predictions to {out}")

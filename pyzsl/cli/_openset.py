@@ -57,18 +57,22 @@ def train(
     import numpy as np
 
     from pyzsl.data._labelled import read_labelled
+    from pyzsl.data._leaks import Fingerprints
     from pyzsl.data._reading import blaming
 
-    samples, labels, rows, _, backbone = read_labelled(data, splits)
+    source = read_labelled(data, splits)
+    labels, rows = source.labels, source.train
     with blaming(data):
         if known is not None:
             wanted, names = [name.strip() for name in known.split(",")], labels[rows].astype(str)
             if absent := set(wanted) - set(names.tolist()):
                 raise ValueError(f"--known names {min(absent)!r}, which has no training sample")
             rows = rows[np.isin(names, wanted)]
-        model.fit(samples[rows], labels[rows], checkpoint=out, resume=resume)
-    if backbone:
-        model._note(backbone=backbone)
+        model.fit(source.rows(rows), labels[rows], checkpoint=out, resume=resume)
+    if source.pictures is not None:
+        model._know({"pictures": Fingerprints.of(source.pictures[rows], labels[rows])})
+    if source.backbone:
+        model._note(backbone=source.backbone)
     print(
         "Accuracy on {samples} held-out samples: {accuracy:.1f}%".format_map(
             model._record["held_out"]
@@ -87,9 +91,8 @@ def _draw(
 
     from pyzsl.report._openset import draw_counterfactuals, plot_openness
 
-    tables = [_by_rule(model, run) for run in runs]
-    curves = {rule: np.mean([t[rule]["openness"] for t in tables], axis=0) for rule in tables[0]}
-    if len(curves[model.rule]):
+    if tables := [_by_rule(model, run) for run in runs if run["openness"]]:
+        curves = {r: np.mean([t[r]["openness"] for t in tables], axis=0) for r in tables[0]}
         plot_openness(curves, out / "openness.png")
     if data.samples.ndim == 4:
         test = data.samples[data.test], data.labels[data.test]
@@ -101,6 +104,7 @@ def evaluate(
     path: Path,
     sources: "Sources",
     baselines: bool,
+    include_training: bool,
     as_json: bool,
     out: Path | None,
 ) -> None:
@@ -113,20 +117,24 @@ def evaluate(
 
     if has_photos(path):
         photos = read_test_photos(model, path, sources.backbone, sources.device)
-        data = Labelled(
-            photos.features, photos.labelled, np.arange(0), np.arange(len(photos.names))
-        )
+        sides = np.arange(0), np.arange(len(photos.names))
+        data = Labelled(photos.features, photos.labelled, *sides, pictures=photos.pictures)
     else:
-        data = read_labelled(path, sources.splits, by_name=model.classes_.dtype.kind != "i")
-    samples, labels, _, test, _ = data
+        by_name, classes = model.classes_.dtype.kind != "i", model.classes_.astype(str).tolist()
+        data = read_labelled(
+            path, sources.splits, by_name=by_name, classes=classes, columns=model._columns
+        )
+    if include_training and not len(data.test):
+        data = data._replace(test=data.train)
     with blaming(path):
-        if not len(test):
+        if not len(data.test):
             raise ValueError("the dataset has no test samples")
-        result = model.evaluate(samples[test], labels[test], baselines=baselines, progress=True)
+        result = model._evaluate(*model._test_of(data), baselines, include_training, progress=True)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
-        show(scores_table(_by_rule(model, result), f"Percent, on {len(test)} test samples"))
+        count = len(data.test) - (result.get("left_out") or 0)
+        show(scores_table(_by_rule(model, result), f"Percent, on {count} test samples"))
     if out is not None:
         _draw(model, data, [result], out)
 
@@ -150,10 +158,11 @@ def predict(
     samples, names, *_ = found
     classes = [as_text(label) for label in model.classes_.tolist()]
     with blaming(path):
-        model._samples(samples[:step])  # before any progress is shown
+        model._samples(found.rows(slice(step)))  # before any progress is shown
     with table_file(out, "unknown_score", "nearest") as table, blaming(path):
         for start in track(range(0, len(samples), step), "Predicting"):
-            answers = (t.tolist() for t in model._answers(samples[start : start + step], start))
+            block = found.rows(slice(start, start + step))
+            answers = (t.tolist() for t in model._answers(block, start))
             for name, best, score, chance in zip(
                 names[start : start + step], *answers, strict=True
             ):
@@ -181,16 +190,14 @@ def open_set(
     """Run the open-set protocol: train on random sets of known classes, and test on all."""
     import numpy as np
 
-    from pyzsl.data._labelled import Labelled, read_labelled
+    from pyzsl.data._labelled import read_labelled
     from pyzsl.data._reading import blaming
     from pyzsl.metrics._openset import NAMES
-    from pyzsl.report._tables import scores_table, show
+    from pyzsl.report._tables import mean_of, scores_table, show
 
     model = recognizer(None, false_rejection, seed=seed, epochs=epochs, device=device)
     source = read_labelled(data, splits)
-    samples, labels, rows, test, _ = source = (
-        source if len(source.test) else Labelled.split(*source[:2])
-    )
+    samples, labels, rows, test, *_ = source = source if len(source.test) else source.split()
     classes, rng = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed)
     runs: list[dict[str, Any]] = []
     count = known or max(2, round(_KNOWN_SHARE * len(classes)))
@@ -211,11 +218,14 @@ def open_set(
         runs.append(result | {"known": chosen.tolist()})
     tables = [_by_rule(model, run) for run in runs]
     if as_json:
-        means = {r: {n: np.mean([t[r][n] for t in tables]) for n in NAMES} for r in tables[0]}
+        means = {r: {n: mean_of([t[r][n] for t in tables]) for n in NAMES} for r in tables[0]}
         print(json.dumps(means.pop(model.rule) | {"baselines": means, "trials": runs}, indent=2))
     else:
         cells = {r: {n: [t[r][n] for t in tables] for n in NAMES} for r in tables[0]}
-        title = f"Percent: mean and spread over {len(runs)} splits of {count} known classes"
-        show(scores_table(cells, title))
+        over = f"mean and spread over {len(runs)} splits" if len(runs) > 1 else "one split"
+        table = scores_table(cells, f"Percent: {over} of {count} known classes")
+        if most := max(run.get("left_out", 0) for run in runs):
+            table.caption = f"Left out: up to {most} samples that a split's model was trained on"
+        show(table)
     if out is not None:
         _draw(model, source, runs, out)

@@ -44,6 +44,10 @@ TrainOption = Annotated[
         metavar="DATA", help="The model's training set, if it has moved. Baselines need it."
     ),
 ]
+IncludeTrainingOption = Annotated[
+    bool,
+    typer.Option("--include-training", help="Also score samples that the model was trained on."),
+]
 BackboneOption = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="For photos: the model's backbone, if it has moved."),

@@ -10,6 +10,7 @@ from pyzsl.cli._options import (
     BackboneOption,
     DeviceOption,
     ExplainerOption,
+    IncludeTrainingOption,
     LabelsOption,
     ModelArgument,
     SplitsOption,
@@ -25,6 +26,7 @@ def report(
     splits: SplitsOption = None,
     labels: LabelsOption = None,
     train: TrainOption = None,
+    include_training: IncludeTrainingOption = False,
     explainer: ExplainerOption = None,
     baselines: Annotated[
         bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes.")
@@ -42,7 +44,8 @@ def report(
     loaded, speaker = open_pair(model, explainer, device)
     if loaded is None:
         raise ValueError(f"{model}: a report needs a zero-shot model, and this explainer has none")
-    parts = read_parts(loaded, model, data, Sources(splits, labels, train, backbone, device))
+    sources = Sources(splits, labels, train, backbone, device)
+    parts = read_parts(loaded, model, data, sources, include_training)
     with blaming(data):
         write_report(out, loaded, speaker, *parts, title=f"{model} on {data}", baselines=baselines)
     print(f"Wrote {out}")

@@ -84,6 +84,7 @@ def _check(settings: Callable[[], object]) -> None:
 
 
 def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
+    from pyzsl.data._columns import in_order
     from pyzsl.data._convert import as_matrix
     from pyzsl.data._reading import blaming
     from pyzsl.data._samples import read_samples
@@ -95,7 +96,8 @@ def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
             raise ValueError(f"{data}: has no test sample of an unseen class; give --unlabeled")
         return dataset.features[rows]
     with blaming(file):
-        samples = as_matrix("features", read_samples(file, width=width)[0])
+        given = read_samples(file, width=width).rows(slice(None))
+        samples = as_matrix("features", in_order("the table", given, dataset._columns))
         if samples.shape[1] != width:
             raise ValueError(f"has {samples.shape[1]} features in a sample, and {data} has {width}")
     return samples
@@ -104,13 +106,14 @@ def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
 def _test_scores(data: Path, dataset: "Dataset") -> "Watch":
     import torch
 
+    from pyzsl.data._leaks import overlap_of
     from pyzsl.zeroshot._protocol import best_scores
 
-    if len(set(dataset.seen[dataset.test_labels])) < 2:
+    rows = dataset.test[~overlap_of(dataset).met]
+    x, labels = dataset.features[rows], dataset.labels[rows]
+    if len(set(dataset.seen[labels])) < 2:
         raise ValueError(f"{data}: --protocol published needs seen and unseen test samples")
-    return partial(
-        best_scores, torch.tensor(dataset.test_features), torch.tensor(dataset.test_labels)
-    )
+    return partial(best_scores, torch.tensor(x), torch.tensor(labels))
 
 
 def _report(model: "Estimator") -> None:

@@ -1,4 +1,4 @@
-"""A model's note of its training set, by which baselines and leak checks find it again."""
+"""A model's note of its training set, by which the commands find it again."""
 
 import os
 import warnings
@@ -9,8 +9,10 @@ from typing import Any
 from pyzsl._learning.estimator import Saved, as_tensor, digest
 from pyzsl.data import Dataset, load_dataset
 from pyzsl.data._captions import with_caption_split
+from pyzsl.data._columns import with_columns
 from pyzsl.data._convert import Floats
 from pyzsl.data._dataset import made_with
+from pyzsl.data._leaks import known_by
 from pyzsl.data._reading import FileError
 
 
@@ -43,8 +45,8 @@ def move(model: Saved[Any], folder: Path, paths: dict[str, Path | None] | dict[s
 def remember(model: Saved[Any], folder: Path, data: Dataset, paths: dict[str, Path | None]) -> None:
     """Also notes how the features were made."""
     known = made_with(data.provenance)
-    model._note(**{n: known[n] for n in ("backbone", "image_shape", "columns") if n in known})
-    model._note(trained_on={"sha256": digest(as_tensor(data.train_features))})
+    model._note(**{n: known[n] for n in ("backbone", "image_shape") if n in known})
+    model._note(trained_on={"sha256": digest(as_tensor(_train_features(model, data)))})
     move(model, folder, paths)
 
 
@@ -54,13 +56,32 @@ def fits(model: Saved[Any], features: Floats, *, if_unknown: bool = True) -> boo
     return if_unknown if noted is None else bool(noted == digest(as_tensor(features)))
 
 
+def _train_features(model: Saved[Any], data: Dataset) -> Floats:
+    features: Floats = model._in_order("features", with_columns(data.train_features, data._columns))
+    return features
+
+
+def is_training_set(model: Saved[Any], data: Dataset) -> bool:
+    """Or might be, for a model that has no note."""
+    return fits(model, _train_features(model, data))
+
+
 def resplit(model: Saved[Any], folder: Path, data: Dataset) -> Dataset:
     """With the split that came with the model's captions, if that makes it the training set."""
     if captions := files(model, folder).get("captions"):
         with suppress(ValueError):
-            if fits(model, (other := with_caption_split(captions, data)).train_features):
+            if is_training_set(model, other := with_caption_split(captions, data)):
                 return other
     return data
+
+
+def recognise(model: Saved[Any], folder: Path, data: Dataset) -> None:
+    """Gives a model without fingerprints those of its training set, which may be `data`'s."""
+    if model._knows_samples or _note(model)["sha256"] is None:
+        return
+    if own := data if is_training_set(model, data) else load(model, folder):
+        pictures = None if own.pictures is None else own.pictures[own.train]
+        model._know(known_by(_train_features(model, own), own.train_labels, pictures))
 
 
 def load(model: Saved[Any], folder: Path, given: Path | None = None) -> Dataset | None:
@@ -71,12 +92,12 @@ def load(model: Saved[Any], folder: Path, given: Path | None = None) -> Dataset 
         if not paths:
             raise ValueError("the model does not say where it lies")
         data = resplit(model, folder, load_dataset(**paths))
-        if not fits(model, data.train_features):
+        if not is_training_set(model, data):
             raise FileError(paths["path"], "is not the set that the model was trained on")
     except (OSError, ValueError) as error:
         if given:
             raise
-        message = f"baselines and leak checks need the training set ({error}); --train names it"
-        warnings.warn(message, stacklevel=2)
+        users = "baselines" if model._knows_samples else "baselines and leak checks"
+        warnings.warn(f"{users} need the training set ({error}); --train names it", stacklevel=2)
         return None
     return data

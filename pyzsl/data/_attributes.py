@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pyzsl.data._columns import columns_of, places_of
 from pyzsl.data._convert import Floats, as_matrix
 from pyzsl.data._feature_table import LABEL_COLUMNS
-from pyzsl.data._names import loose, match
+from pyzsl.data._names import loose
 from pyzsl.data._numbers import (
     as_cell,
     as_number,
@@ -59,13 +60,15 @@ class Cells(NamedTuple):
             if is_missing(cell)
         ]
         if empty:
-            raise ValueError(f"has no value for {some(empty)}")
+            is_word = any("None" in cells for cells in columns.values())
+            hint = "; 'None' marks a missing value, and 'none' is a word" * is_word
+            raise ValueError(f"has no value for {some(empty)}{hint}")
         return cls(classes, columns, separator)
 
     @classmethod
     def of_frame(cls, frame: Any) -> "Cells":
         rows = [[*map(as_cell, row)] for row in frame.itertuples()]
-        return cls.of([*map(str, frame.columns)], rows)
+        return cls.of(columns_of(frame) or [], rows)
 
     @classmethod
     def read(cls, path: Path) -> "Cells":
@@ -223,13 +226,11 @@ class Encoding:
     def encode(self, table: Cells) -> Floats:
         """Columns match by name."""
         own, given = [column.name for column in self.columns], list(table.columns)
-        places = match(own, given)
-        odd = [name for name, place in zip(own, places, strict=True) if place < 0]
-        if odd := odd + [name for place, name in enumerate(given) if place not in places]:
-            raise ValueError(
-                f"attributes must have the model's columns; {some(odd)} is in only one"
-            )
-        cells = {name: table.columns[given[place]] for name, place in zip(own, places, strict=True)}
+        places = places_of("attributes", given, own, others=False)
+        order = given if places is None else [given[place] for place in places]
+        if len(order) != len(own):
+            raise ValueError(f"attributes has {len(order)} columns but the model's had {len(own)}")
+        cells = {name: table.columns[other] for name, other in zip(own, order, strict=True)}
         table = table._replace(columns=cells)
         numbers = _numbers(table, {c.name: c.unit for c in self.columns if c.kind == "number"})
 

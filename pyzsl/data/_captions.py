@@ -16,6 +16,7 @@ from pyzsl.data._convert import Indices
 from pyzsl.data._dataset import Dataset
 from pyzsl.data._feature_table import SAMPLE_COLUMNS
 from pyzsl.data._names import loose, match
+from pyzsl.data._numbers import is_missing
 from pyzsl.data._reading import FileError, blaming, file_named, read_list, some, text_lines
 
 SUFFIXES = (".json", *_table.SUFFIXES)
@@ -84,7 +85,8 @@ def _from_table(path: Path, data: Dataset) -> tuple[Sequence[Any], Indices, list
         )
     place = header.index(key)
     pairs = [(row.cells[place], row.cells[column]) for row in table.rows for column in columns]
-    names, sentences = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    names = [pair[0] for pair in pairs]
+    sentences = ["" if is_missing(pair[1]) else pair[1] for pair in pairs]
     if (key == "image id" and all(map(str.isdecimal, names))) or data.sample_names is None:
         first = int(key == "image id")
         return names, _rows_by_number(names, len(data.labels), repr(key), first), sentences

@@ -10,12 +10,46 @@ from numpy.typing import ArrayLike, NDArray
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
+_NONE = np.array(None)
+
+
+def is_missing(value: Any) -> bool:
+    """None, NaN, NaT, pandas' NA or NumPy's masked."""
+    differs = value != value
+    if isinstance(differs, bool | np.bool_):
+        return bool(differs) or value is None
+    return differs is value  # NA and masked answer any comparison with themselves
+
+
+def _unmasked(values: Any) -> Any:
+    if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
+        return [*map(_unmasked, values)]
+    if not (np.ma.isMaskedArray(values) and np.ma.is_masked(values)):
+        return values
+    return np.where(values.mask, np.nan if values.dtype.kind == "f" else _NONE, values.data)
+
+
+def _typed(objects: NDArray[Any]) -> NDArray[Any]:
+    """pandas keeps text, nullable columns and columns of mixed types as objects."""
+    array = np.asarray(objects.tolist())
+    if array.dtype.kind in "biufc" or array.shape != objects.shape:
+        return array
+    missing = np.fromiter(map(is_missing, objects.flat), bool).reshape(objects.shape)
+    if not missing.any():
+        return array
+    numbers = np.asarray(np.where(missing, np.nan, objects).tolist())
+    return numbers if numbers.dtype.kind == "f" else np.where(missing, _NONE, objects)
+
 
 def as_array(name: str, values: Any) -> NDArray[Any]:
+    """A missing value of any spelling is NaN among numbers, and None among anything else."""
     try:
-        array = np.asarray(values)
-        # pandas keeps text, and columns of mixed types, as objects.
-        return np.asarray(array.tolist()) if array.dtype == object else array
+        array = np.asarray(values := _unmasked(values))
+        # NumPy spells out a NaN that it finds in a list of strings.
+        is_spelt = array.dtype.kind in "SU" and not isinstance(values, np.ndarray)
+        if array.size and (array.dtype.kind in "OT" or is_spelt):
+            return _typed(np.asarray(values if is_spelt else array, object))
+        return np.empty(array.shape) if array.dtype == object else array
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from error
 
@@ -26,6 +60,16 @@ def as_vector(name: str, values: Any) -> NDArray[Any]:
     if sum(length > 1 for length in array.shape) > 1:
         raise ValueError(f"{name} must be a vector, got shape {array.shape}")
     return array.ravel()
+
+
+def as_complete(name: str, values: Any) -> NDArray[Any]:
+    """A vector of labels or names, of which none may be missing."""
+    array = as_vector(name, values)
+    if array.dtype.kind in "fOMm":
+        missing = [*map(is_missing, array)] if array.dtype == object else np.isnan(array)
+        if len(rows := np.flatnonzero(missing)):
+            raise ValueError(f"{name} has no value at row {rows[0]} (counting from 0)")
+    return array
 
 
 def as_matrix(
@@ -68,15 +112,10 @@ def as_samples(name: str, values: ArrayLike, *, first_row: int = 0) -> Floats:
 
 def as_labels(name: str, values: Any, samples: int | None, *, least: int = 0) -> NDArray[Any]:
     """Names, or int64 from `least`."""
-    array = as_vector(name, values)
-    if array.dtype.kind == "U" and "nan" in array:
-        # NumPy spells out the NaN with which pandas marks a missing name.
-        for row, value in enumerate(np.asarray(values, object).ravel()):
-            if value != value:
-                raise ValueError(f"{name} has no value at row {row} (counting from 0)")
+    array = as_complete(name, values)
     if samples is not None:
         check_length(name, len(array), samples, "samples")
-    if array.dtype.kind in "SUT":
+    if array.dtype.kind in "SU":
         return np.array(as_text(name, array, len(array), "samples"))
     if array.dtype.kind not in "biuf" or array.size == 0:
         raise ValueError(f"{name} must hold integers or names, got {array.size} of {array.dtype}")
@@ -122,11 +161,11 @@ def as_rows(name: str, values: ArrayLike, samples: int, *, first: int = 0) -> In
 
 def as_text(name: str, values: Any, count: int, of: str) -> tuple[str, ...]:
     """One string for each of `count` things."""
-    array = as_vector(name, values)
+    array = as_complete(name, values)
     check_length(name, len(array), count, of)
     if array.dtype.kind == "S":
         array = np.char.decode(array, "utf-8", "backslashreplace")
-    if array.dtype.kind not in "UT":
+    if array.dtype.kind != "U":
         raise ValueError(f"{name} must hold strings, got dtype {array.dtype}")
     return tuple(array.tolist())
 

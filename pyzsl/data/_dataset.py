@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pyzsl._files import replacing
 from pyzsl.data import _convert as convert
+from pyzsl.data._columns import columns_of
 from pyzsl.data._convert import Floats, Indices
 
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ class Dataset:
     """N samples of D features, in C classes described by A attributes.
 
     Args:
-        features: `[N, D]`, finite.
+        features: `[N, D]`, finite. A DataFrame's column names are noted in `provenance`.
         labels: `[N]`: 0-based rows of `attributes`, or entries of `class_names`.
         attributes: `[C, A]`, finite.
         train: 0-based rows of `features`, or a boolean mask. By default, all rows not in `test`.
@@ -69,6 +70,8 @@ class Dataset:
         pictures: ArrayLike | None = None,
         provenance: str | None = None,
     ) -> None:
+        if (columns := columns_of(features)) is not None:
+            provenance = json.dumps(made_with(provenance) | {"columns": columns})
         features = convert.as_matrix("features", features)
         attributes = convert.as_matrix("attributes", attributes)
         samples, classes = len(features), len(attributes)
@@ -91,10 +94,14 @@ class Dataset:
             class_names=class_names,
             sample_names=sample_names,
             attribute_names=attribute_names,
-            pictures=None if pictures is None else _pictures(pictures, samples),
+            pictures=None if pictures is None else as_pictures(pictures, samples),
             provenance=None if provenance is None else str(provenance),
         )
         made_with(self.provenance)
+
+    @property
+    def _columns(self) -> list[str] | None:
+        return columns_in(self.provenance, self.features)
 
     @property
     def train_features(self) -> Floats:
@@ -142,7 +149,13 @@ def made_with(provenance: object) -> dict[str, Any]:
         raise ValueError(f"provenance must be a JSON object ({error})") from error
 
 
-def _pictures(pictures: ArrayLike, samples: int) -> NDArray[np.uint8]:
+def columns_in(provenance: object, features: NDArray[Any]) -> list[str] | None:
+    """The features' names, unless the features have since been replaced by others."""
+    columns: list[str] | None = made_with(provenance).get("columns")
+    return columns if columns and features.shape[1:] == (len(columns),) else None
+
+
+def as_pictures(pictures: ArrayLike, samples: int) -> NDArray[np.uint8]:
     array = convert.as_array("pictures", pictures)
     if (
         array.dtype != np.uint8
@@ -154,15 +167,15 @@ def _pictures(pictures: ArrayLike, samples: int) -> NDArray[np.uint8]:
             f"pictures must be uint8 [{samples}, height, width, 3], "
             f"got {array.dtype} {list(array.shape)}"
         )
-    return array
+    return np.ascontiguousarray(array)
 
 
 def _labels(
     labels: ArrayLike, samples: int, classes: int, class_names: Sequence[str] | None
 ) -> Indices:
-    labels = convert.as_vector("labels", labels)
+    labels = convert.as_complete("labels", labels)
     convert.check_length("labels", len(labels), samples, "rows of features")
-    if labels.dtype.kind not in "SUT":
+    if labels.dtype.kind not in "SU":
         return convert.as_indices("labels", labels, classes, "rows of attributes")
     if class_names is None:
         raise ValueError("labels are names, so class_names must name each row of attributes")

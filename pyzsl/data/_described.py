@@ -28,16 +28,16 @@ class Described:
         order = sorted(
             range(len(attributes)), key=lambda row: (loose(cells.classes[row]), cells.classes[row])
         )
-        self._names, self._attributes = [cells.classes[row] for row in order], attributes[order]
+        self.names, self._attributes = [cells.classes[row] for row in order], attributes[order]
         spellings = defaultdict(list)
-        for name in self._names:
+        for name in self.names:
             spellings[loose(name)].append(name)
         if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
             message = f"{path}: the distinct classes {some(alike)} differ only in case or spacing"
             warnings.warn(message, stacklevel=2)
 
     def rows(self, names: Sequence[str], source: str) -> Indices:
-        rows = match(names, self._names)
+        rows = match(names, self.names)
         if odd := [name for name, row in zip(names, rows, strict=True) if row < 0]:
             raise FileError(self._path, f"has no row for {some(odd)}, among {source}")
         return rows
@@ -45,7 +45,7 @@ class Described:
     def dataset(self, samples: Samples, **made_with: Any) -> Dataset:
         """A class with samples is spelt as they spell it."""
         given, inverse = np.unique(samples.labelled.astype(str), return_inverse=True)
-        rows, names = self.rows(given.tolist(), "the labels"), list(self._names)
+        rows, names = self.rows(given.tolist(), "the labels"), list(self.names)
         for name, row in zip(given.tolist(), rows, strict=True):
             names[row] = name
         if samples.columns:

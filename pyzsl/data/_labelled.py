@@ -1,7 +1,7 @@
 """Samples with labels and no attributes, as open-set recognition takes them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from pyzsl.data import _convert as convert
 from pyzsl.data._binary import Part, dataset_parts, parts_in
+from pyzsl.data._columns import in_order, with_columns
 from pyzsl.data._convert import Indices
-from pyzsl.data._dataset import OPTIONAL_KEYS, made_with, split_rows
+from pyzsl.data._dataset import OPTIONAL_KEYS, as_pictures, columns_in, made_with, split_rows
 from pyzsl.data._load import load_dataset
 from pyzsl.data._numpy import map_npy, read_npz
 from pyzsl.data._reading import FileError, blaming
@@ -26,13 +27,22 @@ class Labelled(NamedTuple):
     train: Indices
     test: Indices
     backbone: dict[str, Any] | None = None  # that made the samples from photos
+    columns: list[str] | None = None  # the features' names
+    pictures: NDArray[np.uint8] | None = None
 
-    @classmethod
-    def split(cls, samples: NDArray[Any], labels: NDArray[Any]) -> "Labelled":
+    def rows(self, rows: Indices) -> NDArray[Any]:
+        """Their samples, with the names by which a model matches the columns."""
+        return with_columns(self.samples[rows], self.columns)
+
+    def pictures_of(self, rows: Indices) -> NDArray[np.uint8] | None:
+        return None if self.pictures is None else self.pictures[rows]
+
+    def split(self) -> "Labelled":
         """A fifth of the samples is for testing, and always the same fifth."""
-        order = np.random.RandomState(0).permutation(len(labels))  # NumPy never changes its stream
-        test, train = np.split(order, [round(_TEST_SHARE * len(labels))])
-        return cls(samples, labels, np.sort(train), np.sort(test))
+        count = len(self.labels)
+        order = np.random.RandomState(0).permutation(count)  # NumPy never changes its stream
+        test, train = np.split(order, [round(_TEST_SHARE * count)])
+        return self._replace(train=np.sort(train), test=np.sort(test))
 
 
 def _joined(path: Path, images: Sequence[NDArray[Any]]) -> NDArray[Any]:
@@ -45,9 +55,8 @@ def _of_parts(path: Path, parts: list[Part]) -> Labelled:
     images, labels = zip(*(part.labelled() for part in parts), strict=True)
     both = _joined(path, images), convert.as_labels("labels", np.concatenate(labels), None)
     is_test = np.repeat([part.is_test for part in parts], list(map(len, labels)))
-    if is_test.all() or not is_test.any():
-        return Labelled.split(*both)
-    return Labelled(*both, np.flatnonzero(~is_test), np.flatnonzero(is_test))
+    found = Labelled(*both, np.flatnonzero(~is_test), np.flatnonzero(is_test))
+    return found.split() if is_test.all() or not is_test.any() else found
 
 
 def _find_file(path: Path) -> Path:
@@ -57,9 +66,17 @@ def _find_file(path: Path) -> Path:
 
 
 def read_labelled(
-    path: Path, splits: str | os.PathLike[str] | None = None, *, by_name: bool = True
+    path: Path,
+    splits: str | os.PathLike[str] | None = None,
+    *,
+    by_name: bool = True,
+    classes: Collection[str] = (),
+    columns: list[str] | None = None,
 ) -> Labelled:
-    """With `by_name`, numbers become the dataset's class names, if it has any."""
+    """With `by_name`, numbers become the dataset's class names, if it has any.
+
+    `classes` and `columns` are a trained model's. A table's other columns may have gaps.
+    """
     with blaming(path):
         parts = dataset_parts(path)
         file = path if parts else _find_file(path)
@@ -68,9 +85,11 @@ def read_labelled(
         if parts:
             return _of_parts(path, parts)
         if file.suffix.lower() in PLAIN_SUFFIXES:
-            found = read_samples(path, labelled=True)
+            found = read_samples(path, labelled=True, classes=classes)
             rows = split_rows(found.train, found.test, len(found.names))
-            return Labelled(convert.as_samples("features", found.features), found.labelled, *rows)
+            wanted = in_order("the table", found.rows(slice(None)), columns)
+            samples = convert.as_samples("features", wanted)
+            return Labelled(samples, found.labelled, *rows, columns=columns or found.columns)
     if file.suffix.lower() != ".npz":
         data = load_dataset(file, splits=splits)
         return Labelled(
@@ -87,7 +106,15 @@ def read_labelled(
         labels = convert.as_labels("labels", stored["labels"], len(samples), least=-1)
         rows = split_rows(stored.get("train"), stored.get("test"), len(samples))
         labels = convert.named(labels, stored.get("class_names") if by_name else None)
-        return Labelled(samples, labels, *rows, made_with(stored.get("provenance")).get("backbone"))
+        provenance, pictures = stored.get("provenance"), stored.get("pictures")
+        return Labelled(
+            samples,
+            labels,
+            *rows,
+            backbone=made_with(provenance).get("backbone"),
+            columns=columns_in(provenance, samples),
+            pictures=None if pictures is None else as_pictures(pictures, len(samples)),
+        )
 
 
 def read_images(path: Path, shape: tuple[int, ...]) -> Samples:

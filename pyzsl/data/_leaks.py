@@ -1,9 +1,11 @@
 """Test samples that training has met."""
 
 import warnings
+from collections.abc import Mapping
 from hashlib import blake2b
+from math import sqrt
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,33 +13,150 @@ from numpy.typing import NDArray
 from pyzsl.data._dataset import Dataset
 from pyzsl.data._reading import some
 
+Mask = NDArray[np.bool_]
 
-def fingerprints(samples: NDArray[Any]) -> list[bytes]:
-    return [blake2b(row.tobytes(), digest_size=16).digest() for row in samples]
-
-
-def copies(train: NDArray[Any], test: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether each test sample equals a training one. Photos are compared by their pictures."""
-    met = set(fingerprints(train))
-    return np.array([key in met for key in fingerprints(test)], bool)
+# Matches within this many standard deviations of what chance gives are no sign of a leak.
+_DEVIATIONS = 4
+# Repeated samples that are examined, and the expected copies of one below which it was copied.
+_EXAMINED, _LEAST_EXPECTED = 64, 1e-3
 
 
-def warn_of_copies(path: Path, train: NDArray[Any], test: NDArray[Any], names: Any) -> None:
-    if (met := copies(train, test)).any():
-        warnings.warn(
-            f"{path}: {met.sum()} of {len(met)} test samples are also in the training set, which "
-            f"flatters the scores: {some(np.asarray(names)[met].tolist())}",
-            stacklevel=2,
+def fingerprints(samples: NDArray[Any]) -> NDArray[np.int64]:
+    """A hash of each sample. Adding 0 makes -0.0 into 0.0."""
+    hashes = (blake2b((row + 0).tobytes(), digest_size=8).digest() for row in samples)
+    return np.frombuffer(b"".join(hashes), "<i8").astype(np.int64)
+
+
+def _may_recur(sample: NDArray[Any], distinct: NDArray[Any]) -> bool:
+    """Whether features drawn independently from a class's distinct samples might give this one."""
+    sharing = (distinct == sample).sum(0)
+    is_continuous = len(distinct) > 1 and (sharing == 1).all() and (sample % 1).any()
+    return not is_continuous and len(distinct) * np.prod(sharing / len(distinct)) >= _LEAST_EXPECTED
+
+
+def _chance(samples: NDArray[Any], labels: NDArray[Any], keys: NDArray[np.int64]) -> float:
+    """How often a new sample equals one of these: as often as one of these equals another.
+
+    That is Good and Turing's estimate. Repeats that chance cannot explain, as after oversampling,
+    do not count.
+    """
+    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    repeated = np.flatnonzero(counts[inverse] > 1)
+    if not len(repeated):
+        return 0.0
+    natural = []
+    examined = np.random.RandomState(0).permutation(repeated)[:_EXAMINED]
+    for label in np.unique(labels[examined]):
+        own = np.flatnonzero(labels == label)
+        distinct = samples[own[np.unique(keys[own], return_index=True)[1]]]
+        natural += [_may_recur(samples[row], distinct) for row in np.intersect1d(examined, own)]
+    return float(np.mean(natural)) * len(repeated) / len(keys)
+
+
+class Fingerprints(NamedTuple):
+    """Eight bytes for each sample of a set, by which it is known again."""
+
+    keys: NDArray[np.int64]  # sorted
+    chance: float  # that a new sample equals one of them, which discrete features allow
+
+    @classmethod
+    def of(cls, samples: NDArray[Any], labels: NDArray[Any]) -> "Fingerprints":
+        keys = fingerprints(samples)
+        return cls(np.sort(keys), _chance(samples, labels, keys))
+
+    def met(self, samples: NDArray[Any]) -> Mask:
+        """The samples that are in the set. None is, if no more match than chance explains."""
+        found, count = np.isin(fingerprints(samples), self.keys), len(samples)
+        # The second term is the error of `chance` itself, whose repeats come in pairs.
+        variance = self.chance * (1 - self.chance) * (count + 2 * count**2 / len(self.keys))
+        by_chance = count * self.chance + _DEVIATIONS * sqrt(variance)
+        return found if found.sum() > by_chance else np.zeros(count, bool)
+
+    def are_of(self, samples: NDArray[Any]) -> bool:
+        """Whether these are the whole set, in any order."""
+        keys = self.keys
+        return len(samples) == len(keys) and np.array_equal(np.sort(fingerprints(samples)), keys)
+
+
+# By kind: "features"; "pictures", since a photo's features differ by rounding from one extraction
+# to the next; and "calibration", the features of the samples that `calibrate` was last given.
+Known = Mapping[str, Fingerprints]
+
+
+def known_by(features: NDArray[Any], labels: NDArray[Any], pictures: NDArray[Any] | None) -> Known:
+    kinds = {"features": features, "pictures": pictures}
+    return {kind: Fingerprints.of(own, labels) for kind, own in kinds.items() if own is not None}
+
+
+def known_from(features: NDArray[Any], labels: NDArray[Any], source: object) -> Known:
+    """With their pictures, if `source` is a dataset that has some for these features."""
+    known = {"features": Fingerprints.of(features, labels)}
+    if isinstance(source, Dataset) and source.pictures is not None:
+        rows = np.isin(fingerprints(source.features), known["features"].keys)
+        if rows.any():
+            known["pictures"] = Fingerprints.of(source.pictures[rows], source.labels[rows])
+    return known
+
+
+class Overlap(NamedTuple):
+    """The test samples that are among some known ones."""
+
+    met: Mask
+    complete: bool  # False for a model that was saved without fingerprints
+    source: str = "the training set"
+
+    @classmethod
+    def of(cls, known: Known, features: NDArray[Any], pictures: NDArray[Any] | None) -> "Overlap":
+        met, source = np.zeros(len(features), bool), "the training set"
+        for kind, own in known.items():
+            if (samples := pictures if kind == "pictures" else features) is not None:
+                met |= (found := own.met(samples))
+                source += " or the calibration set" * bool(kind == "calibration" and found.any())
+        return cls(met, "features" in known, source)
+
+    def describe(self, names: Any = None) -> str:
+        shown = np.flatnonzero(self.met) if names is None else np.asarray(names)[self.met]
+        return (
+            f"{self.met.sum()} of {len(self.met)} test samples are also in {self.source} "
+            f"({some(shown.tolist())})"
         )
 
 
-def warn_of_leaks(path: Path, data: Dataset, trained_on: Dataset | None = None) -> None:
-    """By default, `data`'s own training samples count."""
-    met = trained_on or data
-    ours: NDArray[Any] = met.features
-    theirs: NDArray[Any] = data.features
-    if met.pictures is not None and data.pictures is not None:
-        ours, theirs = met.pictures, data.pictures
-    if len(data.test):
-        names = np.asarray(data.sample_names or range(len(theirs)))[data.test]
-        warn_of_copies(path, ours[met.train], theirs[data.test], names)
+def rows_to_score(
+    overlap: Overlap, include_training: bool, names: Any = None
+) -> tuple[Mask, dict[str, int | None]]:
+    """Also gives what the result says of the others, which is nothing if there are none."""
+    met, complete, _ = overlap
+    count = int(met.sum())
+    if include_training:
+        return np.ones_like(met), {"included_training": count} if count else {}
+    if met.all():
+        raise ValueError(
+            f"the model was trained or calibrated on all {count} test samples, so none is left to "
+            "score; include_training=True, or --include-training, scores them all the same"
+        )
+    if not complete:
+        warnings.warn(
+            "the model was saved without fingerprints of its training samples, and its training "
+            "set is not at hand, so test samples that it was trained on cannot be left out",
+            stacklevel=4,
+        )
+    if count:
+        warnings.warn(f"{overlap.describe(names)}, and are left out", stacklevel=4)
+        return ~met, {"left_out": count}
+    return ~met, {} if complete else {"left_out": None}
+
+
+def overlap_of(data: Dataset) -> Overlap:
+    """Of a dataset's test samples with its own training samples."""
+    train, test = (
+        None if data.pictures is None else data.pictures[rows] for rows in (data.train, data.test)
+    )
+    known = known_by(data.train_features, data.train_labels, train) if len(data.test) else {}
+    return Overlap.of(known, data.test_features, test)
+
+
+def warn_of_leaks(path: Path, data: Dataset) -> None:
+    if (overlap := overlap_of(data)).met.any():
+        names = np.asarray(data.sample_names or range(len(data.labels)))[data.test]
+        warnings.warn(f"{path}: {overlap.describe(names)}; scores leave them out", stacklevel=2)

@@ -43,7 +43,8 @@ def load_dataset(
             raise FileError(path, "takes an attribute table or a splits file, not both")
         table = Described(Path(attributes))
         with blaming(path):
-            return table.dataset(read_samples(given, labelled=True, labels=labels))
+            samples = read_samples(given, labelled=True, labels=labels, classes=table.names)
+            return table.dataset(samples)
     if suffix in PLAIN_SUFFIXES or labels is not None:
         raise FileError(path, "needs a table of the classes' attributes (--attributes)")
     if suffix == ".mat":

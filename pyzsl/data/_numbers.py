@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterable
 from math import isfinite
 
+import numpy as np
+
+from pyzsl.data import _convert as convert
+
 _GROUPING = "[ '\u00a0\u202f\u2019{}]"
 _PATTERNS = {
     mark: re.compile(
@@ -13,8 +17,13 @@ _PATTERNS = {
     for mark, other in (".,", ",.")
 }
 _WITH_UNIT = re.compile(r"([$€£¥]?)\s*(.*?\d[.,]?)\s*([^\d\s.,][^\d]{0,15}[23]?)?")
-# As people, pandas, R and spreadsheets mark a missing value.
-_MISSING = re.compile(r"|\?|NA|NaT|(?i:nan|n/a|<na>|#n/a|#[a-z/0]+[!?])")
+# What `pandas.read_csv` takes for a missing value.
+NA_SPELLINGS = frozenset(
+    {"", "NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "None", "NULL", "null"}
+    | {sign + nan for sign in ("", "-") for nan in ("nan", "NaN", "1.#IND", "1.#QNAN")}
+)
+# And how else people, pandas and spreadsheets mark one.
+_MISSING = re.compile(r"\?|NaT|(?i:nan|n/a|<na>|#n/a|#[a-z/0]+[!?])")
 
 
 class Exact(str):
@@ -22,13 +31,15 @@ class Exact(str):
 
 
 def as_cell(value: object) -> str:
-    if isinstance(value, float) and isfinite(value):
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, float | np.floating) and isfinite(value):
         return Exact(float(value))
-    return "" if value is None else str(value).strip()
+    return "" if convert.is_missing(value) else str(value).strip()
 
 
 def is_missing(cell: str) -> bool:
-    return bool(_MISSING.fullmatch(cell))
+    return cell in NA_SPELLINGS or bool(_MISSING.fullmatch(cell))
 
 
 def is_number(cell: str) -> bool:

@@ -1,7 +1,7 @@
 """A file of features, with whatever names, labels and split it has."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from pyzsl.data import _convert as convert
 from pyzsl.data import _table
+from pyzsl.data._columns import with_columns
 from pyzsl.data._convert import Floats
+from pyzsl.data._dataset import columns_in
 from pyzsl.data._feature_table import LABEL_COLUMNS, read_feature_table
 from pyzsl.data._mat import read_mat
-from pyzsl.data._names import loose, match
-from pyzsl.data._numbers import as_number, is_number
+from pyzsl.data._names import loose
+from pyzsl.data._numbers import NA_SPELLINGS, as_number, is_number
 from pyzsl.data._numpy import keys_of, map_npy, read_npz
 from pyzsl.data._reading import FileError, blaming, file_named, files_in, read_list, some
 from pyzsl.data._xian import find_features, samples_of
@@ -31,16 +33,9 @@ class Samples(NamedTuple):
     pictures: NDArray[np.uint8] | None = None
     columns: list[str] | None = None  # the features' names
 
-    def ordered_as(self, columns: list[str] | None) -> "Samples":
-        """Matches the features by name, if both sides have names and share any."""
-        if not (columns and self.columns) or columns == self.columns:
-            return self
-        places = match(columns, self.columns)
-        if (places < 0).all():
-            return self
-        if odd := [name for name, place in zip(columns, places, strict=True) if place < 0]:
-            raise ValueError(f"has no column {some(odd)}, which the model was trained on")
-        return self._replace(features=self.features[:, places], columns=columns)
+    def rows(self, rows: slice | NDArray[Any]) -> NDArray[Any]:
+        """Their features, with the names by which a model matches the columns."""
+        return with_columns(self.features[rows], self.columns)
 
     @property
     def labelled(self) -> NDArray[Any]:
@@ -48,7 +43,10 @@ class Samples(NamedTuple):
             raise ValueError("has no labels; give it a column 'label', or a file of them")
         labels = convert.as_labels("labels", self.labels, len(self.features))
         if labels.dtype.kind == "U" and "" in labels:
-            raise ValueError(f"has no label for sample {self.names[int((labels == '').argmax())]}")
+            raise ValueError(
+                f"has no label for sample {self.names[int((labels == '').argmax())]}; an empty "
+                "cell, NA, None and the like mark a missing one"
+            )
         return labels
 
 
@@ -94,7 +92,7 @@ def _as_samples(array: NDArray[Any]) -> Floats:
 
 
 def _from_npz(path: Path, labelled: bool) -> Samples:
-    wanted = ["sample_names", *["labels", "class_names", "train", "test"] * labelled]
+    wanted = ["sample_names", "provenance", *["labels", "class_names", "train", "test"] * labelled]
     stored = read_npz(path, ["features"], wanted, allow_others=True)
     features, names, labels = _as_samples(stored["features"]), None, stored.get("labels")
     if "sample_names" in stored:
@@ -102,11 +100,14 @@ def _from_npz(path: Path, labelled: bool) -> Samples:
     if labels is not None:
         labels = convert.named(convert.as_labels("labels", labels, None), stored.get("class_names"))
     split = stored.get("train"), stored.get("test")
-    return Samples(features, names or range(len(features)), labels, *split)
+    columns = columns_in(stored.get("provenance"), features)
+    return Samples(features, names or range(len(features)), labels, *split, columns=columns)
 
 
-def _as_written(labels: list[str]) -> NDArray[Any]:
-    """NumPy and pandas write whole numbers as floats."""
+def _as_written(labels: list[str], classes: Collection[str]) -> NDArray[Any]:
+    """NumPy and pandas write whole numbers as floats. A missing label is empty."""
+    gaps = NA_SPELLINGS.union(["NaT"]).difference(classes)
+    labels = ["" if label in gaps else label for label in labels]
     if all(is_number(label) and "." in label and "," not in label for label in labels):
         numbers = [as_number(label, ".") or 0.0 for label in labels]
         if all(number.is_integer() for number in numbers):
@@ -114,7 +115,7 @@ def _as_written(labels: list[str]) -> NDArray[Any]:
     return np.array(labels)
 
 
-def _from_table(path: Path, labelled: bool) -> Samples:
+def _from_table(path: Path, labelled: bool, classes: Collection[str]) -> Samples:
     features, columns, others = read_feature_table(path)
     train = test = None
     if labelled and "split" in others:
@@ -122,12 +123,12 @@ def _from_table(path: Path, labelled: bool) -> Samples:
         if odd := set(sides.tolist()) - {"train", "test", "val"}:
             raise ValueError(f"split must be train, test or val, not {some(sorted(odd))}")
         train, test = np.flatnonzero(sides != "test"), np.flatnonzero(sides == "test")
-    labels = _as_written(others["label"]) if "label" in others else None
+    labels = _as_written(others["label"], classes) if "label" in others else None
     names = others.get("sample") or range(len(features))
     return Samples(features, names, labels, train, test, columns=columns)
 
 
-def _read_labels(path: Path, count: int) -> NDArray[Any]:
+def _read_labels(path: Path, count: int, classes: Collection[str]) -> NDArray[Any]:
     with blaming(path):
         if path.suffix.lower() == ".npy":
             return convert.as_labels("labels", np.array(map_npy(path)), count)
@@ -135,7 +136,8 @@ def _read_labels(path: Path, count: int) -> NDArray[Any]:
             raise ValueError("labels must be a .npy file, or text with one on each line")
         lines = [line.strip('"') for line in read_list(path)]
         has_header = lines and loose(lines[0]) in LABEL_COLUMNS
-        return convert.as_labels("labels", _as_written(lines[1:] if has_header else lines), count)
+        labels = _as_written(lines[1:] if has_header else lines, classes)
+        return convert.as_labels("labels", labels, count)
 
 
 def read_samples(
@@ -144,13 +146,15 @@ def read_samples(
     width: int | None = None,
     labelled: bool = False,
     labels: str | os.PathLike[str] | None = None,
+    classes: Collection[str] = (),
 ) -> Samples:
     """With `labelled`, also the labels and split. `labels` is a file that replaces the former.
 
     A `.npy` file stays on disk in its own dtype, and of its values only the first row is checked.
 
     `width` is the D that the caller expects. It only settles which way round a `.mat` file's
-    matrix lies when nothing in the file does.
+    matrix lies when nothing in the file does. In text, a label such as NA is missing, unless it is
+    among the known `classes`.
     """
     folder, path = Path(path), find_file(path)
     with blaming(path):
@@ -166,7 +170,7 @@ def read_samples(
                 features, names = samples_of(stored, allow_nan=True, width=width)
                 found = Samples(features, names or range(len(features)), stored.get("labels"))
             case suffix if suffix in _table.SUFFIXES:
-                found = _from_table(path, labelled)
+                found = _from_table(path, labelled, classes)
             case _:
                 raise ValueError(
                     "samples must be a .npy, .npz or .mat file, a table or a dataset's folder"
@@ -175,4 +179,4 @@ def read_samples(
         labels = file_named(folder, "labels", *PLAIN_SUFFIXES)
     if labels is None:
         return found
-    return found._replace(labels=_read_labels(Path(labels), len(found.features)))
+    return found._replace(labels=_read_labels(Path(labels), len(found.features), classes))

@@ -18,6 +18,7 @@ from pyzsl._learning.estimator import Build, Learned, Saved, digest, on_host, pl
 from pyzsl._learning.loop import Context
 from pyzsl._learning.settings import as_settings
 from pyzsl.data import _convert as convert
+from pyzsl.data._leaks import Overlap, known_from, rows_to_score
 from pyzsl.data._reading import some
 from pyzsl.explain import _labelling
 from pyzsl.explain._labelling import ZeroShot
@@ -29,7 +30,7 @@ from pyzsl.explain._text import as_captions
 from pyzsl.metrics._gzsl import Array
 from pyzsl.metrics._meteor import check_meteor
 from pyzsl.ops._checks import choice, integer, number
-from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix
+from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix, training_columns
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._predictor import Predictor
 
@@ -114,7 +115,7 @@ class Explainer(Saved[Speaker]):
         """Learns from captioned samples. The last two arguments are as in `GCMCF.fit`.
 
         Args:
-            features: [N, D].
+            features: [N, D]. A DataFrame's column names are kept, and later frames match by them.
             labels: [N], non-negative integers or names. With `attributes`, as in `GCMCF.fit`.
             captions: a list of sentences for each sample, which may be empty.
             attributes: [C, A]. The generator reads them in place of learned class embeddings, and
@@ -123,8 +124,9 @@ class Explainer(Saved[Speaker]):
             attribute_names: of its columns.
             classifier: labels the samples that `explain` gets without labels, and is saved with
                 the model: a trained zero-shot model, a linear model of scikit-learn, or a
-                `torch.nn.Linear` in `classes_` order. By default one is trained: a `GCMCF` if
-                there are attributes, and otherwise a linear discriminant.
+                `torch.nn.Linear` in `classes_` order. The classes and columns of the first two
+                match by name. By default one is trained: a `GCMCF` if there are attributes, and
+                otherwise a linear discriminant.
         """
         model = copy(self)
         (recipe, parameters), device = model._recipe(), resolve(model.device)
@@ -148,23 +150,30 @@ class Explainer(Saved[Speaker]):
                 raise ValueError(f"captions has no sentence for the class {some(bare)}")
             if len(described) < 2:
                 raise ValueError("the captioned samples must cover at least two classes, got one")
-            labeller = None if classifier is None else _labelling.adopt(classifier, classes, x)
+            columns, labeller = training_columns(features, x, attributes), None
+            if classifier is not None:
+                labeller = _labelling.adopt(classifier, classes, x, columns)
 
             text = torch.frombuffer(bytearray(json.dumps(sentences), "ascii"), dtype=torch.uint8)
-            record = self._new_record(METHOD, parameters, digest(x, rows, classes.attributes, text))
+            data = digest(x, rows, classes.attributes, text)
+            record = self._new_record(METHOD, parameters, data, columns)
             kept = Checkpoint.of(checkpoint, record, resume=resume)
             context = Context(
                 parameters["seed"], device, checkpoint=kept, progress=bool(model.progress)
             )
             study = Study(x, rows, sentences, classes, recipe, context)
             labeller, accuracy = study.labeller(labeller)
+            known = known_from(x.numpy(), rows.numpy(), attributes)
+            if classifier is None and isinstance(labeller, ZeroShot):
+                labeller.model._note(columns=columns)
+                labeller.model._know(known)
             speaker, history = study.fit(VARIANTS[model.variant], labeller)
         record |= {
             "recipe": asdict(recipe),
             "reads_attributes": not embeds,
             "classifier_accuracy": accuracy._asdict(),
         }
-        return self._change(lambda _: Learned(speaker, record, history))
+        return self._change(lambda _: Learned(speaker, record, history, known))
 
     @property
     def classes_(self) -> Array:
@@ -269,32 +278,63 @@ class Explainer(Saved[Speaker]):
         *,
         meteor: bool = False,
         decoding: str = "greedy",
+        include_training: bool = False,
         progress: bool = False,
     ) -> dict[str, float | None]:
         """Explains the predicted class of each sample that has captions, and scores the sentences.
 
+        Samples that the explainer or its zero-shot classifier was trained on are left out, as in
+        `pyzsl.evaluate`.
+
         Returns:
             `cider`, `meteor` (None unless asked for), `class_similarity`, `class_rank`,
             `class_accuracy`, `distinct` and `label_accuracy`. All but the rank are times 100.
+            A score is None where these samples give it no meaning, as one sample does CIDEr.
         """
+        options = meteor, decoding, include_training, progress
+        return copy(self)._evaluate(features, labels, captions, None, *options)
+
+    def _evaluate(
+        self,
+        features: Any,
+        labels: Any,
+        captions: Any,
+        pictures: Array | None,
+        meteor: bool,
+        decoding: str,
+        include_training: bool,
+        progress: bool,
+    ) -> dict[str, float | None]:
         if meteor:
             check_meteor()
-        model = copy(self)
-        speaker, x, how = model._trained, model._samples(features), as_decoding(decoding)
-        sentences = as_captions(captions, len(x))
-        described = torch.tensor([*map(bool, sentences)])
-        x, truth = x[described], speaker.classes.rows("labels", labels, len(x))[described]
+        speaker, x, how = self._trained, self._samples(features), as_decoding(decoding)
+        sentences, truth = (
+            as_captions(captions, len(x)),
+            speaker.classes.rows("labels", labels, len(x)),
+        )
+        described = np.flatnonzero([*map(bool, sentences)])
+        overlap = self._overlap(x[described], None if pictures is None else pictures[described])
+        kept, remarks = rows_to_score(overlap, include_training, described)
+        x, truth = x[described[kept]], truth[described[kept]]
         rows, context = speaker.top(x)[:, 0], Context(0, speaker.device, progress=progress)
-        judge = Judge([*filter(None, sentences)], truth, context)
+        judge = Judge([sentences[row] for row in described[kept]], truth, context)
         found = judge.scores(speaker.say(x, rows, how, progress), with_meteor=meteor)
-        return found | {"label_accuracy": 100 * float((rows == truth).double().mean())}
+        return {**found, "label_accuracy": 100 * float((rows == truth).double().mean()), **remarks}
+
+    def _overlap(self, x: Tensor, pictures: Array | None) -> Overlap:
+        own, labeller = super()._overlap(x, pictures), self._trained.labeller
+        if not isinstance(labeller, ZeroShot):
+            return own
+        other = labeller.model._overlap(labeller.model._samples(x), pictures)
+        return Overlap(own.met | other.met, own.complete and other.complete, other.source)
 
     @property
     def _width(self) -> int:
         return len(self._trained.space.mean)
 
-    def _samples(self, features: Any) -> Tensor:
-        return as_features(features, self._width)
+    def _samples(self, features: Any, *, allow_nan: bool = False, first_row: int = 0) -> Tensor:
+        features = self._in_order("features", features)
+        return as_features(features, self._width, allow_nan=allow_nan, first_row=first_row)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return self._trained.state()

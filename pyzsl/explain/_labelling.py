@@ -11,12 +11,16 @@ from pyzsl._learning import storage
 from pyzsl._learning.estimator import on_host
 from pyzsl._learning.random import seeded
 from pyzsl._learning.space import FeatureSpace, Scatter, class_means, usual_scaling
+from pyzsl.data._columns import places_of
 from pyzsl.data._reading import some
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._methods import estimator
 
 _SHRINKAGE, _LEAST_WIDTH, _HELD_SHARE, _ROWS = 0.4, 256, 0.15, 1024
+_FEATURES = "features, for the model that is their classifier,"
+
+Columns = list[str] | None
 
 
 def fit_space(x: Tensor, labels: Tensor, width: int = 0) -> tuple[FeatureSpace, Tensor]:
@@ -40,7 +44,8 @@ class Linear(NamedTuple):
     def top(self, x: Tensor, space: FeatureSpace) -> Tensor:
         """[N, 2], the two likeliest classes."""
         inputs = space(x) if self.reads_points else x
-        parts = (torch.addmm(self.bias, part, self.weight.T) for part in inputs.split(_ROWS))
+        # Copies, because a product's rounding can depend on where the caller's memory starts.
+        parts = (torch.addmm(self.bias, own.clone(), self.weight.T) for own in inputs.split(_ROWS))
         return self.rows[torch.cat([logits.topk(2).indices for logits in parts])]
 
     def move(self, device: torch.device) -> None:
@@ -61,7 +66,7 @@ class ZeroShot(NamedTuple):
         return self.model._predictor.classes
 
     def top(self, x: Tensor, space: FeatureSpace) -> Tensor:
-        return self.rows[self.model._predictor.top(x, 2)[0]]
+        return self.rows[self.model._predictor.top(self.model._samples(x), 2)[0]]
 
     def move(self, device: torch.device) -> None:
         self.model._move(device)
@@ -98,7 +103,8 @@ def _rows_of_model(model: Estimator, classes: Classes) -> Tensor:
     if odd := model.classes_[(rows < 0).numpy()].tolist():
         raise ValueError(
             f"classifier has classes that the explainer lacks: {some(odd)}; the explainer has "
-            "those of its labels or, if they are given, of its attributes"
+            "those of its labels or, if they are given, of its attributes, and a name does not "
+            "match a number"
         )
     return rows
 
@@ -116,32 +122,52 @@ def _layer_of(given: Any, classes: Classes) -> tuple[Tensor, Tensor, Tensor]:
             "zero-shot model, a torch.nn.Linear or a trained linear model of scikit-learn, not "
             f"{type(given).__name__}. Any other's predictions can be given to `explain` as labels."
         )
-    weight = torch.tensor(np.atleast_2d(on_host(values[0])), dtype=torch.float32)
-    bias = torch.tensor(0 if values[1] is None else on_host(values[1]), dtype=torch.float32)
+    weight = torch.tensor(np.array(on_host(values[0]), np.float32, order="C", ndmin=2))
+    bias = torch.tensor(np.array(0 if values[1] is None else on_host(values[1]), np.float32))
     bias = bias.expand(len(weight)).clone()
     if len(weight) == 1 and len(rows) == 2:
         return torch.cat([-weight, weight]), torch.cat([-bias, bias]), rows
     return weight, bias, rows
 
 
-def adopt(given: Any, classes: Classes, x: Tensor) -> Labeller:
-    """A copy of the user's classifier. `x` are the training samples."""
-    if isinstance(given, Estimator):
-        model = copy(given)
-        model._samples(x[:1])
-        return ZeroShot(model, _rows_of_model(model, classes))
+def _adopt_model(given: Estimator, classes: Classes, x: Tensor, columns: Columns) -> ZeroShot:
+    model = copy(given)
+    if columns is not None and model._columns is None:
+        model._note(columns=columns)
+    elif columns is not None:
+        order = places_of(_FEATURES, columns, model._columns, others=False)
+        model._note(array_columns=None if order is None else columns)
+    model._samples(x[:1])
+    return ZeroShot(model, _rows_of_model(model, classes))
+
+
+def _adopt_linear(given: Any, classes: Classes, x: Tensor, columns: Columns) -> Linear:
     weight, bias, rows = _layer_of(given, classes)
     if weight.shape != (len(rows), x.shape[1]):
         raise ValueError(
             f"classifier needs a weight for each of {len(rows)} classes and {x.shape[1]} features, "
             f"and has {list(weight.shape)}"
         )
+    some_x, order = x[:_ROWS], None
+    if hasattr(given, "feature_names_in_"):
+        order = places_of(_FEATURES, columns, [*given.feature_names_in_], others=False)
+        given = copy(given)
+        vars(given).pop("feature_names_in_", None)  # or it would warn of the array below
+    if order is not None:
+        some_x = some_x[:, order]
     if hasattr(given, "predict"):
-        some_x = x[:_ROWS]
         theirs = classes.rows("classifier's answer", given.predict(some_x.numpy()))
         if (rows[(some_x @ weight.T + bias).argmax(1)] != theirs).double().mean() > 0.01:
             raise ValueError("classifier does not predict the class with the largest linear score")
+    weight = weight if order is None else weight[:, order.argsort()]
     return Linear(weight, bias, rows, torch.tensor(False))
+
+
+def adopt(given: Any, classes: Classes, x: Tensor, columns: Columns) -> Labeller:
+    """A copy of the user's classifier, which reads the training samples `x` as they are."""
+    if isinstance(given, Estimator):
+        return _adopt_model(given, classes, x, columns)
+    return _adopt_linear(given, classes, x, columns)
 
 
 def state_of(labeller: Labeller) -> tuple[dict[str, Tensor], dict[str, Any] | None]:

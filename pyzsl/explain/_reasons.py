@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 
+from pyzsl.data._columns import places_of
 from pyzsl.explain._explainer import Explainer, as_decoding
-from pyzsl.zeroshot._classes import Name, as_features
+from pyzsl.zeroshot._classes import Name
 from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._estimator import Estimator
 
@@ -44,6 +44,9 @@ class Reasoner:
                 raise ValueError(
                     f"the explainer reads {explainer._width} features, the model {source._width}"
                 )
+            self._order = places_of(
+                "the model's input", source._columns, explainer._columns, others=False
+            )
             self._spoken = classes.places_in(explainer._trained.classes)
             if (self._spoken < 0).all():
                 raise ValueError("the explainer has none of the model's classes")
@@ -51,15 +54,14 @@ class Reasoner:
     def _sentences(self, x: Tensor, rows: Tensor) -> list[str | None]:
         if self._explainer is None:
             return [None] * len(x)
-        known = self._spoken[rows] >= 0
+        known, x = self._spoken[rows] >= 0, x if self._order is None else x[:, self._order]
         said = iter(
             self._explainer._trained.say(x[known], self._spoken[rows][known], self._decoding)
         )
         return [next(said) if own else None for own in known]
 
-    def reasons(self, features: Any, first_row: int = 0) -> list[Reason | None]:
-        """None for a sample with NaN."""
-        samples = as_features(features, self.source._width, allow_nan=True, first_row=first_row)
+    def reasons(self, samples: Tensor) -> list[Reason | None]:
+        """None for a sample with NaN. The samples are as `source` has converted them."""
         valid, classes = ~samples.isnan().any(1), self._classes
         x = samples[valid]
         gated: Iterable[tuple[float | None, float | None, Contrast | None]]

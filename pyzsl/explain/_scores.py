@@ -19,6 +19,7 @@ from pyzsl.metrics._cider import Cider, Sentences
 from pyzsl.metrics._meteor import meteor
 
 _RECIPE = Recipe()
+_NAMES = ("cider", "meteor", "class_similarity", "class_rank", "class_accuracy", "distinct")
 
 
 class Judge:
@@ -55,15 +56,21 @@ class Judge:
         return float((named == self._labels).double().mean())
 
     def scores(self, sentences: Sequence[str], *, with_meteor: bool) -> dict[str, float | None]:
-        said = [words(sentence) for sentence in sentences]
+        """Those that these samples give no meaning are None."""
+        said, labels = [words(sentence) for sentence in sentences], self._labels.numpy()
         numbered, lines = self._numbered(said), [" ".join(own) for own in said]
-        similarity, rank = self._cider.by_class(numbered, self._labels.numpy())
-        references = [[" ".join(sentence) for sentence in own] for own in self._captions]
-        return {
-            "cider": 100 * fmean(self._cider.scores(numbered, np.arange(len(said)))),
-            "meteor": 100 * meteor(lines, references) if with_meteor else None,
-            "class_similarity": 100 * fmean(similarity),
-            "class_rank": fmean(rank),
-            "class_accuracy": 100 * self._class_accuracy(said),
-            "distinct": 100 * len(set(lines)) / len(lines),
-        }
+        found: dict[str, float | None] = dict.fromkeys(_NAMES)
+        if with_meteor:
+            references = [[" ".join(sentence) for sentence in own] for own in self._captions]
+            found["meteor"] = 100 * meteor(lines, references)
+        if len(lines) > 1:
+            found["distinct"] = 100 * len(set(lines)) / len(lines)
+        if self._cider.is_degenerate:
+            return found
+        found["cider"] = 100 * fmean(self._cider.scores(numbered, np.arange(len(said))))
+        # Where each class is one sample, nothing tells what is true of a class from the sample.
+        if 1 < labels.max() + 1 < len(labels):
+            similarity, rank = self._cider.by_class(numbered, labels)
+            found["class_similarity"], found["class_rank"] = 100 * fmean(similarity), fmean(rank)
+            found["class_accuracy"] = 100 * self._class_accuracy(said)
+        return found

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl.data._convert import check_length
+from pyzsl.data._columns import columns_of
+from pyzsl.data._convert import check_length, is_missing
 from pyzsl.data._words import words
 from pyzsl.metrics._cider import Sentences
 
@@ -21,19 +23,25 @@ Words = Sequence[str]
 
 
 def as_captions(captions: Any, samples: int) -> list[list[Words]]:
-    """Each sample's sentences, without the empty ones. A lone string is one sentence."""
+    """Each sample's sentences, without empty and missing ones. A lone string is one sentence."""
     if isinstance(captions, str | Mapping) or not isinstance(captions, Iterable):
         kind = type(captions).__name__
         raise TypeError(f"captions must be a list of sentences for each sample, not a {kind}")
     found: list[list[Words]] = []
-    for row, own in enumerate(captions):
-        given = [*own] if isinstance(own, Iterable) and not isinstance(own, str) else [own]
-        if odd := [sentence for sentence in given if not isinstance(sentence, str)]:
-            raise TypeError(f"captions must be strings, got {odd[0]!r} for sample {row}")
-        found.append([*filter(None, map(words, given))])
+    gaps: list[str] = []
+    for row, own in enumerate(captions if columns_of(captions) is None else np.asarray(captions)):
+        is_list = isinstance(own, Iterable) and not isinstance(own, str) and own is not np.ma.masked
+        found.append([])
+        for sentence in own if is_list else [own]:
+            if isinstance(sentence, str):
+                found[-1] += filter(None, [words(sentence)])
+                continue
+            gaps.append(f"captions must be strings, got {sentence!r} for sample {row}")
+            if not is_missing(sentence):
+                raise TypeError(gaps[-1])
     check_length("captions", len(found), samples, "samples")
     if not any(found):
-        raise ValueError("captions holds no word")
+        raise TypeError(gaps[0]) if gaps else ValueError("captions holds no word")
     return found
 
 

@@ -104,6 +104,11 @@ class Cider:
             shape=(len(self._lengths), len(self._columns)),
         )
 
+    @property
+    def is_degenerate(self) -> bool:
+        """Whether all samples have the same n-grams, as one sample has. Every score is then 0."""
+        return not self._idf.any()
+
     def _vectors(self, sentences: Sentences) -> csr_array:
         grams = _Grams.of(sentences)
         gram, known = _find(self._keys, grams.key)

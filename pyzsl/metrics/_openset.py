@@ -47,8 +47,11 @@ def openness_curve(
 ) -> list[list[float]]:
     """[openness, macro-F1] in percent, as unknown classes are added. `labels` tell those apart.
 
-    With N known classes and M in the test, openness is 1 - sqrt(2N / (N + M)).
+    With N known classes and M in the test, openness is 1 - sqrt(2N / (N + M)). Like macro-F1,
+    the curve needs both known and unknown samples, and is empty otherwise.
     """
+    if (outcome.truth < 0).all():
+        return []
     truth, predicted = outcome.truth, np.where(outcome.scores > threshold, -1, outcome.best)
     unknown, rng = np.unique(labels[truth < 0]), np.random.default_rng(0)
     orders, curve = [rng.permutation(unknown) for _ in range(_ORDERS)], []

@@ -19,7 +19,9 @@ from pyzsl._learning.loop import Context, run
 from pyzsl._learning.random import seeded
 from pyzsl._progress import track
 from pyzsl.data import _convert as convert
-from pyzsl.data._leaks import fingerprints
+from pyzsl.data._columns import columns_of
+from pyzsl.data._labelled import Labelled
+from pyzsl.data._leaks import fingerprints, known_by, rows_to_score
 from pyzsl.metrics import _openset as metrics
 from pyzsl.metrics._gzsl import Array
 from pyzsl.openset import _rules
@@ -76,8 +78,8 @@ def _held_out(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
     Each class keeps at least one sample to train on.
     """
-    firsts: dict[bytes, int] = {}
-    keys = fingerprints(x.numpy())
+    firsts: dict[int, int] = {}
+    keys = fingerprints(x.numpy()).tolist()
     original = np.array([firsts.setdefault(key, row) for row, key in enumerate(keys)])
     order = torch.randperm(len(labels)).numpy()
     kept = original[order[np.unique(labels.numpy()[order], return_index=True)[1]]]
@@ -141,7 +143,8 @@ class OpenSetRecognizer(Saved[_Fitted]):
             if len(classes) < 2:
                 raise ValueError("labels must cover at least two classes, got one")
             rows = torch.from_numpy(inverse)
-            record = self._new_record(METHOD, {"seed": seed, "epochs": epochs}, digest(x, rows))
+            parameters = {"seed": seed, "epochs": epochs}
+            record = self._new_record(METHOD, parameters, digest(x, rows), columns_of(samples))
             kept = Checkpoint.of(checkpoint, record, resume=resume)
             context = Context(seed, device, checkpoint=kept, progress=bool(model.progress))
 
@@ -160,7 +163,8 @@ class OpenSetRecognizer(Saved[_Fitted]):
         accuracy = 100 * float((best.numpy() == inverse[held.numpy()]).mean())
         record["combination"] = network.combination
         record["held_out"] = {"samples": len(held), "accuracy": accuracy}
-        model._change(lambda _: Learned(fitted._replace(held_out=evidence), record, history))
+        known = known_by(x.numpy(), inverse, None)
+        model._change(lambda _: Learned(fitted._replace(held_out=evidence), record, history, known))
         model._threshold(model.rule)  # its warning may be an error, so it comes before the swap
         return self._change(lambda _: model._current)
 
@@ -190,7 +194,7 @@ class OpenSetRecognizer(Saved[_Fitted]):
         return _rules.score(rule, evidence, self._trained.held_out, self._record["combination"])
 
     def _samples(self, values: Any, first_row: int = 0) -> Tensor:
-        shape = self._trained.network.shape
+        shape, values = self._trained.network.shape, self._in_order("samples", values)
         if tuple(getattr(values, "shape", ())) == (0, *shape):
             return torch.empty(0, *shape, dtype=torch.float32)
         x = _as_samples(values, first_row)
@@ -250,23 +254,58 @@ class OpenSetRecognizer(Saved[_Fitted]):
         return torch.cat(redrawn).numpy()
 
     def evaluate(
-        self, samples: Any, labels: Any, *, baselines: bool = True, progress: bool = False
+        self,
+        samples: Any,
+        labels: Any,
+        *,
+        baselines: bool = True,
+        include_training: bool = False,
+        progress: bool = False,
     ) -> dict[str, Any]:
         """Scores in percent. A label that is not in `classes_` marks an unknown sample.
+
+        Samples that `fit` was given are left out, as in `pyzsl.evaluate`.
 
         Returns:
             `macro_f1`, `auroc`, `oscr`, `fpr_at_95_tpr`, `accuracy` and `false_rejection`, each
             None if it needs samples that are absent; `openness`, a list of [openness, macro-F1];
             and `baselines`, the same for the other rules.
         """
-        return copy(self)._evaluate(samples, labels, baselines, progress)
+        return copy(self)._evaluate(samples, labels, None, baselines, include_training, progress)
+
+    def _test_of(self, data: Labelled) -> tuple[Array, Array, Array | None]:
+        """The test samples, labels and pictures. The training side may give it fingerprints."""
+        if not self._knows_samples and len(data.train):
+            self._recognise(
+                self._samples(data.rows(data.train)),
+                data.labels[data.train],
+                data.pictures_of(data.train),
+            )
+        return data.rows(data.test), data.labels[data.test], data.pictures_of(data.test)
+
+    def _recognise(self, x: Tensor, labels: Any, pictures: Array | None) -> None:
+        """Takes the fingerprints of these samples, if the record has their digest."""
+        rows = self._rows("labels", labels, len(x))
+        x = x[torch.from_numpy(own := rows >= 0)]
+        if digest(x, torch.from_numpy(rows[own])) == self._record["training_data_sha256"]:
+            self._know(known_by(x.numpy(), rows[own], None if pictures is None else pictures[own]))
 
     def _evaluate(
-        self, samples: Any, labels: Any, baselines: bool, progress: bool
+        self,
+        samples: Any,
+        labels: Any,
+        pictures: Array | None,
+        baselines: bool,
+        include_training: bool,
+        progress: bool,
     ) -> dict[str, Any]:
         x, own = self._samples(samples), self._decision()["rule"]
-        truth = self._rows("labels", labels, len(x))
         groups = convert.as_labels("labels", on_host(labels), len(x), least=-1)
+        if not self._knows_samples:
+            self._recognise(x, groups, pictures)
+        kept, remarks = rows_to_score(self._overlap(x, pictures), include_training)
+        x, groups = x[torch.from_numpy(kept)], groups[kept]
+        truth = self._rows("labels", groups)
         best, evidence = self._trained.examine(x, progress)
 
         def scores(rule: str) -> dict[str, Any]:
@@ -276,7 +315,7 @@ class OpenSetRecognizer(Saved[_Fitted]):
             return metrics.scores(found, threshold) | {"openness": curve}
 
         others = {"baselines": {r: scores(r) for r in RULES if r != own}} if baselines else {}
-        return scores(own) | others
+        return scores(own) | remarks | others
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         network, memory, held_out, classes = self._trained

@@ -18,7 +18,7 @@ from pyzsl.metrics._gzsl import Array, Outcome
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.report import _charts, _findings
 from pyzsl.report._explanations import gate_text
-from pyzsl.report._tables import evaluation_rows, method_title, score_cells
+from pyzsl.report._tables import evaluation_rows, method_title, remark_on, score_cells
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._evaluate import Part, evaluate
 
@@ -52,7 +52,7 @@ def write_report(
     if test is not None or model._record.get("held_out"):
         result, out = evaluate(model, train, test, baselines=baselines, progress=True)
         rows, caption = evaluation_rows(result, model._method)
-        cells = score_cells(rows)
+        cells, caption = score_cells(rows), ". ".join(filter(None, [caption, remark_on(result)]))
     if out is not None:
         outcome = outcome_of(out, part.labels, classes.seen)
     elif held := {name: tensor.numpy() for name, tensor in predictor.held_out.items()}:

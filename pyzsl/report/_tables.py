@@ -52,10 +52,26 @@ def show(table: Table) -> None:
     console.print(table)
 
 
-def _cell(score: float | list[float] | None) -> str:
-    if isinstance(score, list):
-        return f"{fmean(score):.1f}±{pstdev(score):.1f}"
-    return "-" if score is None else f"{score:.1f}"
+def mean_of(scores: list[float | None]) -> float | None:
+    """Over the trials in which the score has a meaning."""
+    given = [score for score in scores if score is not None]
+    return fmean(given) if given else None
+
+
+def _cell(score: float | list[float | None] | None) -> str:
+    trials = [own for own in (score if isinstance(score, list) else [score]) if own is not None]
+    if not trials:
+        return "-"
+    return f"{fmean(trials):.1f}" + (f"±{pstdev(trials):.1f}" if len(trials) > 1 else "")
+
+
+def remark_on(result: Mapping[str, Any]) -> str | None:
+    """What became of the test samples that the model was trained on."""
+    if count := result.get("included_training"):
+        return f"Includes {count} samples that the model was trained on"
+    if count := result.get("left_out"):
+        return f"Left out: {count} samples that the model was trained on"
+    return "Not checked for samples that the model was trained on" if "left_out" in result else None
 
 
 def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
@@ -68,6 +84,7 @@ def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
 def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
     (first, *others), *body = score_cells(rows)
     table = Table(first, title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    table.caption = remark_on(next(iter(rows.values())))
     for name in others:
         table.add_column(name, justify="right")
     for cells in body:

@@ -13,7 +13,8 @@ from torch import Tensor
 from pyzsl._learning.estimator import as_tensor, on_host
 from pyzsl.data import _convert as convert
 from pyzsl.data._attributes import Cells, Encoding
-from pyzsl.data._dataset import Dataset, made_with
+from pyzsl.data._columns import columns_of, in_order
+from pyzsl.data._dataset import Dataset, columns_in, made_with
 from pyzsl.data._names import match
 from pyzsl.data._reading import blaming
 from pyzsl.metrics._gzsl import Array
@@ -36,10 +37,17 @@ def as_features(values: Any, width: int, *, allow_nan: bool = False, first_row: 
     return x
 
 
+def training_columns(features: Any, x: Tensor, attributes: Any) -> list[str] | None:
+    """The features' names. A `Dataset` that stands for the attributes names those of an array."""
+    if (columns := columns_of(features)) is None and isinstance(attributes, Dataset):
+        return columns_in(attributes.provenance, x.numpy())
+    return columns
+
+
 def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
-    array = convert.as_vector(name, on_host(values))
+    array = convert.as_complete(name, on_host(values))
     convert.check_length(name, len(array), count, "rows of attributes")
-    if array.dtype.kind not in "UTiu":
+    if array.dtype.kind not in "Uiu":
         raise ValueError(f"{name} must be strings or integers, got dtype {array.dtype}")
     convert.check_distinct(name, array.tolist())
     return tuple(array.tolist())
@@ -56,9 +64,11 @@ def _holds_numbers(frame: Any) -> bool:
 def _names_of(attributes: Any, names: Any, argument: str, count: int) -> tuple[Name, ...] | None:
     if names is not None:
         return _as_names(argument, names, count)
-    if _is_frame(attributes) and list(attributes.index) != list(range(count)):
-        return _as_names("the index of attributes", attributes.index, count)
-    return None
+    if not _is_frame(attributes):
+        return None
+    index = convert.as_complete("the index of attributes", attributes.index)
+    numbered = index.tolist() == list(range(count))
+    return None if numbered else _as_names("the index of attributes", index, count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,14 +97,14 @@ class Classes:
         elif _is_frame(attributes) and not _holds_numbers(attributes):
             encoding, values = Encoding.suiting(Cells.of_frame(attributes))
             columns = encoding.names
-        elif _is_frame(attributes) and columns is None:
-            columns = [*map(str, attributes.columns)]
+        elif columns is None:
+            columns = columns_of(attributes)
         matrix = as_matrix("attributes", values).clone()
         if columns is not None:
             columns = convert.as_text("attribute_names", columns, matrix.shape[1], "attributes")
         names = _names_of(attributes, names, "class_names", len(matrix))
-        labels = convert.as_vector("labels", on_host(labels))
-        by_name = names is not None and (labels.dtype.kind in "SUT" or isinstance(names[0], int))
+        labels = convert.as_complete("labels", on_host(labels))
+        by_name = names is not None and (labels.dtype.kind in "SU" or isinstance(names[0], int))
         seen = torch.zeros(len(matrix), dtype=torch.bool)
         classes = cls(matrix, seen, names, columns, by_name, encoding)
         rows = classes.rows("labels", labels, samples)
@@ -105,10 +115,10 @@ class Classes:
         return len(self.attributes)
 
     def rows(self, name: str, labels: Any, samples: int | None = None) -> Tensor:
-        array = convert.as_vector(name, on_host(labels))
+        array = convert.as_complete(name, on_host(labels))
         if samples is not None:
             convert.check_length(name, len(array), samples, "rows of features")
-        is_text = array.dtype.kind in "SUT"
+        is_text = array.dtype.kind in "SU"
         if self.names is None and is_text:
             raise ValueError(
                 f"{name} are names, but the classes have none: give attributes as a DataFrame "
@@ -134,13 +144,19 @@ class Classes:
         return self.names is not None and isinstance(self.names[0], str)
 
     def places_in(self, other: "Classes") -> Tensor:
-        """Each class's row in `other`, or -1: by name if both have names, and else by number."""
-        by_name = self.is_named and other.is_named
-        ours, theirs = (
-            [*map(str, own.names if own.names and own.is_named == by_name else range(len(own)))]
-            for own in (self, other)
-        )
-        return torch.from_numpy(match(ours, theirs))
+        """Each class's row in `other`, or -1.
+
+        Names decide if both have them. Otherwise attributes do, if each class's are those of just
+        one class there. Otherwise labels do, so a name never stands for a row number.
+        """
+        if self.names and other.names and self.is_named == other.is_named:
+            return torch.from_numpy(match(map(str, self.names), [*map(str, other.names)]))
+        ours, theirs = ([row.tobytes() for row in own.attributes.numpy()] for own in (self, other))
+        row_of = {attributes: row for row, attributes in enumerate(theirs)}
+        if len(row_of) == len(other) and len(row_of.keys() & ours) == len(self):
+            return torch.tensor([row_of[attributes] for attributes in ours])
+        labels, known = ([*map(str, own.labels(torch.arange(len(own))))] for own in (self, other))
+        return torch.from_numpy(match(labels, known))
 
     def extended(self, attributes: Any, names: Sequence[Name] | None) -> "Classes":
         """With more unseen classes at the end. A table is encoded as the first one was."""
@@ -154,17 +170,10 @@ class Classes:
                 return self.extended(
                     self.encoding.encode(table), table.classes if names is None else names
                 )
-        values = attributes
         if _is_frame(attributes) and self.encoding is not None:
             values = self.encoding.encode(Cells.of_frame(attributes))
-        elif _is_frame(attributes) and self.columns is not None:
-            given = list(map(str, attributes.columns))
-            if odd := sorted(set(given) ^ set(self.columns)):
-                raise ValueError(
-                    f"attributes must have the model's columns; {odd[0]!r} is in only one"
-                )
-            if tuple(given) != self.columns:
-                values = attributes.iloc[:, [given.index(column) for column in self.columns]]
+        else:
+            values = in_order("attributes", attributes, self.columns, others=False)
         matrix = as_matrix("attributes", values)
         if matrix.shape[1] != self.attributes.shape[1]:
             raise ValueError(

@@ -16,12 +16,14 @@ from pyzsl._learning.estimator import Learned, Saved, digest, plain_torch
 from pyzsl._learning.loop import Context
 from pyzsl._learning.peers import Peers
 from pyzsl._learning.settings import as_settings
+from pyzsl.data._columns import columns_of, in_order, with_columns
+from pyzsl.data._leaks import Fingerprints, known_from
 from pyzsl.metrics._gzsl import Array
 from pyzsl.nn._gate import PRECISIONS
 from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput
 from pyzsl.ops._checks import MAX_K, choice, integer, sizes
-from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix
+from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix, training_columns
 from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._fit import Study, Watch
 from pyzsl.zeroshot._holdout import Task
@@ -43,14 +45,25 @@ def as_mode(precision: str, shortlist: int | None) -> Mode:
     return Mode(precision, None if shortlist is None else integer("shortlist", shortlist, 2, MAX_K))
 
 
-def _as_unlabeled(unlabeled: Any, x: Tensor, classes: Classes) -> Tensor | None:
+def _as_unlabeled(
+    unlabeled: Any, x: Tensor, columns: list[str] | None, classes: Classes
+) -> Tensor | None:
     if unlabeled is None:
         return None
-    samples = as_matrix("unlabeled", unlabeled)
+    samples = as_matrix("unlabeled", in_order("unlabeled", unlabeled, columns))
     sizes("unlabeled", samples.shape[1], "columns", "features", x.shape[1], "a sample's width")
     if classes.seen.all():
         raise ValueError("unlabeled holds samples of unseen classes, but every class is seen")
     return samples
+
+
+def _for_classifier(classifier: Any, x: Array, columns: list[str] | None) -> Any:
+    """Samples for `zsl_classifier`. A pyzsl model reads the names that they carry."""
+    named = with_columns(x, columns)
+    theirs = getattr(getattr(classifier, "__self__", None), "feature_names_in_", None)
+    if theirs is None:
+        return named
+    return in_order("what zsl_classifier gets", named, [*map(str, theirs)])
 
 
 def _with_gate(predictor: Predictor, changes: Mapping[str, Any]) -> Predictor:
@@ -120,7 +133,7 @@ class Estimator(Saved[Predictor]):
         """Trains on the seen classes. Those with no sample in `labels` are the unseen ones.
 
         Args:
-            features: [N, D].
+            features: [N, D]. A DataFrame's column names are kept, and later frames match by them.
             labels: [N], row numbers of `attributes` or names. Predictions are of the same kind.
             attributes: [C, A], a row for every class. A DataFrame's index names the classes.
                 If it holds text, it is encoded as an attribute table is. A `Dataset` stands for
@@ -154,11 +167,12 @@ class Estimator(Saved[Predictor]):
             classes, rows = Classes.read(attributes, labels, class_names, len(x), attribute_names)
             if classes.seen.sum() < 2:
                 raise ValueError("labels must cover at least two classes, got one")
-            task = Task(x, rows, classes.attributes, _as_unlabeled(unlabeled, x, classes))
+            columns = training_columns(features, x, attributes)
+            task = Task(x, rows, classes.attributes, _as_unlabeled(unlabeled, x, columns, classes))
             if unlabeled is not None and not all(map(unlabeled_weight, recipes.values())):
                 raise ValueError("unlabeled needs the setting unlabeled_weight above 0")
             data = digest(task.x, task.labels, task.attributes, task.unlabeled)
-            record = self._new_record(model._method, parameters, data) | {
+            record = self._new_record(model._method, parameters, data, columns) | {
                 "transductive": unlabeled is not None,
                 "protocol": "validated" if watch is None else "published",
             }
@@ -166,7 +180,8 @@ class Estimator(Saved[Predictor]):
             progress = bool(model.progress) and peers.rank == 0
             context = Context(parameters["seed"], device, peers, checkpoint, progress)
             predictor, chosen, history = Study(task, classes, context).fit(recipes, watch)
-        return self._change(lambda _: Learned(predictor, record | chosen, history))
+        known = known_from(x.numpy(), rows.numpy(), attributes)
+        return self._change(lambda _: Learned(predictor, record | chosen, history, known))
 
     @property
     def classes_(self) -> Array:
@@ -202,14 +217,14 @@ class Estimator(Saved[Predictor]):
                 returns their labels: another model's `predict_unseen`, for one.
         """
         model, mode = copy(self), as_mode(precision, shortlist)
-        predictor = model._predictor
+        predictor, columns = model._predictor, model._columns or columns_of(features)
 
         def rows_of(x: Tensor) -> Tensor:
             out = predictor.gate(x, mode)
             unseen = ~out.is_seen & (out.label >= 0)
             if zsl_classifier is None or not unseen.any():
                 return out.label
-            answer = zsl_classifier(x[unseen].numpy())
+            answer = zsl_classifier(_for_classifier(zsl_classifier, x[unseen].numpy(), columns))
             rows = predictor.classes.rows("zsl_classifier's answer", answer, int(unseen.sum()))
             return out.label.masked_scatter(unseen, rows)
 
@@ -284,13 +299,22 @@ class Estimator(Saved[Predictor]):
 
     def agreement(
         self, features: Any, *, precision: str = "float32", shortlist: int | None = None
-    ) -> float:
-        """The share of these samples whose label in this mode is that of the exact search."""
-        model = copy(self)
-        return model._predictor.agreement(model._samples(features), as_mode(precision, shortlist))
+    ) -> float | None:
+        """The share of these samples whose label in this mode is that of the exact search.
+
+        Samples with NaN have no label, and do not count. None if no other is left.
+        """
+        model, mode = copy(self), as_mode(precision, shortlist)
+        x = model._samples(features)
+        x = x[~x.isnan().any(1)]
+        model._predictor.check(mode)
+        return model._predictor.agreement(x, mode) if len(x) else None
 
     def counterfactuals(self, features: Any, classes: Any) -> Array:
-        """[N, len(classes), D]: each sample as it would be in each class, in the input's space."""
+        """[N, len(classes), D]: each sample as it would be in each class, in the input's space.
+
+        The last axis has the order that the columns had in training.
+        """
         model = copy(self)
         rows = model._predictor.classes.rows("classes", classes)
         return model._predictor.counterfactuals(model._samples(features), rows).numpy()
@@ -335,13 +359,19 @@ class Estimator(Saved[Predictor]):
         """Refits the margin and the probabilities on samples that training has not met.
 
         They must include seen and unseen classes, if the model has both. Their shares of the two
-        sides become the prior of the probabilities.
+        sides become the prior of the probabilities. `pyzsl.evaluate` then leaves them out.
         """
 
         def calibrated(model: Estimator) -> Learned[Predictor]:
-            x = model._samples(as_matrix("features", features))
+            x = model._samples(features, allow_nan=False)
+            if not len(x):
+                raise ValueError("features must hold at least one sample, got none")
             rows = model._predictor.classes.rows("labels", labels, len(x))
-            return model._with(fitted=model._predictor.calibrated(x, rows))
+            known = {
+                **model._current.known,
+                "calibration": Fingerprints.of(x.numpy(), rows.numpy()),
+            }
+            return model._with(fitted=model._predictor.calibrated(x, rows), known=known)
 
         return self._change(calibrated)
 
@@ -358,19 +388,22 @@ class Estimator(Saved[Predictor]):
         return self._trained
 
     def _blocks(self, features: Any) -> Iterator[Tensor]:
+        """An array may lie on disk, so it is converted a block at a time."""
+        step = max(1, _BLOCK // self._width // BATCH) * BATCH
         is_matrix = isinstance(features, np.ndarray) and features.ndim == 2 and features.size > 0
         if not is_matrix:
-            yield self._samples(features)
+            yield from self._samples(features).split(step)
             return
-        step = max(1, _BLOCK // features.shape[1] // BATCH) * BATCH
         for start in range(0, len(features), step):
-            yield self._samples(features[start : start + step], first_row=start)
+            block = with_columns(features[start : start + step], columns_of(features))
+            yield self._samples(block, first_row=start)
 
     @property
     def _width(self) -> int:
         return self._predictor.model.architecture.feature_size
 
     def _samples(self, features: Any, *, allow_nan: bool = True, first_row: int = 0) -> Tensor:
+        features = self._in_order("features", features)
         return as_features(features, self._width, allow_nan=allow_nan, first_row=first_row)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -1,15 +1,17 @@
 """Scores a model on test samples or, where there are none, gives its held-out scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import plain_torch
+from pyzsl._learning.estimator import digest, plain_torch
 from pyzsl._progress import track
 from pyzsl.data import Dataset
+from pyzsl.data._columns import with_columns
+from pyzsl.data._leaks import Known, Overlap, known_by, rows_to_score
 from pyzsl.data._names import match
 from pyzsl.data._reading import some
 from pyzsl.data._samples import Samples
@@ -56,19 +58,35 @@ class Part(NamedTuple):
     labels: Tensor
     names: Sequence[str | int]
     pictures: Array | None
+    remarks: Mapping[str, int | None] = {}  # for the result, on samples that training has met
 
     @classmethod
     def of(cls, model: Estimator, source: Dataset | Samples, rows: Array) -> "Part | None":
         if not len(rows):
             return None
-        classes, x = model._predictor.classes, model._samples(source.features[rows])
+        classes = model._predictor.classes
         names: Sequence[str | int] | None
         if isinstance(source, Dataset):
+            x = model._samples(with_columns(source.features[rows], source._columns))
             labels, names = model_rows(classes, source, rows), source.sample_names
         else:
+            x = model._samples(source.rows(rows))
             labels, names = rows_by_name(classes, source.labelled[rows]), source.names
         pictures = None if source.pictures is None else source.pictures[rows]
         return cls(x, labels, [names[row] if names else row for row in rows.tolist()], pictures)
+
+    def known(self) -> Known:
+        return known_by(self.x.numpy(), self.labels.numpy(), self.pictures)
+
+    def among(self, other: "Part") -> Array:
+        return Overlap.of(other.known(), self.x.numpy(), self.pictures).met
+
+    def only(self, kept: Array) -> "Part":
+        if kept.all():
+            return self
+        rows = np.flatnonzero(kept).tolist()
+        pictures = None if self.pictures is None else self.pictures[rows]
+        return Part(self.x[rows], self.labels[rows], [self.names[row] for row in rows], pictures)
 
 
 class Evaluation(NamedTuple):
@@ -97,6 +115,38 @@ def check_unseen(classes: Classes, train: Part | None, test: Part | None) -> Non
         )
 
 
+def recognise(model: Estimator, train: Part | None, test: Part | None, classes: int) -> None:
+    """Gives a model without fingerprints those of a part, if its record has that part's digest.
+
+    `classes` is the number that it may have had before `add_classes`.
+    """
+    record, own = model._record, model._predictor.classes
+    unlabeled = test.x[~own.seen[test.labels]] if test and record.get("transductive") else None
+    for part in filter(None, (train, test)):
+        whole = (
+            digest(part.x, part.labels, own.attributes[:n], unlabeled) for n in {classes, len(own)}
+        )
+        if (
+            record.get("trained_on", {}).get("sha256") == digest(part.x)
+            or record["training_data_sha256"] in whole
+        ):
+            model._know(part.known())
+
+
+def without_leaks(
+    model: Estimator, train: Part | None, test: Part, include_training: bool
+) -> tuple[Part | None, Part]:
+    """The test samples that the model has not met, and the others that baselines may learn from."""
+    check_unseen(model._predictor.classes, train, test)
+    overlap = model._overlap(test.x, test.pictures)
+    kept, remarks = rows_to_score(overlap, include_training, test.names)
+    test = test.only(kept)._replace(remarks=remarks)
+    if train is not None and not include_training and test.among(train).any():
+        spared = ~train.among(test)
+        train = train.only(spared) if spared.any() else None
+    return train, test
+
+
 def evaluate(
     model: Estimator, train: Part | None, test: Part | None, *, baselines: bool, progress: bool
 ) -> Evaluation:
@@ -108,10 +158,9 @@ def evaluate(
             raise ValueError("the dataset has no test samples, and training held no classes out")
         result, out = model._record["held_out"] | {"held_out": True}, None
     else:
-        check_unseen(classes, train, test)
         parts = track(test.x.split(predictor.pace), "Evaluating", show=progress)
         out = concatenate([*map(predictor.gate, parts)])
-        result = scores_of(predictor, out, test.x, test.labels)
+        result = scores_of(predictor, out, test.x, test.labels) | dict(test.remarks)
     if baselines and task is not None:
         with plain_torch(predictor.model.device):
             tuned = Baselines(task, model.seed, progress=progress)

@@ -116,7 +116,9 @@ def test_split_of_the_captions_is_remembered_and_leaks_are_named(run, folder, tm
     options = "--captions", tmp_path, "--classifier", folder / "plain", "--set", "least_steps=1"
     succeed("train", folder, "--out", tmp_path / "m", "--method", "explainer", *SETTINGS, *options)
     _, out, err = run("evaluate", tmp_path / "m", folder)
-    assert "On 24 test samples" in out
+    assert "On 2 test samples" in out
+    assert "Left out: 22 samples" in out
+    assert "On 24 test" in run("evaluate", tmp_path / "m", folder, "--include-training")[1]
     assert "22 of 24 test samples are also in the training set" in err  # of the classifier
 
 

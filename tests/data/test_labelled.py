@@ -26,7 +26,7 @@ def write_idx(folder, stem, images=IMAGES, labels=LABELS, name="{}-{}-idx{}-ubyt
 def test_idx_files_give_their_own_split(tmp_path, name):
     write_idx(tmp_path, "train", name=name)
     write_idx(tmp_path, "t10k", IMAGES[:3] + 1, LABELS[:3], name)
-    samples, labels, train, test, _ = read_labelled(tmp_path)
+    samples, labels, train, test, *_ = read_labelled(tmp_path)
     np.testing.assert_array_equal(samples[train], IMAGES[:, None])
     np.testing.assert_array_equal(samples[test], IMAGES[:3, None] + 1)
     assert labels[test].tolist() == [0, 1, 2]
@@ -48,7 +48,7 @@ def test_cifar_records_are_a_label_and_three_planes(tmp_path, names, before):
     for name, rows in zip(names, ([0, 1, 2], [3, 4]), strict=True):
         records = (before + bytes([row + 1]) + images[row].tobytes() for row in rows)
         (tmp_path / f"{name}.bin").write_bytes(b"".join(records))
-    samples, labels, train, test, _ = read_labelled(tmp_path)
+    samples, labels, train, test, *_ = read_labelled(tmp_path)
     np.testing.assert_array_equal(samples[[*train, *test]], images)
     assert labels[test].tolist() == [4, 5]
 
