@@ -1,0 +1,46 @@
+"""A score that its samples give no meaning is None."""
+
+import numpy as np
+import pytest
+
+from pyzsl.report._tables import score_cells
+from tests.models import TEST, fit
+
+BY_CLASS = {"class_similarity", "class_rank", "class_accuracy"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "caption", "absent"),
+    [
+        ([0], None, {"cider", "distinct", *BY_CLASS}),
+        ([0, 1, 12, 13], "all alike", {"cider", *BY_CLASS}),
+        ([0, 12, 24], "a bird {}", BY_CLASS),
+        ([0, 1, 2], None, BY_CLASS),
+        ([0, 1, 12, 13], None, set()),
+    ],
+    ids=["one sample", "equal captions", "one class", "a class for each sample", "enough"],
+)
+@pytest.mark.usefixtures("quick_judge")
+def test_sentences(rows, caption, absent):
+    captions = [caption.format(row) if caption else TEST.captions[row] for row in rows]
+    found = fit("explainer").evaluate(TEST.x[rows], TEST.labels[rows], captions)
+    assert {name for name, score in found.items() if score is None} == absent | {"meteor"}
+    assert np.isfinite([score for score in found.values() if score is not None]).all()
+
+
+def test_agreement_counts_only_samples_that_have_a_label():
+    model = fit("gcm-cf")
+    assert model.agreement(TEST.x[:0], shortlist=2) is None
+    assert model.agreement(TEST.x * np.nan, shortlist=2) is None
+    assert model.agreement(np.vstack([TEST.x[:1], TEST.x * np.nan])) == 1
+
+
+def test_openness_needs_known_samples():
+    found = fit("open-set").evaluate(TEST.x[TEST.labels == 4], [4] * 3, baselines=False)
+    assert found.pop("openness") == []
+    assert set(found.values()) == {None}
+
+
+def test_table_has_no_spread_for_one_trial():
+    scores = {"auroc": [80.0], "oscr": [70.0, None, 80.0], "accuracy": [None], "cider": None}
+    assert score_cells({"rule": scores})[1] == ["rule", "80.0", "75.0±5.0", "-", "-"]
