@@ -6,6 +6,7 @@
 #include "cpu/ops.h"
 #include "cpu/search.h"
 #include "cuda/bindings.h"
+#include "exit.h"
 #include "tensor.h"
 
 namespace py = pybind11;
@@ -26,8 +27,8 @@ void run(int threads, Call call) {
   const bool polls = on_main_thread();
   const py::gil_scoped_release release;
   Team team(threads, [polls] {
-    // Only the main thread handles signals, and a daemon thread that asked for the GIL while Python
-    // shuts down would abort the process.
+    // Only the main thread handles signals. A daemon thread that asked for the GIL while Python
+    // shuts down would be ended in the middle of its team's work.
     if (!polls) return;
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals()) throw py::error_already_set();
@@ -201,6 +202,7 @@ void bind_search(py::module_& m) {
 }  // namespace pyzsl
 
 PYBIND11_MODULE(_C, m) {
+  pyzsl::park_threads_at_exit();
   pyzsl::bind_search(m);
   m.def("instruction_sets", pyzsl::cpu::instruction_sets);
   m.def("instruction_set", pyzsl::cpu::instruction_set);

@@ -17,4 +17,13 @@ def _end_openmp_threads() -> None:
         ctypes.CDLL(torch.__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
-os.register_at_fork(before=_end_openmp_threads)
+def _restart_torch_pool() -> None:
+    """torch leaves this to the child's new threads, and fails an assertion if two try at once."""
+    if (torch := sys.modules.get("torch._C")) is not None:
+        threads = torch.get_num_threads()
+        torch.init_num_threads()
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+os.register_at_fork(before=_end_openmp_threads, after_in_child=_restart_torch_pool)

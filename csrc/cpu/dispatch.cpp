@@ -39,7 +39,8 @@ std::vector<InstructionSet> detect() {
   return sets;
 }
 
-const std::vector<InstructionSet> available = detect();
+// Never destroyed: a daemon thread may still read it while the process exits.
+const std::vector<InstructionSet>& available = *new std::vector(detect());
 std::atomic<size_t> chosen = 0;
 
 size_t index_of(const std::string& name) {

@@ -1,7 +1,6 @@
 #include "cpu/team.h"
 
 #include <omp.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,18 +9,13 @@
 namespace pyzsl::cpu {
 namespace {
 
-// A forked child has libgomp's record of its parent's threads but not the threads, and would wait
-// for them for ever.
-bool forked = false;
-[[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
-
 // Polling may wait 5 ms for Python's lock, so it is rare.
 constexpr std::chrono::milliseconds kPollInterval{200};
 
 }  // namespace
 
 Team::Team(int threads, std::function<void()> poll)
-    : size_(forked ? 1 : std::max(threads, 1)),
+    : size_(std::max(threads, 1)),
       poll_(std::move(poll)),
       last_poll_(std::chrono::steady_clock::now()) {}
 

@@ -3,6 +3,7 @@
 Every operator that generates takes its own arguments, then the fields of a `Problem`.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,10 @@ _FIELDS = len(Problem._fields)
 _TENSORS = Problem._fields.index("activation")
 
 _library = torch.library.Library("pyzsl", "DEF")
+# torch would take the operators away at exit, under daemon threads and later `atexit` functions.
+for _reference in weakref.getweakrefs(_library):
+    if isinstance(_reference.__callback__, weakref.finalize):
+        _reference.__callback__.atexit = False
 
 
 def operator(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
