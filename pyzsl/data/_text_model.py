@@ -53,12 +53,13 @@ def _usual_modules(checkpoint: Checkpoint) -> Modules:
 def _positions(network: Any) -> int | None:
     """How many tokens the network can number."""
     count = getattr(network.config.get_text_config(), "max_position_embeddings", None)
-    table = getattr(getattr(network, "embeddings", None), "position_embeddings", None)
     if count is None or count < 0:
         return None
     # RoBERTa and its kin number them from after the padding token.
-    padding = getattr(table, "padding_idx", None)
-    return int(count if padding is None else count - padding - 1)
+    for name, table in network.named_modules():
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return int(count - table.padding_idx - 1)
+    return int(count)
 
 
 class TextModel:
@@ -115,7 +116,8 @@ class TextModel:
 
     def embed(self, texts: Sequence[str]) -> Floats:
         """Only texts of one length share a batch, so that no padding can reach a vector."""
-        tokens, by_length, vectors = [*map(self._tokens, texts)], defaultdict(list), {}
+        tokens, by_length = [*map(self._tokens, texts)], defaultdict(list)
+        vectors = dict[int, Tensor]()
         for row, own in enumerate(tokens):
             by_length[own["input_ids"].shape[1]].append(row)
         for rows in by_length.values():
@@ -123,7 +125,7 @@ class TextModel:
                 batch = rows[start : start + _BATCH]
                 vectors |= zip(batch, self._vectors([tokens[row] for row in batch]), strict=True)
         ordered = torch.stack([vectors[row] for row in range(len(texts))])
-        return self._checkpoint.finite(ordered).numpy()
+        return self._checkpoint.finite(ordered).float().numpy()
 
 
 @lru_cache(1)

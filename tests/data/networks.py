@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-NEWER = ("Sapiens2", "Tipsv2")
+NEWER = ("MLCD", "Sapiens2", "SiglipText", "Siglip2Text", "Tipsv2")
 LAYERS = {
     "hidden_size": 16,
     "intermediate_size": 24,
@@ -25,13 +25,48 @@ TEXT = LAYERS | {
     "pad_token_id": 1,
     "eos_token_id": 3,
 }
+EFFICIENT = {
+    "width_coefficient": 0.1,
+    "depth_coefficient": 0.1,
+    "hidden_dim": 128,
+    "in_channels": [32, 16],
+    "out_channels": [16, 24],
+    "num_block_repeats": [1, 1],
+}
+BOTH = {"text_config": TEXT, "vision_config": VISION}
+PROJECTED = BOTH | {"projection_dim": 6}
+NAFLEX = VISION | {"num_patches": 16}
+# Networks for photos and texts at once.
+JOINT = [
+    ("Aimv2Model", PROJECTED),
+    ("AlignModel", {"text_config": TEXT, "vision_config": EFFICIENT, "projection_dim": 8}),
+    ("AltCLIPModel", PROJECTED | {"text_config": TEXT | {"max_position_embeddings": 14}}),
+    ("ChineseCLIPModel", PROJECTED),
+    ("CLIPModel", PROJECTED),
+    ("MetaClip2Model", PROJECTED),
+    ("SiglipModel", BOTH),
+    ("Siglip2Model", BOTH | {"vision_config": NAFLEX}),
+    ("Tipsv2Model", BOTH),
+    (
+        "VisionTextDualEncoderModel",
+        {
+            "text_config": TEXT | {"model_type": "bert"},
+            "vision_config": VISION | {"model_type": "clip_vision_model"},
+        },
+    ),
+]
+
+
+def each(cases):
+    return pytest.mark.parametrize(("name", "settings"), cases, ids=[name for name, _ in cases])
 
 
 def save_network(folder, architecture, **settings):
     """No weight keeps its first value, since a fresh layer norm would hide that it was skipped."""
-    if architecture.startswith(NEWER) and not hasattr(transformers, architecture):
-        pytest.skip("this release of transformers is older than the family")
-    kind = getattr(transformers, architecture)
+    kind = getattr(transformers, architecture, None)
+    is_known = kind and kind.config_class.model_type in transformers.CONFIG_MAPPING
+    if architecture.startswith(NEWER) and not is_known:
+        pytest.skip("this release of transformers cannot open the family yet")
     torch.manual_seed(0)
     network = kind(kind.config_class(**json.loads(json.dumps(settings)))).eval()
     for name, weight in network.requires_grad_(False).named_parameters():

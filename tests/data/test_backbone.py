@@ -9,24 +9,25 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from pyzsl.data._backbone import Backbone
 from pyzsl.data._pretrained import BACKBONE
-from tests.data.networks import TEXT, VISION, change_weights, save_network, save_processor
+from tests.data.networks import (
+    BOTH,
+    EFFICIENT,
+    JOINT,
+    NAFLEX,
+    PROJECTED,
+    TEXT,
+    VISION,
+    change_weights,
+    each,
+    save_network,
+    save_processor,
+)
 
 CPU = torch.device("cpu")
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 SWIN = {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 4}
 PYRAMID = STAGES | {"num_encoder_blocks": 2, "image_size": 32, "num_attention_heads": [1, 2]}
 CVT = {"embed_dim": [8, 8, 16], "num_heads": [1, 1, 2], "depth": [1, 2, 3]}
-EFFICIENT = {
-    "width_coefficient": 0.1,
-    "depth_coefficient": 0.1,
-    "hidden_dim": 128,
-    "in_channels": [32, 16],
-    "out_channels": [16, 24],
-    "num_block_repeats": [1, 1],
-}
-BOTH = {"text_config": TEXT, "vision_config": VISION}
-PROJECTED = BOTH | {"projection_dim": 6}
-NAFLEX = VISION | {"num_patches": 16}
 
 CLASSIFIERS = [
     ("Beit", VISION | {"use_mean_pooling": True}),
@@ -95,28 +96,6 @@ POOLED = [
     ("Siglip2VisionModel", NAFLEX),
     ("Tipsv2VisionModel", VISION),
 ]
-JOINT = [
-    ("Aimv2Model", PROJECTED),
-    ("AlignModel", {"text_config": TEXT, "vision_config": EFFICIENT, "projection_dim": 8}),
-    ("AltCLIPModel", PROJECTED),
-    ("ChineseCLIPModel", PROJECTED),
-    ("CLIPModel", PROJECTED),
-    ("MetaClip2Model", PROJECTED),
-    ("SiglipModel", BOTH),
-    ("Siglip2Model", BOTH | {"vision_config": NAFLEX}),
-    ("Tipsv2Model", BOTH),
-    (
-        "VisionTextDualEncoderModel",
-        {
-            "text_config": TEXT | {"model_type": "bert"},
-            "vision_config": VISION | {"model_type": "clip_vision_model"},
-        },
-    ),
-]
-
-
-def each(cases):
-    return pytest.mark.parametrize(("name", "settings"), cases, ids=[name for name, _ in cases])
 
 
 @pytest.fixture(scope="module")
@@ -189,6 +168,11 @@ def test_vision_tower_keeps_its_projection(tmp_path, photos):
 def test_distilled_deit_gives_its_class_token(tmp_path, photos):
     network = save(tmp_path, "DeiTForImageClassificationWithTeacher", **VISION)
     check(tmp_path, photos, input_of(network.cls_classifier, network))
+
+
+def test_internvit_gives_its_class_token(tmp_path, photos):
+    network = save(tmp_path, "InternVLVisionModel", **VISION)
+    check(tmp_path, photos, lambda **inputs: network(**inputs).last_hidden_state[:, 0])
 
 
 def test_mae_is_a_vit_that_sees_every_patch(tmp_path, photos):

@@ -11,18 +11,19 @@ from safetensors.torch import save_file
 from pyzsl.data._checkpoint import read_json
 from pyzsl.data._pretrained import TEXT_MODEL, embed_texts
 from tests.data.networks import (
+    BOTH,
+    JOINT,
     TEXT,
     VISION,
     WORDS,
     change_weights,
+    each,
     save_network,
     save_tokenizer,
     write_json,
 )
 
 TEXTS = ["a small bird with blue wings", "fish", "a large fish", "a red bird", "red fish " * 20]
-BOTH = {"text_config": TEXT, "vision_config": VISION}
-PROJECTED = BOTH | {"projection_dim": 6}
 T5 = {"vocab_size": TEXT["vocab_size"], "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1}
 LLAMA = TEXT | {"num_key_value_heads": 2}
 POOLINGS = {
@@ -125,35 +126,28 @@ def test_plain_network_needs_no_padding_token(tmp_path, name, settings, part, mo
     check(tmp_path, lambda text: POOLINGS[mode][1](tokens(text, most)))
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
+@each(
     [
-        ("Aimv2Model", PROJECTED),
-        ("ChineseCLIPModel", PROJECTED),
-        ("CLIPModel", PROJECTED),
-        ("MetaClip2Model", PROJECTED),
-        ("SiglipModel", BOTH),
-        ("Siglip2Model", BOTH),
-        ("Tipsv2Model", BOTH),
+        *JOINT,
         ("CLIPTextModel", TEXT),
         ("CLIPTextModelWithProjection", TEXT | {"projection_dim": 6}),
         ("SiglipTextModel", TEXT),
         ("Siglip2TextModel", TEXT),
         ("Tipsv2TextModel", TEXT),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ]
 )
 def test_network_that_matches_images_gives_its_own_embedding(tmp_path, name, settings):
     network, is_siglip = save_network(tmp_path, name, **settings), name.startswith("Siglip")
     network.set_attn_implementation("eager")
     inputs = ["input_ids"] if is_siglip else ["input_ids", "attention_mask"]
-    save_tokenizer(tmp_path, model_input_names=inputs)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, padding_side="right")
+    tokenizer = save_tokenizer(tmp_path, model_input_names=inputs)
+    if name == "Siglip2Model":  # which is read by its own class, whichever saved it
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, padding_side="right")
 
     def expected(text):
         options = {"padding": "max_length", "truncation": True, "max_length": 12}
         given = tokenizer(text.lower() if is_siglip else text, return_tensors="pt", **options)
-        out = network(**given) if "Text" in name else network.get_text_features(**given)
+        out = getattr(network, "get_text_features", network)(**given)
         return (out.text_embeds if "Projection" in name else out.pooler_output)[0].numpy()
 
     check(tmp_path, expected, [*TEXTS, "A Red bird"])
@@ -176,7 +170,7 @@ def test_default_text_model_gives_the_mean_of_its_tokens():
 
 
 def test_siglip_needs_no_sentencepiece(tmp_path):
-    network = save_network(tmp_path, "SiglipTextModel", **TEXT)
+    network = save_network(tmp_path, "SiglipModel", **BOTH).text_model
     save_tokenizer(tmp_path, model_input_names=["input_ids"])
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     write_json(tmp_path / "tokenizer_config.json", config | {"tokenizer_class": "SiglipTokenizer"})
