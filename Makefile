@@ -6,10 +6,13 @@ VENV ?= .venv
 OUT ?= pyzsl-demo
 
 BIN := $(VENV)/bin
+LOWEST := build/lowest
+LOWEST_TESTS := tests/data tests/report tests/cli/test_commands.py tests/cli/test_pretrained.py \
+	tests/zeroshot/test_storage.py
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILT_FROM := pyproject.toml CMakeLists.txt csrc/cuda/cuda.cmake $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo test test-all lint format bench release clean
+.PHONY: demo test test-all test-lowest lint format bench release clean
 
 demo: $(VENV)/.installed
 	$(BIN)/pyzsl demo --out $(OUT)
@@ -20,6 +23,11 @@ test: $(VENV)/.dev
 
 test-all:
 	$(MAKE) test ARGS="-m ''"
+
+# The tests that lean on other libraries, with the lowest releases that pyproject.toml allows.
+test-lowest: $(LOWEST)/.installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -n auto --dist loadfile \
+		-W ignore::DeprecationWarning -k 'not test_demo' $(LOWEST_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -53,3 +61,7 @@ $(VENV)/.installed: $(VENV)/.torch $(BUILT_FROM)
 $(VENV)/.dev: $(VENV)/.torch $(BUILT_FROM)
 	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings=build-dir=build/editable
 	touch $@ $(VENV)/.installed
+
+$(LOWEST)/.installed: $(VENV)/.dev scripts/install-lowest
+	$(BIN)/python scripts/install-lowest $(LOWEST)
+	touch $@
