@@ -142,9 +142,10 @@ def _affine_map(name: str, layer: nn.Linear | None) -> tuple[Tensor, Tensor]:
         step = _PROBE_SIZES[-1]
         bias = call(like.new_zeros(1, width))[0]
         weight = (call(torch.diag(like.new_full((width,), step))) - bias).T / step
+        affine = _explains(weight, bias, probes, outputs, roundings=4)
     if not outputs.isfinite().all():
         raise ValueError(f"{name} must be finite, but gives NaN or infinity")
-    if not _explains(weight, bias, probes, outputs, roundings=4):
+    if not affine:
         raise ValueError(
             f"{name} must compute x @ weight.T + bias, but calling this {type(layer).__name__} "
             "does not, owing to its hooks or its forward; use CounterfactualGate.from_generator"

@@ -15,10 +15,10 @@ from torch.linalg import vector_norm
 from pyzsl.nn._duplicates import fingerprints
 
 # The share of the classes that may lie closer together than their spacing says.
-CLOSEST = 0.1
+CLOSEST = 0.02
 # The largest move that bfloat16 may cause, in spacings. int8 may cause more, since float32 then
 # chooses among its finalists.
-BFLOAT16_MOVE, _INT8_MOVE = 0.25, 1.0
+BFLOAT16_MOVE, _INT8_MOVE = 0.125, 0.5
 
 
 def widest(tensor: Tensor) -> Tensor:
