@@ -110,9 +110,9 @@ class Catalogue:
         twins = self._twins
         if twins is None:
             return ranking
-        if self.seen.is_cpu and not torch.compiler.is_compiling():  # noqa: SIM102
-            if not twins.any_in(ranking.classes):
-                return ranking
+        readable = self.seen.is_cpu and not torch.compiler.is_compiling()
+        if readable and twins.in_order(ranking):
+            return ranking
         return twins.settled(ranking, self.prints)
 
     def live(self) -> Tensor:

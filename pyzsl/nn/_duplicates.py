@@ -22,6 +22,8 @@ Integers = NDArray[np.int64]
 _BLOCK = 1 << 15
 # No fingerprint is this, with or without a side in its lowest bit.
 _NO_CLASS = -1
+# Marks for a twin that is the lowest on its side, and for one with twins on the other side.
+_FIRST, _ON_BOTH_SIDES = -2, -3
 
 
 @cache
@@ -95,7 +97,8 @@ class Twins(NamedTuple):
 
     keys: Tensor  # the fingerprint, plus 1 for a seen class
     classes: Tensor
-    among: Tensor  # bool: whether each class is one. A last entry stands for later classes and -1
+    rising: Integers  # the same classes, on the host
+    previous: Integers  # for each of those, the next lower one on its side, or one of the marks
 
     @classmethod
     def of(
@@ -103,14 +106,35 @@ class Twins(NamedTuple):
     ) -> "Twins | None":
         if len(register.twins) == 0:
             return None
-        classes = torch.as_tensor(register.twins, device=seen.device)
-        if len(classes := classes[present[classes]]) < 2:
+        rising = torch.as_tensor(register.twins, device=seen.device)
+        if len(rising := rising[present[rising]]) < 2:
             return None
-        keys, order = (prints[classes] + seen[classes]).sort(stable=True)
-        return cls(keys, classes[order], seen.new_zeros(len(seen) + 1).index_fill(0, classes, True))
+        keys, order = (prints[rising] + seen[rising]).sort(stable=True)
+        classes = rising[order]
+        previous = classes.roll(1).where(keys.diff(prepend=keys[:1] - 1) == 0, _FIRST)
+        previous = previous.masked_fill(torch.isin(keys ^ 1, keys), _ON_BOTH_SIDES)
+        on_host = rising.numpy(force=True), previous[order.argsort()].numpy(force=True)
+        return cls(keys, classes, *on_host)
+
+    def _find(self, classes: Integers) -> tuple[Integers, NDArray[np.bool_]]:
+        """Their places in `rising`, and whether they are there."""
+        places = self.rising[:-1].searchsorted(classes)
+        return places, self.rising[places] == classes
 
     def any_in(self, classes: Tensor) -> bool:
-        return bool(self.among[classes.clamp(max=len(self.among) - 1)].any())
+        return bool(self._find(classes.numpy(force=True))[1].any())
+
+    def in_order(self, ranking: Ranking) -> bool:
+        """Whether each listed twin follows the one before it, at the same logit, as is usual."""
+        classes = ranking.classes.numpy().ravel()
+        places, found = self._find(classes)
+        listed = found.nonzero()[0]
+        if len(listed) == 0:
+            return True
+        previous, logits = self.previous[places[listed]], ranking.logits.numpy().ravel()
+        follows = (classes[listed - 1] == previous) & (logits[listed - 1] == logits[listed])
+        follows &= listed % ranking.classes.shape[2] > 0
+        return bool((follows | (previous == _FIRST)).all())
 
     def settled(self, ranking: Ranking, prints: Tensor) -> Ranking:
         """Gives twins one logit, and their places in a list to the lowest of them on that side."""

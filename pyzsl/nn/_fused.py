@@ -30,7 +30,9 @@ _GUESS_RANK, _GUESSES = 32, 2
 # Samples that are searched together: there is a bit for each of their pairs.
 _BATCH = 256
 # The classes that stand for the catalogue, and the fewest and most new ones that are measured.
-_SAMPLE, _LEAST_NEW, _MOST_NEW = 256, 16, 64
+_SAMPLE, _LEAST_NEW, _MOST_NEW = 256, 16, 32
+# The share of those that must lie close together. One close pair says little.
+_CLOSEST_NEW = 0.25
 
 
 class _Weights(NamedTuple):
@@ -133,20 +135,24 @@ class Fused:
             return Fused(self._layers, catalogue, self._settings)
         new = copy(self)
         new._terms = self._terms.extended(network.class_terms, attributes)
-        if self._guesses is not None:
-            new._guesses = self._guesses.extended(self.generate, attributes)
         moved = new._widen_bounds(attributes)
-        if self._narrow is not None and (
-            count - self._measured >= _LEAST_NEW or count <= _LEAST_NEW
-        ):
-            # New classes may lie closer together than the old ones.
-            start = 0 if count <= _LEAST_NEW else max(self._measured, count - _MOST_NEW)
-            latest = catalogue.attributes[start:]
-            new._spacing = min(self._spacing, spacing(self._products(latest), latest))
-            new._measured, moved = count, True
+        if count - self._measured >= _LEAST_NEW or count <= _LEAST_NEW:
+            new._measure_latest(catalogue)
+            moved |= new._spacing < self._spacing
         if self._narrow is not None and moved:
             new._check_resolution()
         return new
+
+    def _measure_latest(self, catalogue: Catalogue) -> None:
+        """The work for new classes that can wait until there are several."""
+        start, count = self._measured, len(catalogue)
+        if self._guesses is not None:
+            self._guesses = self._guesses.extended(self.generate, catalogue.attributes[start:])
+        if self._narrow is not None:  # they may lie closer together than the old ones
+            latest = catalogue.attributes[0 if count <= _LEAST_NEW else start :][-_MOST_NEW:]
+            products = self._products(latest)
+            self._spacing = min(self._spacing, spacing(products, latest, _CLOSEST_NEW))
+        self._measured = count
 
     def _widen_bounds(self, attributes: Tensor) -> bool:
         """Takes in the latest classes, and says whether that changed the bounds."""

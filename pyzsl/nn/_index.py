@@ -28,6 +28,8 @@ from pyzsl.nn._tables import Table
 _CLASSES_PER_COMPONENT = 8
 _ANCHORS = 4
 _MOST_EXAMPLES = 8192
+# Prototypes that are generated together, where the classes are few.
+_PROTOTYPES = 512
 # Scores that exist at once, and the fewest classes among them.
 _BLOCK, _LEAST_STEP = 1 << 22, 1024
 # A class is far beyond this many spacings from the middle one. Up to there, float32 scores err by
@@ -39,7 +41,8 @@ _LARGEST = 1e17
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
     # In float64, where an offset of the latents does not cancel.
-    return torch.cdist(widest(points.flatten(1)), widest(centres.flatten(1))).argmin(1)
+    points, centres = widest(points.flatten(1)), widest(centres.flatten(1))
+    return torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2).argmin(1)
 
 
 def k_means(points: Tensor, count: int) -> Tensor:
@@ -102,8 +105,11 @@ class _Components(NamedTuple):
     def rows(self, generate: Generate, attributes: Tensor) -> Tensor:
         """[N, R + J]: the components, and the squared length of each prototype that they give."""
         found = self.basis.new_zeros(len(attributes), self.basis.shape[2])
-        for z, mean, basis in zip(self.centres, self.means, self.basis, strict=True):
-            found.addmm_(generate(z[None], attributes)[0] - mean, basis)
+        step = max(1, _PROTOTYPES // max(1, attributes.shape[0]))
+        for start in range(0, self.centres.shape[0], step):
+            some = slice(start, start + step)
+            offsets = generate(self.centres[some], attributes) - self.means[some, None]
+            found.addmm_(offsets.transpose(0, 1).flatten(1), self.basis[some].flatten(0, 1))
         found = found.nan_to_num_(0).clamp_(-_LARGEST, _LARGEST)
         return torch.cat([found, (found @ self.grams * found).sum(2).T], dim=1)
 
@@ -159,7 +165,8 @@ class Index(NamedTuple):
     ) -> Tensor:
         """[B, size] at most: each side's likeliest in turn. A short side leaves room to the other.
 
-        A sample with NaN still gets classes, so that ranking them shows the NaN.
+        A sample with NaN still gets classes, so that ranking them shows the NaN. Classes that the
+        index has not been given are passed over, and may leave places of -1.
         """
         x, rows = query.x, self.rows
         seen_count = min(catalogue.sides[0], max(size // 2, size - catalogue.sides[1]))
@@ -170,7 +177,7 @@ class Index(NamedTuple):
         step = max(_LEAST_STEP, _BLOCK // max(1, x.shape[0]))
 
         def tile(start: int) -> Tile:
-            part = slice(start, min(start + step, len(catalogue)))
+            part = slice(start, min(start + step, rows.shape[0]))
             classes = torch.arange(start, part.stop, device=x.device) if start else None
             scores = queries @ rows[part].T
             if not catalogue.whole:
@@ -178,7 +185,7 @@ class Index(NamedTuple):
             return Tile(classes, scores, catalogue.seen[part])
 
         seen, unseen = over_tiles(
-            map(tile, range(0, max(1, len(catalogue)), step)),
+            map(tile, range(0, max(1, rows.shape[0]), step)),
             lambda tile, _: rank_logits(tile.rows, tile.seen, k),
         ).classes
         both = min(seen_count, unseen_count)

@@ -51,8 +51,10 @@ def _rank(query: Query, rows: Tensor, seen: Tensor) -> Ranking:
     def batch(query: Query) -> Ranking:
         offsets, lengths = query.operands
         distances = torch.addmm(rows[:, -1], offsets, rows[:, :-1].T, alpha=-2)
-        logits = distances.add_(lengths).clamp_(min=0).mul_(-query.scale)
-        return rank_logits(logits.to(query.x.dtype), seen, query.k, query.normalize)
+        logits = distances.add_(lengths).mul_(-query.scale)
+        if logits.dtype == torch.float64 or not logits.is_cpu:  # no second measurement follows
+            logits = logits.clamp_(max=0).to(query.x.dtype)
+        return rank_logits(logits, seen, query.k, query.normalize)
 
     return query.in_batches(max(64, _BLOCK // max(1, rows.shape[0])), batch)
 
@@ -60,8 +62,8 @@ def _rank(query: Query, rows: Tensor, seen: Tensor) -> Ranking:
 def _amended(query: Query, ranking: Ranking, in_float64: Rank) -> Ranking:
     """Measures again the samples whose least distance has cancelled, or whose length overflowed."""
     lengths, best = query.operands[1][:, 0], ranking.logits[..., 0].amax(0)
-    cancelled = (lengths * (-query.scale / _CANCELLATION) < best) | lengths.isinf()
-    return query.either(cancelled, in_float64, lambda _: ranking)
+    sound = torch.add(best, lengths, alpha=query.scale / _CANCELLATION) <= 0
+    return query.either(~sound, in_float64, lambda _: ranking)
 
 
 def nearest(x: Tensor, prototypes: Tensor, seen: Tensor) -> Ranking:

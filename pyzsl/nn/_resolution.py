@@ -15,7 +15,7 @@ from torch.linalg import vector_norm
 from pyzsl.nn._duplicates import fingerprints
 
 # The share of the classes that may lie closer together than their spacing says.
-CLOSEST = 0.02
+_CLOSEST = 0.02
 # The largest move that bfloat16 may cause, in spacings. int8 may cause more, since float32 then
 # chooses among its finalists.
 BFLOAT16_MOVE, _INT8_MOVE = 0.125, 0.5
@@ -26,7 +26,7 @@ def widest(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_mps else tensor.double()
 
 
-def spacing(points: Tensor, attributes: Tensor, share: float = CLOSEST) -> float:
+def spacing(points: Tensor, attributes: Tensor, share: float = _CLOSEST) -> float:
     """The distance within which this share of the distinct classes' `points` have a neighbour."""
     distinct = np.unique(fingerprints(attributes), return_index=True)[1]
     if len(distinct) < 2 or points.is_meta:

@@ -1,7 +1,7 @@
 """All that a gate is at one moment. A change makes a new snapshot, and leaves this one whole."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,7 +29,10 @@ _READ_AT_EACH_CALL = {"k", "scale", "margin"}
 def own_mode(device: torch.device) -> Iterator[None]:
     """The gate's `precision` decides how it multiplies, not the caller's autocast."""
     kind = "cpu" if device.type == "meta" else device.type
-    with torch.autocast(kind, enabled=False), torch.no_grad():
+    plain = (
+        torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+    )
+    with plain, torch.no_grad():
         yield
 
 

@@ -204,7 +204,12 @@ def test_nearest_prototypes_are_those_of_float64(name):
     ("name", "options", "with_z"),
     [
         ("one far latent", {"precision": "int8"}, True),
-        ("two groups", {"shortlist": True, "precision": "bfloat16"}, True),
+        pytest.param(
+            "two groups",
+            {"shortlist": True, "precision": "bfloat16"},
+            True,
+            marks=pytest.mark.extended,
+        ),
         ("two groups", {}, False),
     ],
     ids=str,
