@@ -44,6 +44,10 @@ class _Trial:
         latest = torch.cat([latest, attributes[-_LATEST:]])[-_LATEST:]
         return _Trial(random, latest, _largest(torch.cat([largest, attributes])))
 
+    def rests_on(self, attributes: Tensor) -> bool:
+        """Whether one of these classes is among the largest, which are the likeliest to fail."""
+        return bool((attributes[:, None] == self._probes[2]).all(2).any())
+
     def passes(self, engine: "Tiled", z: Tensor) -> bool:
         # A graph cannot ask, and a GPU is waited for only once.
         waits = not z.is_cpu and len(self._verdicts) > 0
@@ -83,7 +87,9 @@ class Tiled(NamedTuple):
         return self if self.trial is None else self._replace(trial=self.trial.extended(attributes))
 
     def without(self, catalogue: Catalogue, classes: Tensor) -> "Tiled":
-        return self
+        if self.trial is None or not self.trial.rests_on(catalogue.attributes[classes]):
+            return self
+        return self._replace(trial=_Trial.of(catalogue))
 
     def _in_bfloat16(self, z: Tensor) -> bool:
         return self.trial is not None and self.trial.passes(self, z)

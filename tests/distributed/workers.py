@@ -42,6 +42,20 @@ def gate(rank):
                         pair = getattr(found, name), getattr(expected, name)
                         torch.testing.assert_close(*pair, rtol=0, atol=0, equal_nan=True)
 
+    # The second process holds copies of the first's classes, and rounds them differently.
+    w, mine = World(), 700 * rank + everything
+    w.fc2.bias.data += 1e-6 * rank
+    out = ShardedGate(w.gate(k=2, prune=bool(rank)), mine)(w.x, w.z)
+    for classes, logits in (
+        (out.seen_classes, out.seen_logits),
+        (out.unseen_classes, out.unseen_logits),
+    ):
+        assert torch.equal(classes[:, 1], classes[:, 0] + 700)
+        assert torch.equal(logits[:, 1], logits[:, 0])
+
+    w, mine = World(classes=50), everything[:50].split([45, 5])[rank]
+    assert_ranks(ShardedGate(w.gate(mine, k=4096), mine)(w.x, w.z), w.logits(w.z), w.seen)
+
     w, mine = World(), everything[rank::2]
     sharded = ShardedGate(w.gate(mine[:300]), mine[:300])
     sharded.gate.add_classes(w.attributes[mine[300:]], w.seen[mine[300:]])
