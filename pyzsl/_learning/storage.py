@@ -1,20 +1,26 @@
 """The saved form of a model: one safetensors file, whose metadata holds the configuration."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from pyzsl._files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"
 _COPY = "config.json"
+# safetensors takes 100 MB of metadata. A longer entry than this, such as the names of very many
+# classes, is kept as a tensor of its JSON.
+_LONGEST_ENTRY = 1 << 20
 
 
 def _is_ours(file: Path) -> bool:
@@ -39,10 +45,27 @@ def prepare_folder(folder: Path) -> None:
         raise PermissionError(f"{folder}: cannot be written to")
 
 
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    total = hashlib.sha256(json.dumps([metadata["format_version"], metadata["config"]]).encode())
+    for name, tensor in sorted(tensors.items()):
+        total.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        if tensor.numel():
+            total.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
 def pack(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> bytes:
     """The content of a file that `read` opens."""
-    metadata = {"format_version": str(FORMAT_VERSION), "config": json.dumps(config)}
-    return save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata)
+    long = {
+        name: torch.from_numpy(np.frombuffer(bytearray(text, "ascii"), np.uint8))
+        for name, entry in config.items()
+        if len(text := json.dumps(entry)) > _LONGEST_ENTRY
+    }
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    stored |= prefixed("config", long)
+    short = {name: entry for name, entry in config.items() if name not in long}
+    metadata = {"format_version": str(FORMAT_VERSION), "config": json.dumps(short)}
+    return save(stored, metadata | {"sha256": _checksum(stored, metadata)})
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -64,7 +87,7 @@ def write(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any]
     # Both are written before either replaces anything, and the model is renamed first.
     with replacing(folder / _COPY) as copy, replacing(folder / MODEL_FILE) as model:
         model.write_bytes(content)
-        copy.write_text(readable + "\n", encoding="utf-8")
+        copy.write_text(readable + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def locate(path: Path) -> Path:
@@ -88,8 +111,12 @@ def read(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
                     f"saved in format {version}, and this pyzsl reads up to {FORMAT_VERSION}; "
                     "upgrade pyzsl"
                 )
-            # Copied, so that nothing stays mapped to a file that may be overwritten.
-            tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"truncated, damaged or not a pyzsl model ({error})") from error
-    return tensors, json.loads(metadata["config"])
+    unchecked = version == "1" and "sha256" not in metadata
+    if not unchecked and metadata.get("sha256") != _checksum(tensors, metadata):
+        raise ValueError("damaged: its content does not match its checksum; copy it again")
+    long = {name: json.loads(t.numpy().tobytes()) for name, t in take("config", tensors).items()}
+    # Copied, so that nothing stays mapped to a file that may be overwritten.
+    return {name: t.clone() for name, t in tensors.items()}, json.loads(metadata["config"]) | long
