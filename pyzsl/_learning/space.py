@@ -17,7 +17,7 @@ SCALINGS = ("root", "unit", "standard", "plain")
 _WIDEST = 2048
 # Scatter within classes counts as at least this share of the whole, so noiseless data has a scale.
 _LEAST_SCATTER = 1e-3
-_LEAST_SPHERICAL = 64
+LEAST_SPHERICAL = 64
 _TINY = 1e-12
 
 
@@ -40,7 +40,7 @@ def spread(values: Tensor, *, by_column: bool) -> Tensor:
 
 def usual_scaling(x: Tensor) -> str:
     """Roots suit a network's pooled features. Narrower or signed vectors keep their lengths."""
-    return "root" if x.shape[1] >= _LEAST_SPHERICAL and bool(x.min() >= 0) else "standard"
+    return "root" if x.shape[1] >= LEAST_SPHERICAL and bool(x.min() >= 0) else "standard"
 
 
 def _by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -84,14 +84,18 @@ class FeatureSpace(nn.Module):
             self._unit(_by_rows(lambda rows: self.centred(rows) @ self.projection, x)) * self.gain
         )
 
+    def lengths(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[N] each: those that a spherical space divides by, before and after its projection."""
+        return self._scale(x).norm(dim=1), (self.centred(x) @ self.projection).norm(dim=1)
+
     def restore(self, points: Tensor, x: Tensor) -> Tensor:
         """Maps [N, M, d] to the input's space, with the lengths that were taken from `x` [N, D]."""
-        points = points / self.gain
+        points, (before, after) = points / self.gain, self.lengths(x)
         if self.spherical:
-            points = points * (self.centred(x) @ self.projection).norm(dim=1)[:, None, None]
+            points = points * after[:, None, None]
         restored = points @ self.inverse + self.mean
         if self.spherical:
-            restored = restored * self._scale(x).norm(dim=1)[:, None, None]
+            restored = restored * before[:, None, None]
         if self.scaling == "root":
             restored = signed_power(restored, 2)
         return (restored * self.divisor).clamp(*self.bounds)

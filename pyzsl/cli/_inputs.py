@@ -82,7 +82,8 @@ def _check_origin(model: Saved[Any], data: Dataset) -> None:
     ours, theirs = model._record.get("backbone"), made_with(data.provenance).get("backbone")
     if ours and theirs and not Backbone.alike(ours, theirs):
         raise ValueError(
-            f"was extracted with {theirs['name']}, and the model's with {ours['name']}"
+            f"was extracted with {theirs['name']}, which gave other features than {ours['name']} "
+            "did for the model"
         )
 
 

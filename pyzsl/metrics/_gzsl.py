@@ -1,5 +1,6 @@
 """Scores of a two-sided classifier, which names a class on each side and then picks a side."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,17 @@ class Outcome(NamedTuple):
         is_seen = seen[labels]
         hit = np.where(is_seen, best_seen, best_unseen) == labels
         return cls(labels, is_seen, hit & ~np.isnan(log_odds), log_odds.astype(np.float64))
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Outcome"]) -> "Outcome":
+        """Of several tasks as one, in which each task's classes have numbers of their own."""
+        apart = (part._replace(labels=part.labels * len(parts) + n) for n, part in enumerate(parts))
+        return cls(*map(np.concatenate, zip(*apart, strict=True)))
+
+    @property
+    def unseen_classes(self) -> int:
+        """The number that have samples."""
+        return len(np.unique(self.labels[~self.is_seen]))
 
     @property
     def two_sided(self) -> bool:

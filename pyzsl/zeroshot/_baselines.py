@@ -1,28 +1,33 @@
 """Two classic methods without a generator, tuned on the same held-out classes as the model."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from itertools import product
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from pyzsl._learning.space import class_means
 from pyzsl._progress import track
-from pyzsl.metrics._gzsl import Outcome, ausuc, best_margin, scores
+from pyzsl.metrics._gzsl import Outcome, ausuc, scores
 from pyzsl.nn._outputs import concatenate, outcome_of
-from pyzsl.ops import topk_gate
-from pyzsl.zeroshot._holdout import Fold, Task, make_folds
+from pyzsl.ops import GateOutput, topk_gate
+from pyzsl.zeroshot._calibration import USUAL_SCALE, Calibration
+from pyzsl.zeroshot._holdout import Task, make_folds
+from pyzsl.zeroshot._margin import ceiling, ceiling_rows
 from pyzsl.zeroshot._model import BATCH
-from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, search
+from pyzsl.zeroshot._preprocessing import Prepared, Preparer, search
+from pyzsl.zeroshot._validation import Validation
 
-Method = Callable[[Prepared, Tensor, Tensor], Outcome]
+# Learns from a prepared task, and gives the function from points to the logits of all classes.
+Method = Callable[[Prepared], Callable[[Tensor], Tensor]]
 Scores = dict[str, float | None]
 
 # ESZSL's two penalties, as multiples of the mean eigenvalue of the matrix that each is added to.
 _PENALTIES = (0.01, 0.1, 1.0, 10.0)
+_START = Calibration(1.0, seen_scale=USUAL_SCALE, unseen_scale=USUAL_SCALE)
 
 
 def _ridge_solve(inputs: Tensor, right: Tensor, penalty: float) -> Tensor:
@@ -32,9 +37,7 @@ def _ridge_solve(inputs: Tensor, right: Tensor, penalty: float) -> Tensor:
     return solution.float()
 
 
-def eszsl(
-    prepared: Prepared, x: Tensor, labels: Tensor, penalties: Sequence[float] = (1, 1)
-) -> Outcome:
+def eszsl(prepared: Prepared, penalties: Sequence[float] = (1, 1)) -> Callable[[Tensor], Tensor]:
     """Romera-Paredes and Torr (2015): logit = x V a, V = (XᵀX + pI)⁻¹ XᵀY A (AᵀA + qI)⁻¹."""
     task, points, seen = prepared.task, prepared.points, prepared.task.seen
     attributes = prepared.embedding.scaled(task.attributes).float()
@@ -42,44 +45,55 @@ def eszsl(
     sums = class_means(points, task.seen_labels) * torch.bincount(task.seen_labels)[:, None]
     bilinear = _ridge_solve(points, sums.T @ attributes[seen], penalties[0])
     weights = attributes @ _ridge_solve(attributes[seen], bilinear.T, penalties[1])
-    parts = [topk_gate(prepared.space(rows) @ weights.T, seen, k=1) for rows in x.split(BATCH)]
-    return outcome_of(concatenate(parts), labels, seen)
+    # No decision depends on their size. At that of the points, logits are as large as distances.
+    weights *= 2 * points.square().mean().sqrt() / weights.square().mean().sqrt().clamp(min=1e-30)
+    return lambda rows: rows @ weights.T
 
 
-def _pooled(method: Method, trials: Sequence[tuple[Prepared, Fold]]) -> Outcome:
-    """One outcome for all folds, in which each fold's classes have numbers of their own."""
-    parts = []
-    for number, (prepared, fold) in enumerate(trials):
-        outcome = method(prepared, fold.x, fold.labels)
-        parts.append(outcome._replace(labels=outcome.labels * len(trials) + number))
-    return Outcome(*map(np.concatenate, zip(*parts, strict=True)))
+def kernel_ridge(prepared: Prepared) -> Callable[[Tensor], Tensor]:
+    return lambda rows: -torch.cdist(rows, prepared.prototypes).square_()
+
+
+def _gate(method: Method, prepared: Prepared, x: Tensor) -> GateOutput:
+    """Each side's best class decides. The rest of its list gives the temperature."""
+    logits, seen = method(prepared), prepared.task.seen
+    out = concatenate([topk_gate(logits(prepared.space(rows)), seen) for rows in x.split(BATCH)])
+    return replace(out, log_odds=out.seen_logits[:, 0] - out.unseen_logits[:, 0])
 
 
 class Baselines:
     """`held_out` is their scores on the folds that tune them."""
 
     def __init__(self, task: Task, seed: int, *, progress: bool) -> None:
-        methods: dict[str, Method] = {"eszsl": eszsl, "kernel_ridge": Prepared.nearest_prototype}
-        self._task, self._methods, self._settings = task, methods, Settings()
+        methods: dict[str, Method] = {"eszsl": eszsl, "kernel_ridge": kernel_ridge}
+        folds, prepare = make_folds(task, seed), cache(Preparer)
+        self._task, self._methods = task, methods
+        self._settings = search(task, folds, prepare, progress=progress)
         self._margins, self.held_out = dict.fromkeys(methods, 0.0), dict[str, Scores]()
-        if not (folds := make_folds(task, seed)):
+        if not folds:
             return
-        first = Preparer(folds[0].task)
-        self._settings = search(first, folds[0], progress=progress)
         trials = [
-            ((first if fold is folds[0] else Preparer(fold.task))(self._settings), fold)
+            (prepare(fold.task)(self._settings), fold)
             for fold in track(folds, "Tuning the baselines", show=progress)
         ]
+
+        def merit(method: Method) -> float:
+            parts = [outcome_of(_gate(method, p, f.x), f.labels, f.task.seen) for p, f in trials]
+            return ausuc(Outcome.pooled(parts))
+
         grid: list[Method] = [partial(eszsl, penalties=p) for p in product(_PENALTIES, repeat=2)]
-        methods["eszsl"] = max(grid, key=lambda method: ausuc(_pooled(method, trials)))
+        methods["eszsl"] = max(grid, key=merit)
         for name, method in methods.items():
-            outcome = _pooled(method, trials)
-            self._margins[name] = best_margin(outcome)
-            self.held_out[name] = scores(outcome, self._margins[name])
+            outs = [_gate(method, prepared, fold.x) for prepared, fold in trials]
+            validation = Validation.of(folds, outs, _START, rescale=False)
+            self._margins[name] = validation.calibration_for(task).margin
+            self.held_out[name] = validation.scores
 
     def scores(self, x: Tensor, labels: Tensor) -> dict[str, Scores]:
-        prepared = Preparer(self._task)(self._settings)
-        return {
-            name: scores(method(prepared, x, labels), self._margins[name])
-            for name, method in self._methods.items()
-        }
+        task, found = self._task, {}
+        prepared = Preparer(task)(self._settings)
+        for name, method in self._methods.items():
+            own = _gate(method, prepared, ceiling_rows(task.x)).log_odds
+            margin = min(self._margins[name], ceiling(own.numpy(), int(task.seen.sum())))
+            found[name] = scores(outcome_of(_gate(method, prepared, x), labels, task.seen), margin)
+        return found

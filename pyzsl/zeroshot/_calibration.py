@@ -1,22 +1,24 @@
 """Turns the gate's distances into a decision and into probabilities."""
 
 from dataclasses import dataclass, replace
-from math import inf, log
+from math import inf
 
 import numpy as np
 import torch
-from scipy.optimize import minimize, minimize_scalar
-from scipy.special import expit, log_expit, logsumexp
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit
 from torch import Tensor
 
 from pyzsl.metrics._gzsl import Array, Outcome, ausuc, best_margin, class_weights
+from pyzsl.metrics._sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.ops._gate import decide
+from pyzsl.zeroshot._margin import trust
 
-# The range of a fitted scale. Distances have unit variance in each dimension, so 0.5 would be
-# right if the generator were exact.
-_LEAST_SCALE, _MOST_SCALE = 1e-3, 1.0
+# Distances have unit variance in each dimension, so a scale of 0.5 would be right if the generator
+# were exact.
+USUAL_SCALE = 0.3
 # The gate's own. A large one leaves the decision to each side's nearest class, as k = 1 would.
 _GATE_SCALES = (0.1, 0.03, 0.3, 1.0)
 
@@ -31,10 +33,32 @@ class Calibration:
     intercept: float = 0.0
     seen_scale: float = 0.1
     unseen_scale: float = 0.1
+    separation: float = CLEAR_SEPARATION  # d', among the unseen classes
 
     def ungated(self) -> "Calibration":
         """Without the margin and the curve for P(side), which belong to one gate."""
         return replace(self, margin=0.0, slope=1.0, intercept=0.0)
+
+    @property
+    def sharpness(self) -> float:
+        """Turns the gate's logits into log-likelihoods."""
+        return self.seen_scale / self.scale
+
+    def with_margin(self, margin: float) -> "Calibration":
+        """The curve for P(side) moves along."""
+        intercept = self.intercept - self.slope * (margin - self.margin)
+        return replace(self, margin=margin, intercept=intercept)
+
+    def shift(self, before: float, after: float) -> float:
+        """Of the best margin, when the number of unseen classes changes."""
+        return -crowding(before, after, self.separation) / self.sharpness
+
+    def shrunk(self, held_out_classes: int) -> "Calibration":
+        """Toward no margin, and one softmax over both sides, by how few classes were held out."""
+        weight = trust(held_out_classes)
+        margin, slope = weight * self.margin, weight * self.slope + (1 - weight) * self.sharpness
+        at_margin = weight * (self.slope * self.margin + self.intercept)
+        return replace(self, margin=margin, slope=slope, intercept=at_margin - slope * margin)
 
     def probabilities(
         self, log_odds: Tensor, seen: Tensor, unseen: Tensor
@@ -56,22 +80,6 @@ class Calibration:
 def _rescaled(out: GateOutput, factor: float) -> GateOutput:
     logits = torch.stack([out.seen_logits, out.unseen_logits]) * factor
     return decide(logits, torch.stack([out.seen_classes, out.unseen_classes]), torch.empty(0), 0)
-
-
-def _softmax_scale(logits: Tensor, classes: Tensor, labels: Tensor, otherwise: float) -> float:
-    """The most likely scale of -distance, among the samples whose class is in their list."""
-    is_label = classes == labels[:, None]
-    rows = is_label.any(1) & ((classes >= 0).sum(1) > 1)
-    if not rows.any():
-        return otherwise
-    values = logits[rows].double().numpy()
-    values -= values[is_label[rows].numpy()][:, None]
-    fit = minimize_scalar(
-        lambda log_scale: logsumexp(np.exp(log_scale) * values, axis=1).mean(),
-        bounds=(log(_LEAST_SCALE), log(_MOST_SCALE)),
-        method="bounded",
-    )
-    return float(np.exp(fit.x))
 
 
 def _platt(log_odds: Array, is_seen: Array, weights: Array) -> tuple[float, float]:
@@ -96,17 +104,18 @@ def fit_calibration(
     labels: Tensor,
     seen: Tensor,
     *,
+    unseen: float,
     balance: bool,
     rescale: bool,
 ) -> tuple[Calibration, Outcome]:
     """Also gives the outcome at the fitted scale. `out` was gated at `start.scale`.
 
-    With `balance`, both sides are taken as equally likely. `rescale` needs log-odds that follow
-    from the lists.
+    A sample chose among `unseen` unseen classes. With `balance`, both sides are taken as equally
+    likely. `rescale` needs log-odds that follow from the lists.
     """
     seen_scale, unseen_scale = (
-        _softmax_scale(logits / start.scale, classes, labels, otherwise)
-        for logits, classes, otherwise in [
+        fit_sharpness((logits / start.scale).numpy(), classes.numpy(), labels.numpy(), usual)
+        for logits, classes, usual in [
             (out.seen_logits, out.seen_classes, start.seen_scale),
             (out.unseen_logits, out.unseen_classes, start.unseen_scale),
         ]
@@ -126,4 +135,5 @@ def fit_calibration(
     everyone = np.ones_like(is_seen)
     weights = class_weights(is_seen, everyone) if balance else everyone / len(is_seen)
     slope, intercept = _platt(outcome.log_odds, is_seen, weights)
+    fitted = replace(fitted, separation=fit_separation(outcome.hit[~is_seen], unseen))
     return replace(fitted, scale=scale, margin=margin, slope=slope, intercept=intercept), outcome

@@ -80,8 +80,14 @@ def epochs(
 ) -> Iterator[Layers]:
     """The classifiers that `how` needs, after each of their epochs."""
     unseen, device = (~seen).nonzero()[:, 0], model.device
+    # Beside hundreds of synthetic features, a seen class with a handful would hardly be learned.
+    least = min(how.synthetic, how.least_samples // int(seen.sum()))
+    lacking = (least - torch.bincount(real.labels, minlength=len(seen))).clamp(min=0)
+    scarce = torch.repeat_interleave(lacking * seen)
     with seeded("synthesis"):
         fake = synthesise(model, model.describe(attributes[unseen]), how.synthetic)
+        more = synthesise(model, model.describe(attributes[scarce]), 1)
+    real = Real(torch.cat([real.points, more.cpu()]), torch.cat([real.labels, scarce]))
     inputs = transformed(model, torch.cat([real.points.to(device), fake]), how)
     labels = torch.cat([real.labels, unseen.repeat_interleave(how.synthetic)])
     parts = {

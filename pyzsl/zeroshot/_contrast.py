@@ -44,9 +44,16 @@ class Contrast:
         return ", ".join([f"{self.label}, not {self.rival}", *clauses])
 
 
-def distances(model: GenerativeModel, points: Tensor, z: Tensor, scaled: Tensor) -> Tensor:
+def distances(
+    model: GenerativeModel,
+    points: Tensor,
+    z: Tensor,
+    scaled: Tensor,
+    residuals: Tensor | None = None,
+) -> Tensor:
     """[N], from each point to its counterfactual in a class of its own."""
-    return (model.counterfactuals(z, model.describe_scaled(scaled)) - points).square().sum(-1)
+    classes = model.describe_scaled(scaled, residuals)
+    return (model.counterfactuals(z, classes) - points).square().sum(-1)
 
 
 def attribute_weights(
@@ -54,18 +61,24 @@ def attribute_weights(
 ) -> tuple[Tensor, Tensor]:
     """[N, A] integrated gradients of the distance from attributes `own` to `rival`, and the gap.
 
-    The way is straight in the scaled attributes, since the scaling has no gradient at 0.
+    The way is straight in the scaled attributes, since the scaling has no gradient at 0. The
+    classes' residuals blend along it, so each attribute answers for its share of the way.
     """
     with plain_torch(model.device):
         points, z = model.encode(x.clone())
         start, end = (model.embedding.scaled(a.to(model.device)) for a in (own, rival))
-        total = torch.zeros_like(start)
+        first, last = map(model.embedding.residuals_of, (start, end))
+        way, total, blend = end - start, torch.zeros_like(start), None
+        toward = way / way.square().sum(1, keepdim=True).clamp(min=1e-300)
         for step in range(_STEPS):
             with torch.enable_grad():
                 between = start.lerp(end, (step + 0.5) / _STEPS).requires_grad_()
-                total += torch.autograd.grad(distances(model, points, z, between).sum(), between)[0]
+                if first is not None and last is not None:
+                    blend = first.lerp(last, ((between - start) * toward).sum(1)[:, None].float())
+                distance = distances(model, points, z, between, blend).sum()
+                total += torch.autograd.grad(distance, between)[0]
         gap = distances(model, points, z, end) - distances(model, points, z, start)
-        return (total * (end - start) / _STEPS).float().cpu(), gap.cpu()
+        return (total * way / _STEPS).float().cpu(), gap.cpu()
 
 
 def contrasts(

@@ -32,7 +32,7 @@ from pyzsl.zeroshot._objective import unlabeled_weight
 from pyzsl.zeroshot._predictor import Mode, Predictor
 from pyzsl.zeroshot._presets import recipes_of
 from pyzsl.zeroshot._recipe import Recipe
-from pyzsl.zeroshot._staged import StagedPredictor, from_state
+from pyzsl.zeroshot._staged import from_state
 
 # Settings that are arguments too.
 _SHORTCUTS = ("epochs", "latent_size", "k")
@@ -64,18 +64,6 @@ def _for_classifier(classifier: Any, x: Array, columns: list[str] | None) -> Any
     if theirs is None:
         return named
     return in_order("what zsl_classifier gets", named, [*map(str, theirs)])
-
-
-def _with_gate(predictor: Predictor, changes: Mapping[str, Any]) -> Predictor:
-    how = predictor.how.changed(changes)
-    if isinstance(predictor, StagedPredictor):
-        return predictor.with_gate(how)
-    if how.staged:
-        raise ValueError(
-            "this model keeps no training samples for another gate to learn from; train it "
-            "with the setting gate or classifier"
-        )
-    return replace(predictor, how=how, calibration=predictor.calibration.ungated())
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -381,7 +369,12 @@ class Estimator(Saved[Predictor]):
         `gate` is "distance", "joint", "classifier" or "discriminant". The margin goes back to 0.
         """
         changes = {"gate": gate} | ({} if k is None else {"k": k})
-        return self._change(lambda model: model._with(fitted=_with_gate(model._predictor, changes)))
+
+        def switched(model: Estimator) -> Learned[Predictor]:
+            predictor = model._predictor
+            return model._with(fitted=predictor.with_gate(predictor.how.changed(changes)))
+
+        return self._change(switched)
 
     @property
     def _predictor(self) -> Predictor:

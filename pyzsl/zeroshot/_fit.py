@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +12,30 @@ import torch
 from pyzsl._learning.checkpoint import State
 from pyzsl._learning.loop import Context, Losses
 from pyzsl._learning.random import seeded
-from pyzsl.metrics._gzsl import Outcome, ausuc, scores
+from pyzsl.metrics._gzsl import Outcome, ausuc
 from pyzsl.nn._index import k_means
-from pyzsl.nn._outputs import concatenate, outcome_of
+from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot import _classifiers
-from pyzsl.zeroshot._calibration import Calibration, fit_calibration
+from pyzsl.zeroshot._calibration import USUAL_SCALE, Calibration
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._holdout import Fold, Task, make_folds
+from pyzsl.zeroshot._margin import ceiling, ceiling_rows
 from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import Predictor
-from pyzsl.zeroshot._preprocessing import Prepared, Preparer, Settings, clearly_beats, search
+from pyzsl.zeroshot._preprocessing import (
+    Prepared,
+    Preparer,
+    Settings,
+    clearly_beats,
+    deciding_folds,
+    search,
+)
 from pyzsl.zeroshot._recipe import Recipe
 from pyzsl.zeroshot._staged import StagedPredictor
 from pyzsl.zeroshot._training import Monitor, train
+from pyzsl.zeroshot._validation import Validation
 
 # The typical latents that a model keeps for its shortlists, and the samples they are found among.
 _LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096
@@ -48,22 +57,18 @@ class Study:
 
     def __init__(self, task: Task, classes: Classes, context: Context) -> None:
         self._task, self._classes, self._context = task, classes, context
-        self._preparers: dict[Task, Preparer] = {}
+        self._preparer = cache(Preparer)
 
     @cached_property
     def _folds(self) -> list[Fold]:
         return make_folds(self._task, self._context.seed)
 
-    def _preparer(self, task: Task) -> Preparer:
-        return self._preparers.setdefault(task, Preparer(task))
-
     @cached_property
     def _settings(self) -> Settings:
-        context, first = self._context, self._folds[0]
+        context, given = self._context, (self._task, self._folds, self._preparer)
 
         def choose() -> State:
-            prepare = self._preparer(first.task)
-            found = context.peers.agree(lambda: search(prepare, first, progress=context.progress))
+            found = context.peers.agree(lambda: search(*given, progress=context.progress))
             return State({}, asdict(found))
 
         return Settings(**context.checkpoint.stage("Preprocessing", choose).notes)
@@ -71,11 +76,11 @@ class Study:
     def _suited(self, recipe: Recipe) -> Settings | None:
         if recipe.space == "min-max":
             return None
-        settings = self._settings if self._folds else Settings()
+        settings = self._settings
         if recipe.space == "components":
             settings = replace(settings, shrinkage=1.0, width=Settings.width)
         if recipe.compositional:
-            settings = replace(settings, sharpness=0.01, ridge=Settings.ridge)
+            settings = replace(settings, sharpness=0.01, ridge=Settings.ridge, residuals=False)
         return settings
 
     def _train(
@@ -122,8 +127,8 @@ class Study:
 
         return GateOutput(**self._context.checkpoint.stage(name, run).tensors)
 
-    def _select(self, recipes: Mapping[str, Recipe]) -> tuple[str, Calibration, Outcome]:
-        """Chooses on the first fold, and calibrates on all."""
+    def _select(self, recipes: Mapping[str, Recipe]) -> tuple[str, Validation]:
+        """Chooses on the first fold, and calibrates on all. A win on few classes must repeat."""
         default, folds = next(iter(recipes)), self._folds
         if recipes[default].gate == "classifier":
             strides = (max(1, len(fold.x) // _COSTLY_SAMPLES) for fold in folds)
@@ -131,28 +136,45 @@ class Study:
                 Fold(fold.task, fold.x[::stride], fold.labels[::stride])
                 for fold, stride in zip(folds, strides, strict=True)
             ]
-        first = folds[0]
-        outs = {n: self._trial(f"Trying the {n} recipe", first, r) for n, r in recipes.items()}
-        merit = {
-            n: ausuc(outcome_of(out, first.labels, first.task.seen)) for n, out in outs.items()
-        }
-        best = max(merit, key=merit.__getitem__)
-        if not clearly_beats(merit[best], merit[default]):
+
+        @cache
+        def trial(name: str, number: int) -> GateOutput:
+            title = f"Trying the {name} recipe"
+            title += f", fold {number + 1} of {len(folds)}" if number else ""
+            return self._trial(title, folds[number], recipes[name])
+
+        def outcome(name: str, count: int) -> Outcome:
+            some = enumerate(folds[:count])
+            return Outcome.pooled(
+                [outcome_of(trial(name, n), f.labels, f.task.seen) for n, f in some]
+            )
+
+        best = max(recipes, key=lambda name: ausuc(outcome(name, 1)))
+        counts = 1, len(deciding_folds(folds))
+        if not all(clearly_beats(outcome(best, n), outcome(default, n)) for n in counts):
             best = default
-        others = [
-            self._trial(f"Calibrating, fold {number} of {len(folds)}", fold, recipes[best])
-            for number, fold in enumerate(folds[1:], start=2)
-        ]
-        return best, *_calibrate(folds, [outs[best], *others], recipes[best])
+        outs, recipe = [trial(best, number) for number in range(len(folds))], recipes[best]
+        start = replace(_usual(recipe), scale=Calibration.scale)
+        return best, Validation.of(folds, outs, start, rescale=not recipe.staged)
+
+    def _sparing(self, predictor: Predictor) -> Predictor:
+        """With a margin that leaves the training samples on their own side."""
+        x = ceiling_rows(self._task.x, 4 * predictor.probes)
+        out = self._context.peers.agree(lambda: predictor.gate(x))
+        most = ceiling(out.log_odds.numpy(), int(self._task.seen.sum()))
+        fitted = predictor.calibration
+        return replace(predictor, calibration=fitted.with_margin(min(fitted.margin, most)))
 
     def fit(self, recipes: Mapping[str, Recipe], watch: Watch | None = None) -> Fitted:
-        name, calibration, held_out = next(iter(recipes)), Calibration(), None
+        name, calibration, validation = next(iter(recipes)), Calibration(), None
         if recipes[name].calibrated and self._folds:
-            name, calibration, held_out = self._select(recipes)
+            name, validation = self._select(recipes)
+            calibration = validation.calibration_for(self._task)
         elif recipes[name].calibrated:
+            calibration = _usual(recipes[name])
             warnings.warn(
-                "too few classes or samples to hold some out: the model has default settings, no "
-                "margin and uncalibrated probabilities. `calibrate` can fit the last two.",
+                "too few classes or samples to hold some out: the model has default settings, and "
+                "its margin and probabilities are not fitted. `calibrate` can fit those two.",
                 stacklevel=4,
             )
         recipe = recipes[name]
@@ -161,26 +183,17 @@ class Study:
         record = {
             "preprocessing": settings and asdict(settings),
             "recipe": {"name": name, **asdict(recipe)},
-            "held_out": held_out and scores(held_out, calibration.margin),
+            "held_out": validation and validation.scores,
         }
-        if held_out is not None:
-            kept = held_out._asdict() | {"margin": np.array(calibration.margin)}
+        if validation is not None:
+            kept = validation.outcome._asdict() | {"margin": np.array(validation.margin)}
             predictor = replace(predictor, held_out={n: torch.tensor(a) for n, a in kept.items()})
-        return Fitted(replace(predictor, calibration=calibration), record, history)
+        predictor = replace(predictor, calibration=calibration)
+        return Fitted(self._sparing(predictor) if recipe.calibrated else predictor, record, history)
 
 
-def _calibrate(
-    folds: list[Fold], outs: list[GateOutput], recipe: Recipe
-) -> tuple[Calibration, Outcome]:
-    """Pools the folds as one task, in which each fold's classes have numbers of their own."""
-    shifted, labels, offset = [], [], 0
-    for fold, out in zip(folds, outs, strict=True):
-        seen_classes, unseen_classes = (
-            classes.where(classes < 0, classes + offset)
-            for classes in (out.seen_classes, out.unseen_classes)
-        )
-        shifted.append(replace(out, seen_classes=seen_classes, unseen_classes=unseen_classes))
-        labels.append(fold.labels + offset)
-        offset += len(fold.task.attributes)
-    pooled = concatenate(shifted), torch.cat(labels), torch.cat([f.task.seen for f in folds])
-    return fit_calibration(Calibration(), *pooled, balance=True, rescale=not recipe.staged)
+def _usual(recipe: Recipe) -> Calibration:
+    """Before any evidence. A classifier's logits need no other temperature."""
+    if recipe.staged:
+        return Calibration()
+    return Calibration(USUAL_SCALE, seen_scale=USUAL_SCALE, unseen_scale=USUAL_SCALE)

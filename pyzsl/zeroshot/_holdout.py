@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyzsl.metrics._gzsl import Array
+
 # One class in this many plays an unseen one.
 _PARTS = 4
 # Classes vary far more than samples do, so folds are added until this many have been held out.
@@ -44,6 +46,21 @@ class Fold:
     labels: Tensor
 
 
+def _spare(rows: Array, labels: Array) -> Array:
+    """These rows but each class's first, so that it keeps at least one sample."""
+    return np.delete(rows, np.unique(labels[rows], return_index=True)[1])
+
+
+def sample_folds(task: Task) -> list[Fold]:
+    """One that hides no class, but half of the samples that can be spared. Empty if none can."""
+    labels = task.labels.numpy()
+    spare = _spare(np.random.default_rng(0).permutation(len(labels)), labels)
+    test = spare[::2][:_MOST_SAMPLES]
+    train = np.setdiff1d(np.arange(len(labels)), test)
+    smaller = Task(task.x[train], task.labels[train], task.attributes)
+    return [Fold(smaller, task.x[test], task.labels[test])] if len(test) else []
+
+
 def make_folds(task: Task, seed: int) -> list[Fold]:
     """Empty if there are too few classes or samples to spare any."""
     rng = np.random.default_rng(seed)
@@ -56,8 +73,7 @@ def make_folds(task: Task, seed: int) -> list[Fold]:
         held = classes[part::_PARTS]
         is_held = np.isin(labels, held)
         order = rng.permutation(np.flatnonzero(~is_held))
-        # Each remaining class keeps at least one sample.
-        spare = np.delete(order, np.unique(labels[order], return_index=True)[1])
+        spare = _spare(order, labels)
         if len(spare) == 0:
             continue
         spared = spare[: min(ceil(_SEEN_SHARE * len(order)), _MOST_SAMPLES)]

@@ -10,8 +10,7 @@ from torch.nn.functional import normalize
 from pyzsl._learning.space import FeatureSpace, MinMaxSpace
 from pyzsl._learning.starts import initialise, pass_through
 from pyzsl.nn import CounterfactualGate, Critic, Encoder, Feedback, Generator, SemanticDecoder
-from pyzsl.nn._outputs import concatenate, on_host
-from pyzsl.ops import GateOutput, counterfactual_distance
+from pyzsl.ops import counterfactual_distance
 from pyzsl.ops._torch import ACTIVATIONS
 from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes
 from pyzsl.zeroshot._preprocessing import Prepared
@@ -39,6 +38,7 @@ class Architecture:
     feedback: str = "none"  # or the network that it comes from: "decoder" or "critic"
     synthesis_strength: float = 0.0
     noise: float = 1.0  # the spread of a sample about the generator's output
+    residuals: bool = False  # whether seen classes' prototypes are corrected by their samples
 
     @property
     def min_max(self) -> bool:
@@ -69,6 +69,7 @@ class Architecture:
             recipe.feedback,
             recipe.synthesis_strength,
             recipe.noise,
+            isinstance(embedding, ClassEmbedding) and embedding.residuals is not None,
         )
 
 
@@ -88,7 +89,7 @@ class GenerativeModel(nn.Module):
         else:
             self.space = FeatureSpace(a.feature_scaling, a.feature_size, a.width)
             self.embedding = ClassEmbedding(
-                a.attribute_scaling, a.attribute_size, a.landmarks, a.width
+                a.attribute_scaling, a.attribute_size, a.landmarks, a.width, a.residuals
             )
         self.generator = Generator(
             a.latent_size,
@@ -151,8 +152,8 @@ class GenerativeModel(nn.Module):
         parts = attributes.to(self.device).split(4 * BATCH)
         return torch.cat([self.describe_scaled(self.embedding.scaled(part)) for part in parts])
 
-    def describe_scaled(self, scaled: Tensor) -> Tensor:
-        prototypes = self.embedding.prototypes(scaled)
+    def describe_scaled(self, scaled: Tensor, residuals: Tensor | None = None) -> Tensor:
+        prototypes = self.embedding.prototypes(scaled, residuals)
         if not self.architecture.reads_attributes:
             return prototypes
         return torch.cat([prototypes, self.embedding.standardised(scaled)], dim=1)
@@ -194,14 +195,15 @@ class GenerativeModel(nn.Module):
         return self.activate(self.output(z, classes, self.architecture.synthesis_strength))
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sample's point in the feature space, and what `counterfactuals` needs of it.
-
-        That is its most likely latent, or the point again if the latent depends on the class.
-        """
+        """Each sample's point in the feature space, and its `latent`."""
         points = self.space(x.to(self.device))
+        return points, self.latent(points)
+
+    def latent(self, points: Tensor) -> Tensor:
+        """What `counterfactuals` needs: the likeliest z or, if that needs a class, the point."""
         if self.architecture.encoder == "conditional":
-            return points, points
-        return points, self.posterior(points, None)[0]
+            return points
+        return self.posterior(points, None)[0]
 
     def counterfactuals(self, z: Tensor, classes: Tensor) -> Tensor:
         if self.architecture.encoder == "conditional":
@@ -233,9 +235,9 @@ class GenerativeModel(nn.Module):
         return torch.cat(columns, dim=1)
 
     def build_gate(
-        self, attributes: Tensor, seen: Tensor, k: int, precision: str = "float32"
+        self, classes: Tensor, seen: Tensor, k: int, precision: str = "float32"
     ) -> CounterfactualGate:
-        g, classes = self.generator, self.describe(attributes)
+        g = self.generator
         if not self.fused:
             return CounterfactualGate.from_generator(
                 self.counterfactuals, classes, seen, k=k, precision=precision
@@ -250,7 +252,3 @@ class GenerativeModel(nn.Module):
             k=k,
             precision=precision,
         )
-
-    def run(self, gate: CounterfactualGate, x: Tensor) -> GateOutput:
-        """Takes and gives tensors on the CPU."""
-        return concatenate([on_host(gate(*self.encode(rows))) for rows in x.split(BATCH)])

@@ -1,24 +1,32 @@
 """A trained model with its classes and calibration: everything that inference needs."""
 
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from math import inf, nan
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import full_precision
+from pyzsl._learning.estimator import full_precision, plain_torch
+from pyzsl._learning.random import seeded
 from pyzsl._learning.storage import prefixed
 from pyzsl.nn import CounterfactualGate
-from pyzsl.nn._outputs import concatenate
+from pyzsl.nn._duplicates import fingerprints
+from pyzsl.nn._outputs import concatenate, on_host
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._classes import Classes
+from pyzsl.zeroshot._margin import Anchor
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
 from pyzsl.zeroshot._recipe import Inference
 
 # Numbers in the dense results of one batch.
 _DENSE = 1 << 24
+# Generated samples that show what new classes do to the seen ones, and their pairs with classes.
+_LEAST_PROBES, _MOST_PROBES, _PROBE_PAIRS = 16, 256, 1 << 20
 
 
 class Mode(NamedTuple):
@@ -45,8 +53,35 @@ class Predictor:
     how: Inference
     # The fields of the held-out samples' `Outcome`, and the margin that they gave.
     held_out: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    anchor: Anchor | None = field(default=None, kw_only=True)  # once classes have been added
     # The exact gate and the latest other one, once they have been used.
     _gates: dict[Mode, CounterfactualGate] = field(default_factory=dict, init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_gates": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _gates={})
+
+    @cached_property
+    def _originals(self) -> Tensor:
+        """[C], the first class that has each class's attributes.
+
+        A copy takes its results from that one, since rounding must not break their tie.
+        """
+        prints = fingerprints(self.classes.attributes)
+        _, firsts, inverse = np.unique(prints, return_index=True, return_inverse=True)
+        return torch.from_numpy(firsts[inverse])
+
+    def _described(self, earlier: Tensor | None = None) -> Tensor:
+        """The classes as the generator reads them, after those that `earlier` has."""
+        start = 0 if earlier is None else len(earlier)
+        rows = self._originals[start:].to(self.model.device)
+        with full_precision(self.model.device):
+            new = self.model.describe(self.classes.attributes[start:])[(rows - start).clamp(min=0)]
+        if earlier is None:
+            return new
+        return new.where(rows[:, None] >= start, earlier[rows.clamp(max=start - 1)])
 
     @property
     def listed(self) -> int:
@@ -66,33 +101,40 @@ class Predictor:
         gate = self._gates.get(mode)
         if gate is None:
             self.check(mode)
-            classes, device = self.classes, self.model.device
+            seen, device = self.classes.seen, self.model.device
             with full_precision(device):
-                gate = self.model.build_gate(
-                    classes.attributes, classes.seen, self.how.k, mode.precision
-                )
+                gate = self.model.build_gate(self._described(), seen, self.how.k, mode.precision)
             if mode.shortlist is not None:
                 gate.fit_shortlist(self.latents.to(device), mode.shortlist)
+            gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
             for other in list(self._gates) if mode != EXACT else []:
                 if other != EXACT:
                     self._gates.pop(other, None)
             self._gates[mode] = gate
-        gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
         return gate
 
-    def _succeeded_by(self, other: "Predictor") -> "Predictor":
-        """Hands the gates on, so that a change costs only what it touches."""
-        added = other.classes.attributes[len(self.classes) :]
-        while self._gates:
-            mode, gate = self._gates.popitem()
-            with full_precision(self.model.device):
-                gate.add_classes(self.model.describe(added), seen=False)
-            other._gates[mode] = gate
+    def _changed(self, **changes: Any) -> Self:
+        """Hands copies of the gates on, so that a change costs only what it touches."""
+        other = replace(self, **changes)
+        for mode, gate in self._gates.copy().items():
+            gate = other._gates[mode] = copy(gate)
+            gate.scale, gate.margin = other.calibration.scale, other.calibration.margin
+            if len(other.classes) > len(self.classes):
+                gate.add_classes(other._described(gate.attributes), seen=False)
         return other
 
-    def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
+    def _points(self, x: Tensor) -> Tensor:
+        """In the feature space, and on the model's device."""
         with full_precision(self.model.device):
-            return self.model.run(self._gate(mode), x)
+            points: Tensor = self.model.space(x.to(self.model.device))
+            return points
+
+    def _gate_points(self, points: Tensor, mode: Mode = EXACT) -> GateOutput:
+        with full_precision(self.model.device):
+            return on_host(self._gate(mode)(points, self.model.latent(points)))
+
+    def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
+        return concatenate([self._gate_points(self._points(rows), mode) for rows in x.split(BATCH)])
 
     def best_unseen(self, x: Tensor) -> Tensor:
         return self.gate(x).unseen_classes[:, 0]
@@ -100,27 +142,69 @@ class Predictor:
     def agreement(self, x: Tensor, mode: Mode) -> float:
         return float((self.gate(x, mode).label == self.gate(x).label).double().mean())
 
+    @property
+    def probes(self) -> int:
+        """How many samples are gated to check a margin."""
+        affordable = min(_PROBE_PAIRS // len(self.classes), 4 * self.pace, _MOST_PROBES)
+        return max(affordable, _LEAST_PROBES)
+
+    def _new_anchor(self) -> Anchor:
+        """Its samples are generated, so that a saved model holds none of the user's."""
+        model, seen, turns = (
+            self.model,
+            self.classes.seen.nonzero()[:, 0],
+            torch.arange(self.probes),
+        )
+        with plain_torch(model.device), seeded("probes"):
+            rows = seen[torch.randperm(len(seen))[turns % len(seen)]]
+            z = self.latents[torch.randint(len(self.latents), turns.shape)].to(model.device)
+            points = model.counterfactuals(z, model.describe(self.classes.attributes[rows]))
+            noise = torch.randn(points.shape, dtype=torch.float32).to(model.device)
+            points += model.architecture.noise * noise
+        margin = torch.tensor(self.calibration.margin, dtype=torch.float64)
+        log_odds = self._gate_points(points).log_odds
+        return Anchor(margin, torch.tensor(len(self.classes)), points.cpu(), log_odds)
+
+    def _with_classes(self, classes: Classes) -> "Predictor":
+        return self._changed(classes=classes)
+
     def extended(self, classes: Classes) -> "Predictor":
-        return self._succeeded_by(replace(self, classes=classes))
+        """The margin follows the new classes, however many calls bring them."""
+        anchor, other = self.anchor or self._new_anchor(), self._with_classes(classes)
+        out = other._gate_points(anchor.points[: other.probes].to(self.model.device))
+        margin = anchor.margin_after(out, classes.seen, self.calibration.shift)
+        return other._changed(calibration=self.calibration.with_margin(margin), anchor=anchor)
 
     def calibrated(self, x: Tensor, labels: Tensor) -> "Predictor":
         given = self.calibration, self.gate(x), labels, self.classes.seen
-        fitted = fit_calibration(*given, balance=False, rescale=not self.how.staged)[0]
-        return self._succeeded_by(replace(self, calibration=fitted))
+        unseen = int((~self.classes.seen).sum())
+        fitted = fit_calibration(*given, unseen=unseen, balance=False, rescale=not self.how.staged)[
+            0
+        ]
+        return self._changed(calibration=fitted, anchor=None)
 
-    def _distance_logits(self, x: Tensor) -> Tensor:
-        gate = self._gate()
-        with full_precision(self.model.device):
-            return -gate.scale * self.model.distances(*self.model.encode(x), gate.attributes).cpu()
+    def with_gate(self, how: Inference) -> "Predictor":
+        if how.staged:
+            raise ValueError(
+                "this model keeps no training samples for another gate to learn from; train it "
+                "with the setting gate or classifier"
+            )
+        return replace(self, how=how, calibration=self.calibration.ungated(), anchor=None)
 
-    def _decided(self, x: Tensor) -> tuple[GateOutput, Tensor]:
+    def _distance_logits(self, points: Tensor) -> Tensor:
+        gate, model = self._gate(), self.model
+        with full_precision(model.device):
+            distances = model.distances(points, model.latent(points), gate.attributes)
+        return -gate.scale * distances.cpu()[:, self._originals]
+
+    def _decided(self, points: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the logit of every class."""
-        logits, seen = self._distance_logits(x), self.classes.seen
+        logits, seen = self._distance_logits(points), self.classes.seen
         return topk_gate(logits, seen, k=self.how.k, margin=self.calibration.margin), logits
 
     def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the probability of every class."""
-        (out, logits), seen = self._decided(x), self.classes.seen
+        (out, logits), seen = self._decided(self._points(x)), self.classes.seen
         sides = logits.where(seen, -inf), logits.where(~seen, -inf)
         return out, torch.add(*self.calibration.probabilities(out.log_odds, *sides))
 
@@ -168,6 +252,7 @@ class Predictor:
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, config = self.classes.state()
         tensors |= prefixed("held_out", self.held_out)
+        tensors |= prefixed("anchor", self.anchor._asdict() if self.anchor else {})
         return tensors | self.model.state_dict() | {"latents": self.latents}, config | {
             "architecture": asdict(self.model.architecture),
             "inference": asdict(self.how),

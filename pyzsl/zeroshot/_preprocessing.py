@@ -1,28 +1,59 @@
 """Chooses how features and attributes are prepared, by how well plain prototypes then do."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
+from math import sqrt
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from pyzsl._learning.space import SCALINGS, FeatureSpace, MinMaxSpace, Scatter, class_means
+from pyzsl._learning.space import (
+    LEAST_SPHERICAL,
+    SCALINGS,
+    FeatureSpace,
+    MinMaxSpace,
+    Scatter,
+    class_means,
+)
 from pyzsl._progress import track
-from pyzsl.metrics._gzsl import Outcome, ausuc
+from pyzsl.metrics._gzsl import Outcome, ausuc, class_weights
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.nn._prototypes import nearest
 from pyzsl.ops._gate import decide
 from pyzsl.zeroshot import _embedding
-from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes, fit_embedding
-from pyzsl.zeroshot._holdout import Fold, Task
+from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes, fit_embedding, fit_residuals
+from pyzsl.zeroshot._holdout import Fold, Task, sample_folds
+
+# Held-out classes on which a gain of one point is clear.
+_CLEAR_CLASSES = 32
+# The accuracy among seen classes that a choice may cost.
+_MOST_LOSS = 0.05
 
 
-def clearly_beats(rival: float, default: float) -> bool:
+def _seen_accuracy(outcome: Outcome) -> float:
+    return float(class_weights(outcome.labels, outcome.is_seen) @ outcome.hit)
+
+
+def deciding_folds(folds: Sequence[Fold]) -> Sequence[Fold]:
+    """The first ones, until they hide enough classes to base a choice on."""
+    held = accumulate(int((~fold.task.seen[fold.labels.unique()]).sum()) for fold in folds)
+    return folds[: 1 + sum(count < _CLEAR_CLASSES / 2 for count in held)]
+
+
+def clearly_beats(rival: Outcome, default: Outcome) -> bool:
     """A default gives way only to a gain in held-out AUSUC that is unlikely to be noise.
 
-    That is one point, or a tenth of the way to a perfect score if that is less.
+    That is one point, or a tenth of the way to a perfect score if that is less. It is more where
+    few classes were held out, and their luck must not then be bought with the seen classes.
     """
-    return rival > default + max(min(0.01, (1 - default) / 10), 1e-4)
+    noise = sqrt(max(1, _CLEAR_CLASSES / default.unseen_classes))
+    if noise > 1 and _seen_accuracy(rival) < _seen_accuracy(default) - _MOST_LOSS:
+        return False
+    merit = ausuc(default)
+    return ausuc(rival) > merit + noise * max(min(0.01, (1 - merit) / 10), 1e-4)
 
 
 @dataclass(frozen=True)
@@ -33,6 +64,7 @@ class Settings:
     attribute_scaling: str = "soft"
     sharpness: float = 0.5
     ridge: float = 0.06
+    residuals: bool = True
 
 
 # In the order of the search: the kernel, which is cheap to vary, comes first.
@@ -83,27 +115,54 @@ class Preparer:
                 task, scaler, unit, scaler(task.x), unit.prototypes(unit.scaled(task.attributes))
             )
         space, points = self._project(settings.feature_scaling, settings.shrinkage, settings.width)
+        means = class_means(points, task.seen_labels)
         embedding = fit_embedding(
             task.attributes[task.seen],
-            class_means(points, task.seen_labels),
+            means,
             settings.attribute_scaling,
             settings.sharpness,
             settings.ridge,
         )
+        if settings.residuals:
+            fit_residuals(embedding, means, torch.bincount(task.seen_labels))
         prototypes = embedding.prototypes(embedding.scaled(task.attributes))
         return Prepared(task, space, embedding, points, prototypes)
 
 
-def search(prepare: Preparer, fold: Fold, *, progress: bool) -> Settings:
-    """Varies one setting at a time, in two passes. `prepare` holds the fold's task."""
+# Gives each task one preparer, so that its costly parts are shared.
+Preparers = Callable[[Task], Preparer]
+
+
+def _start(features: int, outcome: Callable[[Settings], Outcome] | None) -> Settings:
+    """The usual scaling, unless it loses what tells the seen classes apart.
+
+    Unit length suits a network's many features. Of a few measurements, it discards too much.
+    """
+    usual = Settings("root" if features >= LEAST_SPHERICAL else "standard")
+    if outcome is None:
+        return usual
+    accuracy = {
+        s: _seen_accuracy(outcome(s)) for s in (usual, *map(Settings, ["standard", "plain"]))
+    }
+    best = max(accuracy, key=accuracy.__getitem__)
+    return best if accuracy[best] > accuracy[usual] + _MOST_LOSS else usual
+
+
+def search(task: Task, folds: Sequence[Fold], prepare: Preparers, *, progress: bool) -> Settings:
+    """Varies one setting at a time, in two passes. Without folds, only the scaling is chosen."""
+    used = deciding_folds(folds) or sample_folds(task)
 
     @cache
-    def merit(settings: Settings) -> float:
-        return ausuc(prepare(settings).nearest_prototype(fold.x, fold.labels))
+    def outcome(settings: Settings) -> Outcome:
+        return Outcome.pooled(
+            [prepare(f.task)(settings).nearest_prototype(f.x, f.labels) for f in used]
+        )
 
-    best = Settings()
+    best = _start(task.x.shape[1], outcome if used else None)
+    if not folds:
+        return best
     for name in track(2 * list(_OPTIONS), "Choosing preprocessing", show=progress):
-        rival = max((replace(best, **{name: value}) for value in _OPTIONS[name]), key=merit)
-        if clearly_beats(merit(rival), merit(best)):
-            best = rival
+        rivals = (replace(best, **{name: value}) for value in _OPTIONS[name])
+        better = [rival for rival in rivals if clearly_beats(outcome(rival), outcome(best))]
+        best = max(better, key=lambda rival: ausuc(outcome(rival)), default=best)
     return best

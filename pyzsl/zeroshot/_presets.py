@@ -28,6 +28,7 @@ _FAST_TF_VAEGAN = Recipe(
     gate="joint",
     classifier="joint",
     k=1,
+    least_samples=3000,
     transform="both",
     critic_weight=1.0,
     unlabeled_weight=10.0,

@@ -10,13 +10,20 @@ from pyzsl._learning.settings import Changeable
 class Inference(Changeable):
     """How a trained generative model labels samples."""
 
-    _LEAST: ClassVar = {"least_steps": 0, "classifier_steps": 0, "kl_ramp_epochs": 0, "scale": 1e-9}
+    _LEAST: ClassVar = {
+        "least_steps": 0,
+        "least_samples": 0,
+        "classifier_steps": 0,
+        "kl_ramp_epochs": 0,
+        "scale": 1e-9,
+    }
     _MOST: ClassVar = {"latent_size": 4096, "k": 4096, "hidden_size": 1 << 16, "beta1": 0.999}
 
     gate: Literal["distance", "joint", "classifier", "discriminant"] = "distance"
     classifier: Literal["distance", "joint", "two-stage"] = "distance"
     k: int = 10
     synthetic: int = 300
+    least_samples: int = 0
     transform: Literal["none", "hidden", "both"] = "none"
     classifier_rate: float = 1e-3
     classifier_epochs: int = 3

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyzsl._learning.estimator import plain_torch
 from pyzsl._learning.storage import prefixed, take
+from pyzsl.metrics._sides import fit_separation
 from pyzsl.nn._outputs import concatenate
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.ops._gate import pick_side
@@ -19,6 +20,7 @@ from pyzsl.zeroshot import _classifiers
 from pyzsl.zeroshot._calibration import Calibration
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._classifiers import Layers, Real
+from pyzsl.zeroshot._margin import Anchor
 from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
 from pyzsl.zeroshot._recipe import Inference
@@ -54,11 +56,11 @@ class StagedPredictor(Predictor):
         with plain_torch(self.model.device):
             return deque(self.by_epoch(), maxlen=1).pop()
 
-    def extended(self, classes: Classes) -> "StagedPredictor":
+    def _with_classes(self, classes: Classes) -> "StagedPredictor":
         return replace(self, classes=classes).refitted()
 
     def with_gate(self, how: Inference) -> "StagedPredictor":
-        other = replace(self, how=how, calibration=self.calibration.ungated())
+        other = replace(self, how=how, calibration=self.calibration.ungated(), anchor=None)
         return other if set(_classifiers.wanted(how)) <= set(self.layers) else other.refitted()
 
     @cached_property
@@ -66,28 +68,28 @@ class StagedPredictor(Predictor):
         kind = DiscriminantGate if self.how.gate == "discriminant" else SoftmaxGate
         return kind(self.model, self.real, self.classes.attributes, self.classes.seen, self.how)
 
-    def _logits(self, source: str, x: Tensor) -> Tensor:
+    def _logits(self, source: str, points: Tensor) -> Tensor:
         """[N, C], from a gate, a classifier, or the unseen side's classifier alone."""
         if source == "distance":
-            return self._distance_logits(x)
-        points, seen = self.model.space(x.to(self.model.device)), self.classes.seen
+            return self._distance_logits(points)
+        seen = self.classes.seen
         if source in ("discriminant", "classifier"):
             return self._sample_gate(points)
         inputs = _classifiers.transformed(self.model, points, self.how)
         if source == "joint":
             return _classifiers.logits(self.layers["joint"], inputs)
-        logits = torch.full((len(x), len(seen)), -inf, dtype=torch.float32)
+        logits = torch.full((len(points), len(seen)), -inf, dtype=torch.float32)
         for name, side in [("seen", seen), ("unseen", ~seen)]:
             if source in (name, "two-stage") and side.any():
                 logits[:, side] = _classifiers.logits(self.layers[name], inputs)
         return logits
 
-    def _decided(self, x: Tensor) -> tuple[GateOutput, Tensor]:
+    def _decided(self, points: Tensor) -> tuple[GateOutput, Tensor]:
         how, seen = self.how, self.classes.seen
         with plain_torch(self.model.device):
-            logits = gated = self._logits(how.classifier, x)
+            logits = gated = self._logits(how.classifier, points)
             if how.gate != how.classifier and not seen.all():
-                gated = self._logits(how.gate, x)
+                gated = self._logits(how.gate, points)
         out, log_odds = (
             topk_gate(logits, seen, k=self.listed),
             topk_gate(gated, seen, k=how.k).log_odds,
@@ -104,16 +106,16 @@ class StagedPredictor(Predictor):
                 f"this one has the {self.how.gate} gate and the {self.how.classifier} classifier"
             )
 
-    def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
+    def _gate_points(self, points: Tensor, mode: Mode = EXACT) -> GateOutput:
         if not self.how.staged:
-            return super().gate(x, mode)
+            return super()._gate_points(points, mode)
         self.check(mode)
-        return concatenate([self._decided(rows)[0] for rows in self._by_classes(x)])
+        return concatenate([self._decided(rows)[0] for rows in self._by_classes(points)])
 
     def best_unseen(self, x: Tensor) -> Tensor:
         source = "distance" if self.how.classifier == "distance" else "unseen"
         with plain_torch(self.model.device):
-            parts = (self._logits(source, rows) for rows in self._by_classes(x))
+            parts = (self._logits(source, self._points(rows)) for rows in self._by_classes(x))
             return torch.cat(
                 [topk_gate(p, self.classes.seen, k=1).unseen_classes[:, 0] for p in parts]
             )
@@ -133,9 +135,15 @@ def from_state(tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
         model = GenerativeModel(Architecture(**config["architecture"]))
     latents = tensors.pop("latents", torch.zeros(1, model.architecture.latent_size))
     real, layers = take("real", tensors), take("classifiers", tensors)
-    held_out = take("held_out", tensors)
+    held_out, saved = take("held_out", tensors), take("anchor", tensors)
+    anchor = Anchor(**saved) if saved else None
     model.load_state_dict(tensors, assign=True)
-    parts = model.requires_grad_(False), classes, Calibration(**config["calibration"]), latents, how
+    calibration = Calibration(**config["calibration"])
+    if "separation" not in config["calibration"] and held_out:  # format 1
+        hit, seen = held_out["hit"][~held_out["is_seen"]].numpy(), int(classes.seen.sum())
+        unseen = max(len(classes) - seen, seen / 3) * 3 / 4
+        calibration = replace(calibration, separation=fit_separation(hit, unseen))
+    parts = model.requires_grad_(False), classes, calibration, latents, how
     if real or how.staged:
-        return StagedPredictor(*parts, Real(**real), layers, held_out=held_out)
-    return Predictor(*parts, held_out=held_out)
+        return StagedPredictor(*parts, Real(**real), layers, held_out=held_out, anchor=anchor)
+    return Predictor(*parts, held_out=held_out, anchor=anchor)

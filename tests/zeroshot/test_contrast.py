@@ -53,7 +53,10 @@ def test_weights_add_up_to_the_gap_in_distance(estimator, data):
     model = estimator.fit(data.train_features, data.train_labels, attributes)
     x, own, rival = data.test_features[:20], data.test_labels[:20], np.arange(20)[::-1]
     contrasts, predictor = model.contrast(x, own, rival), model._predictor
-    far = -predictor._distance_logits(model._samples(x)).numpy() / predictor.calibration.scale
+    far = (
+        -predictor._distance_logits(predictor._points(model._samples(x))).numpy()
+        / predictor.calibration.scale
+    )
     gaps = far[range(20), rival] - far[range(20), own]
     np.testing.assert_allclose([c.gap for c in contrasts], gaps, rtol=1e-3, atol=1e-3 * gaps.max())
     np.testing.assert_allclose([sum(c.weights) for c in contrasts], gaps, atol=0.02 * np.ptp(gaps))
@@ -78,3 +81,12 @@ def test_contrast_reads_as_a_sentence():
         "zebra, not horse, because stripes is higher (+3.21), mane is higher (+0.5), "
         "although size is lower (-1)"
     )
+
+
+def test_weights_add_up_where_samples_and_not_attributes_set_the_classes_apart():
+    rng, labels = np.random.default_rng(0), np.arange(400) % 20
+    x = 10 * rng.normal(size=(20, 6))[labels] + rng.normal(size=(400, 6))
+    model = pyzsl.GCMCF(epochs=1).fit(x, labels, rng.normal(size=(20, 2)))
+    assert model._predictor.model.architecture.residuals
+    for contrast in model.contrast(x[:20]):
+        assert sum(contrast.weights) == pytest.approx(contrast.gap, rel=0.05)

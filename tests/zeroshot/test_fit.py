@@ -83,10 +83,11 @@ def test_without_unseen_classes_it_is_a_classifier_until_some_are_added(data):
 
 
 @pytest.mark.parametrize("train", [[0, 2, 3, 24, 26, 27], list(range(2, 20))])
-def test_too_little_to_hold_out_gives_a_warning_and_no_margin(data, train):
+def test_too_little_to_hold_out_gives_a_warning_and_spares_the_training_samples(data, train):
     with pytest.warns(UserWarning, match="too few classes or samples"):
         model = GCMCF(epochs=2).fit(data.features[train], data.labels[train], data.attributes)
-    assert model.margin_ == 0
+    assert model.margin_ <= 0
+    assert model.gate(data.features[train]).is_seen.all()
     assert np.isfinite(model.predict_proba(data.features)).all()
 
 

@@ -8,8 +8,9 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import MinMaxScaler
 
 from pyzsl._learning.space import SCALINGS, MinMaxSpace, Scatter, class_means
+from pyzsl.metrics._sides import fit_sharpness
 from pyzsl.zeroshot import _embedding
-from pyzsl.zeroshot._calibration import _platt, _softmax_scale
+from pyzsl.zeroshot._calibration import _platt
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Preparer, Settings
@@ -83,7 +84,9 @@ def test_softmax_scale_recovers_a_known_one():
     logits = -40 * torch.rand(8000, 5)
     labels = (0.2 * logits).softmax(1).multinomial(1)[:, 0]
     classes = torch.arange(5).expand(8000, 5)
-    assert _softmax_scale(logits, classes, labels, 1.0) == pytest.approx(0.2, rel=0.06)
+    assert fit_sharpness(logits.numpy(), classes.numpy(), labels.numpy(), 1.0) == pytest.approx(
+        0.2, rel=0.06
+    )
 
 
 def test_space_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
@@ -98,3 +101,13 @@ def test_space_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
     torch.testing.assert_close(
         Scatter(x, labels, "plain").space(0.4, 8)[1], usual, atol=1e-3, rtol=0
     )
+
+
+def test_seen_classes_start_at_their_means_where_attributes_say_nothing():
+    labels, means = torch.arange(2000) % 20, 20 * torch.randn(20, 4)
+    task = Task(means[labels] + torch.randn(2000, 4), labels, torch.randn(21, 1))
+    prepared, plain = (Preparer(task)(Settings("plain", residuals=r)) for r in (True, False))
+    expected = class_means(prepared.points, labels)
+    torch.testing.assert_close(prepared.prototypes[:20], expected, atol=0.01, rtol=0)
+    assert (plain.prototypes[:20] - expected).abs().mean() > 5
+    assert torch.equal(prepared.prototypes[20], plain.prototypes[20])

@@ -178,12 +178,12 @@ def test_modes_are_really_used(model, data):
         model.predict(x, precision="half")
 
 
-def test_added_classes_reach_the_gates_that_are_already_built(model, data):
+def test_added_classes_reach_the_gates_that_are_already_built(model, data, monkeypatch):
     x, untouched = data.test_features, copy.copy(model)
     before = model.predict(x), model.predict(x, shortlist=8)
-    gate = model._predictor._gate()
-    model.add_classes(data.attributes[:4] + 0.01)
-    assert model._predictor._gate() is gate
+    with monkeypatch.context() as patch:
+        patch.delattr(type(model._predictor.model), "build_gate")
+        model.add_classes(data.attributes[:4] + 0.01).predict(x, shortlist=8)
     fresh = copy.copy(untouched).add_classes(data.attributes[:4] + 0.01)
     for mode in ({}, {"shortlist": 28}):
         assert (model.predict(x, **mode) == fresh.predict(x)).all()
