@@ -1,5 +1,6 @@
 """What the recogniser needs of a network, whether it reads images or feature vectors."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ class Reading(NamedTuple):
     counterfactual: Tensor  # [B], that of the nearest counterfactual
     nearest: Tensor  # [B], its class
     detail: Tensor  # [B], in proportion to the error that such a sample has in any case
+    discarded: Mapping[str, Tensor] = {}  # [B] each, squared sizes that the network does not see
 
 
 class Schedule(NamedTuple):

@@ -184,8 +184,8 @@ class OpenSetRecognizer(Saved[_Fitted]):
         scores = self._score(rule, self._trained.held_out)
         if (len(scores) + 1) * rate < 1 - 1e-9:
             warnings.warn(
-                f"only {len(scores)} samples were held out, too few to keep false rejections to "
-                f"{rate:g}; expect about {1 / (len(scores) + 1):.2g}",
+                f"only {len(scores)} samples were held out, too few to measure a rate of {rate:g}; "
+                "the threshold is estimated, and more unknown samples will pass it",
                 stacklevel=3,
             )
         return _rules.threshold(scores, rate)

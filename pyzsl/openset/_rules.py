@@ -1,9 +1,10 @@
 """From a network's reading to a score, which is larger for a sample that is more unknown."""
 
-from math import ceil, inf
+from math import ceil, inf, sqrt
 from typing import NamedTuple
 
 import torch
+from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from pyzsl._learning.space import class_means
@@ -20,6 +21,10 @@ _PRIOR_SAMPLES = 10
 _TINY = 1e-12
 # A smaller squared distance, such as a training sample's from itself, is mostly rounding.
 _NEAREST = 1e-6
+# One kind of evidence decides alone once it is this many deviations beyond a rule's score. Its
+# deviation counts as at least the second number, since some lengths are the same for all samples.
+_OUTLIER, _LEAST_DEVIATION = 3.0, 0.05
+_LENGTHS = ("length", "projected_length")
 
 # Each kind of evidence against a sample being known, [N] on the CPU.
 Evidence = dict[str, Tensor]
@@ -92,6 +97,7 @@ class Memory(NamedTuple):
             "reconstruction": reading.reconstruction,
             "gaussian": mahalanobis.amin(1).float(),
             "neighbour": (reading.embedding - neighbour).square().sum(1),
+            **reading.discarded,
         }
         found = {name: _log(distance) for name, distance in distances.items()}
         found["softmax"] = reading.logits.scatter(1, where[:, None], -inf).logsumexp(1) - best
@@ -103,8 +109,10 @@ class Memory(NamedTuple):
 def score(rule: str, evidence: Evidence, held_out: Evidence, weights: dict[str, float]) -> Tensor:
     """Scores are in standard deviations of each kind of evidence among held-out known samples."""
 
-    def standard(name: str) -> Tensor:
+    def standard(name: str, least: float = 0) -> Tensor:
         spread, mean = torch.std_mean(held_out[name], correction=0)
+        if len(held_out[name]) > 1:
+            spread = spread.clamp(min=least)
         return (evidence[name] - mean) / spread.where(spread > 0, 1)
 
     match rule:
@@ -122,11 +130,26 @@ def score(rule: str, evidence: Evidence, held_out: Evidence, weights: dict[str, 
         case _:
             names = {"softmax": "softmax", "max-logit": "logit", "nearest-neighbour": "neighbour"}
             scores = standard(names[rule])
+    if "residual" in held_out and rule not in ("softmax", "max-logit"):
+        far = [standard(name, _LEAST_DEVIATION) for name in ("residual", "gaussian")]
+        far += [standard(name, _LEAST_DEVIATION).abs() for name in _LENGTHS if name in held_out]
+        scores = scores.maximum(torch.stack(far).amax(0) - _OUTLIER)
     # Only a sample so large that the arithmetic overflowed has no number.
     return scores.nan_to_num(torch.finfo(scores.dtype).max)
 
 
 def threshold(held_out: Tensor, false_rejection: float) -> float:
-    """A new known sample passes it with at most this probability, if there are enough scores."""
-    rank = ceil(round((len(held_out) + 1) * (1 - false_rejection), 9))
-    return float(held_out.kthvalue(max(1, min(rank, len(held_out)))).values)
+    """A new known sample passes it with at most this probability.
+
+    That holds for any distribution if there are enough scores. With fewer, the threshold lies
+    beyond them all, at Student's prediction bound for one more standardised value.
+    """
+    count, level = len(held_out), 1 - false_rejection
+    rank = ceil(round((count + 1) * level, 9))
+    if rank <= count:
+        return float(held_out.kthvalue(max(1, rank)).values)
+    if count == 1:  # which has no spread, so the evidence is in its own units
+        bound = ndtri(level) * sqrt(2)
+    else:
+        bound = stdtrit(count - 1, level) * sqrt((count + 1) / (count - 1))
+    return max(float(held_out.max()), float(bound))

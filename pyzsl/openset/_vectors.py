@@ -11,6 +11,7 @@ from pyzsl._learning.loop import Terms
 from pyzsl._learning.space import FeatureSpace, Scatter, class_means, usual_scaling
 from pyzsl._learning.starts import pass_through
 from pyzsl.nn import Encoder, Generator
+from pyzsl.openset._discarded import Discarded
 from pyzsl.openset._network import Network, Reading, Schedule
 from pyzsl.ops import counterfactual_gate
 
@@ -24,10 +25,14 @@ class Vectors(Network):
     schedule = Schedule(8, 200, 2000, 128, 0.0)
     combination: ClassVar = {"relative": 1.0, "gaussian": 1.0, "softmax": 1.0}
 
-    def __init__(self, scaling: str, features: int, width: int, classes: int) -> None:
+    def __init__(
+        self, scaling: str, features: int, width: int, classes: int, discarded: bool = False
+    ) -> None:
         super().__init__()
         self.sizes = {"scaling": scaling, "features": features, "width": width, "classes": classes}
+        self.sizes["discarded"] = discarded
         self.shape = (features,)
+        self.discarded = Discarded(features) if discarded else None
         self.space = FeatureSpace(scaling, features, width)
         self.encoder = Encoder(width, _LATENT, hidden_size=2 * _WIDTH)
         self.generator = Generator(
@@ -43,8 +48,10 @@ class Vectors(Network):
         scaling = usual_scaling(samples)
         space, points = Scatter(samples, labels, scaling).space(_SHRINKAGE, _WIDTH)
         means = class_means(points, labels)
-        network = cls(scaling, samples.shape[1], points.shape[1], len(means))
+        network = cls(scaling, samples.shape[1], points.shape[1], len(means), discarded=True)
         network.space, scale = space, 0.2
+        assert network.discarded is not None
+        network.discarded.fit(space, samples, labels)
         pass_through(network.generator, points.shape[1])
         network.embeddings.weight.copy_(means)
         network.classifier.weight.copy_(scale * means)
@@ -98,7 +105,8 @@ class Vectors(Network):
         )
         error = (g(z, self.embeddings(logits.argmax(1))) - x).square().sum(1)
         least = -nearest.seen_logits[:, 0]
-        return Reading(logits, x, x, error, least, nearest.label, torch.ones_like(least))
+        discarded = self.discarded(self.space, samples) if self.sizes.get("discarded") else {}
+        return Reading(logits, x, x, error, least, nearest.label, torch.ones_like(least), discarded)
 
     def counterfactuals(self, samples: Tensor, classes: Tensor) -> Tensor:
         z = self.encoder(self.space(samples))[0]
