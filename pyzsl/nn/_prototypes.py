@@ -70,7 +70,8 @@ def nearest(x: Tensor, prototypes: Tensor, seen: Tensor) -> Ranking:
     """The nearest prototype of each side."""
 
     def in_float64(query: Query) -> Ranking:
-        return _rank(_about(widest(centre), query), _rows(prototypes - widest(centre)), seen)
+        wide = widest(prototypes)
+        return _rank(_about(wide.new_zeros(1), query), _rows(wide), seen)
 
     centre = _centre_of(_spread_out(prototypes))
     query = _about(centre, Query(x, x, 1, 1.0, False))
@@ -126,10 +127,8 @@ class AtOrigin(NamedTuple):
         def in_float64(query: Query) -> Ranking:
             table, centre, own_form = self.table, widest(self.centre), form
             if self._too_coarse(query.x):
-                table, own_form = (
-                    table._replace(kept=None),
-                    partial(_generated, generate, self.origin, centre),
-                )
+                table, centre = table._replace(kept=None), torch.zeros_like(centre)
+                own_form = partial(_generated, generate, self.origin, centre)
             query = _about(centre, query)
 
             def of_tile(tile: Tile, _: Ranking | None) -> Ranking:

@@ -90,7 +90,7 @@ def _encoded(settings: Settings) -> Tensor:
 def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
     """The version, and the settings that it holds."""
     _checks.tensor(EXTRA, extra, "N")
-    version, *numbers = [1, *extra.tolist()] if len(extra) <= len(_FIRST) else extra.tolist()
+    version, *numbers = [1.0, *extra.tolist()] if len(extra) <= len(_FIRST) else extra.tolist()
     if version not in _FIELDS:
         raise ValueError(
             f"{EXTRA} is of version {version:g}, and this pyzsl reads up to {_VERSION}"

@@ -164,7 +164,9 @@ class Machine(RuleBasedStateMachine):
                 found, values, left = found[:count], values[:count], side.copy()
                 left[found] = False
                 assert left.sum() == side.sum() - count
-                assert (abs(np.sqrt(-values) - distances[row, found]) <= slack[row, found]).all()
+                np.testing.assert_array_less(
+                    abs(np.sqrt(-values) - distances[row, found]), slack[row, found]
+                )
                 assert np.lexsort((found, -values)).tolist() == list(range(count))
                 assert not np.tril(copies & left, -1)[found].any()
                 # int8 may miss a class that is no nearer than the rounding of its first round.
