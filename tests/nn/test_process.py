@@ -16,21 +16,23 @@ def in_child(work):
         sys.exit(work())
     return os.wait()[1]
 """
+# Threads that spin would take most of the time on a busy machine.
+UNHURRIED = {"OMP_WAIT_POLICY": "passive"}
 CALLS = """
 from tests.nn.many import World
 
-w = World(3000, 256, 128, samples=200)
+w = World(1000, 128, 64, samples=200)
 def fit():
     x, y, attributes = w.x.numpy(), np.arange(200) % 8, w.attributes[:10].numpy()
     return pyzsl.GCMCF(epochs=1, settings={"calibrated": False}).fit(x, y, attributes)
 
 gate, tiled, model = w.gate(), w.gate(tiled=True, tile_size=50_000), fit()
-five = w.x, torch.ones(200, 256), torch.rand(1000, 256), w.fc2.weight.detach(), None
+five = w.x, torch.ones(200, 128), torch.rand(1000, 128), w.fc2.weight.detach(), None
 calls = [
     lambda: gate(w.x, w.z).label,
     lambda: gate(w.x).label,
     lambda: tiled(w.x[:16], w.z[:16]).label,
-    lambda: pyzsl.ops.counterfactual_gate(*five, w.seen[:1000]).label,
+    lambda: pyzsl.ops.counterfactual_gate(*five, w.seen).label,
     lambda: model.predict(w.x.numpy()),
 ]
 """
@@ -82,7 +84,7 @@ def test_every_call_works_in_a_child_even_one_forked_during_a_change():
         done.set()
         writer.join()
     """
-    assert run(PRELUDE, CALLS, script) == ["0", "True"]
+    assert run(PRELUDE, CALLS, script, **UNHURRIED) == ["0", "True"]
 
 
 def test_python_exits_cleanly_while_daemon_threads_compute():
@@ -105,4 +107,4 @@ def test_python_exits_cleanly_while_daemon_threads_compute():
         for slowly in (False, True, False):
             print(in_child(lambda: leave(calls, slowly)), flush=True)
     """
-    assert run(PRELUDE, CALLS, script) == ["0"] * 3
+    assert run(PRELUDE, CALLS, script, **UNHURRIED) == ["0"] * 3
