@@ -20,7 +20,7 @@ from pyzsl.ops import _checks
 EXTRA = "_extra_state"
 _VERSION = 2
 _FIRST = "k", "scale", "margin", "shortlist_size", "shortlist_components", "shortlist_classes"
-_FIELDS = {
+_FIELDS: dict[float, tuple[str, ...]] = {
     1: _FIRST,
     2: (*_FIRST, "precision", "activation", "negative_slope", "attributes_first", "latent_size"),
 }
