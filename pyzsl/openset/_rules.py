@@ -149,7 +149,7 @@ def threshold(held_out: Tensor, false_rejection: float) -> float:
     if rank <= count:
         return float(held_out.kthvalue(max(1, rank)).values)
     if count == 1:  # which has no spread, so the evidence is in its own units
-        bound = ndtri(level) * sqrt(2)
+        bound = float(ndtri(level)) * sqrt(2)
     else:
-        bound = stdtrit(count - 1, level) * sqrt((count + 1) / (count - 1))
-    return max(float(held_out.max()), float(bound))
+        bound = float(stdtrit(count - 1, level)) * sqrt((count + 1) / (count - 1))
+    return max(float(held_out.max()), bound)

@@ -105,7 +105,8 @@ class Vectors(Network):
         )
         error = (g(z, self.embeddings(logits.argmax(1))) - x).square().sum(1)
         least = -nearest.seen_logits[:, 0]
-        discarded = self.discarded(self.space, samples) if self.sizes.get("discarded") else {}
+        measure = getattr(self, "discarded", None)  # which format 1 lacks
+        discarded = {} if measure is None else measure(self.space, samples)
         return Reading(logits, x, x, error, least, nearest.label, torch.ones_like(least), discarded)
 
     def counterfactuals(self, samples: Tensor, classes: Tensor) -> Tensor:
