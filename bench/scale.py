@@ -5,6 +5,8 @@ python bench/scale.py margin --model OUT/model --data OUT/hangul.npz
 """
 
 import argparse
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -14,11 +16,12 @@ from rich.table import Table
 
 import pyzsl
 from pyzsl._bench import clock, memory
-from pyzsl.metrics._gzsl import scores
+from pyzsl.metrics._gzsl import best_margin, scores
 from pyzsl.nn import CounterfactualGate, Generator
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import counterfactual_gate
 from pyzsl.report._tables import show
+from pyzsl.zeroshot._classes import Classes
 
 LATENT = 16
 COUNTS = (10**3, 10**4, 10**5, 10**6)
@@ -102,32 +105,41 @@ def changes(_):
 
 
 def margin(arguments):
-    """The margin is fitted on half of the samples, and the other half is scored."""
-    predictor = pyzsl.load(arguments.model, device="cpu")._predictor
-    data, gate = pyzsl.load_dataset(arguments.data), predictor._gate()
-    unseen = torch.from_numpy(np.random.default_rng(0).permutation(np.flatnonzero(~data.seen)))
-    few, rest = unseen.tensor_split([len(unseen) // 10])
-    labels, attributes = torch.from_numpy(data.test_labels), gate.attributes[rest]
-    rows = torch.randperm(len(labels))
-    rows = torch.cat([rows[torch.isin(labels[rows], few)], rows[gate.seen[labels[rows]]][:2000]])
-    x, z = predictor.model.encode(torch.from_numpy(data.test_features)[rows])
-    fitting, scoring = ((x[half::2], z[half::2], labels[rows][half::2]) for half in (0, 1))
+    """The unseen side grows tenfold. Half of the samples fit margins, and half score them."""
+    whole, data = (
+        pyzsl.load(arguments.model, device="cpu")._predictor,
+        pyzsl.load_dataset(arguments.data),
+    )
+    seen, unseen = torch.tensor(np.flatnonzero(data.seen)), torch.tensor(np.flatnonzero(~data.seen))
+    order = torch.cat([seen, unseen[torch.randperm(len(unseen))]])
+    x, labels = torch.from_numpy(data.test_features), order.argsort()[data.test_labels]
+    few, fitting = len(seen) + len(unseen) // 10, torch.rand(len(labels)) < 0.5
+    first = fitting & (labels < few)
 
-    def report(title):
-        outcome = outcome_of(gate(*scoring[:2]), scoring[2], gate.seen)
-        found = scores(outcome, gate.margin)
-        accuracies = ", ".join(
-            f"{name} {found[name]:.1f}" for name in ("seen", "unseen", "harmonic")
-        )
-        print(f"{title}: margin {gate.margin:.2f}, {accuracies}")
+    def classes(count):
+        rows = order[:count]
+        return Classes(whole.classes.attributes[rows], whole.classes.seen[rows], None, None, False)
 
-    gate.remove_classes(rest)
-    gate.fit_margin(*fitting)
-    report(f"{len(few)} unseen classes")
-    gate.add_classes(attributes, seen=False)
-    report(f"{len(unseen)} unseen classes, same margin")
-    gate.fit_margin(*fitting)
-    report(f"{len(unseen)} unseen classes, refitted")
+    small = replace(whole, classes=classes(few)).calibrated(x[first], labels[first])
+    model, gate = small.extended(classes(len(order))), copy(small._gate())
+    gate.fit_margin(*whole.model.encode(x[first]), labels[first])
+    gate.add_classes(model._gate().attributes[few:], seen=False)
+    fitted, scored = (
+        outcome_of(model.gate(x[rows]), labels[rows], gate.seen) for rows in (fitting, ~fitting)
+    )
+    margins = {
+        "left as it was": small.calibration.margin,
+        "a model's, after add_classes": model.calibration.margin,
+        "a gate's, after add_classes": gate.margin,
+        "refitted": best_margin(fitted),
+    }
+    title = f"From {few - len(seen):,} unseen classes to {len(unseen):,}"
+    table = Table("Margin", "Value", "U", "S", "H", title=title)
+    for name, value in margins.items():
+        found = scores(scored, value)
+        figures = value, found["unseen"], found["seen"], found["harmonic"]
+        table.add_row(name, *(f"{figure:.1f}" for figure in figures))
+    show(table)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from pyzsl.metrics._gzsl import best_margin
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn import _saving as saving
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Generate
+from pyzsl.nn._fitted_margin import FittedMargin
 from pyzsl.nn._layers import Layers, device_of
-from pyzsl.nn._outputs import outcome_of
 from pyzsl.nn._settings import OF_GENERATOR, OF_LAYERS, PRECISIONS, Settings
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.ops import GateOutput, _checks
@@ -211,14 +210,15 @@ class CounterfactualGate(nn.Module):
         """Sets and returns the margin that suits these labelled samples of both sides best.
 
         Best is the harmonic mean of the seen and the unseen accuracy, each a mean over classes.
+        The margin then follows the sizes of the sides, until one is assigned.
         """
 
         def fitted(old: Snapshot) -> Snapshot:
             old.samples(x, z)
             rows = arguments.indices("labels", labels, old.catalogue.present)
             _checks.per_sample("labels", rows, "B", x)
-            outcome = outcome_of(old.answer(x, z), rows, old.catalogue.seen)
-            return old.with_settings(margin=best_margin(outcome))
+            found = FittedMargin.of(old.answer(x, z), rows, old.catalogue)
+            return old.with_settings(margin=found.margin, fitted_margin=found)
 
         return self._change(fitted).settings.margin
 

@@ -1,7 +1,8 @@
 """A snapshot as a `state_dict`, and as part of a pickle.
 
 Beside the tensors, `_extra_state` is a float64 vector: a version, and then the settings that decide
-the answer. Version 1 has six numbers and does not name its version.
+the answer. Version 1 has six numbers and does not name its version. A `FittedMargin` follows the
+settings, if the gate has one.
 """
 
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Generate
+from pyzsl.nn._fitted_margin import FittedMargin
 from pyzsl.nn._layers import Layers, copy
 from pyzsl.nn._settings import Settings
 from pyzsl.nn._snapshot import Snapshot
@@ -84,6 +86,7 @@ def _encoded(settings: Settings) -> Tensor:
     values = settings._asdict()
     values |= {name: names.index(values[name]) for name, names in _NAMES.items()}
     numbers = [-1 if values[name] is None else values[name] for name in _FIELDS[_VERSION]]
+    numbers += settings.fitted_margin or ()
     return torch.tensor([_VERSION, *numbers], dtype=torch.float64, device="cpu")
 
 
@@ -95,10 +98,12 @@ def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
         raise ValueError(
             f"{EXTRA} is of version {version:g}, and this pyzsl reads up to {_VERSION}"
         )
-    if len(numbers) != len(_FIELDS[version]):
-        raise ValueError(f"{EXTRA} has {len(numbers)} settings, not {len(_FIELDS[version])}")
-    values: dict[str, Any] = {}
-    for name, number in zip(_FIELDS[version], numbers, strict=True):
+    count = len(_FIELDS[version])
+    if len(numbers) not in (count, count + len(FittedMargin._fields)):
+        raise ValueError(f"{EXTRA} has {len(numbers)} settings, not {count}")
+    fitted = numbers[count:]
+    values: dict[str, Any] = {"fitted_margin": FittedMargin(*fitted) if fitted else None}
+    for name, number in zip(_FIELDS[version], numbers[:count], strict=True):
         if name in _REAL:
             values[name] = number
         elif name == "latent_size" and number == -1:
@@ -158,8 +163,9 @@ def loaded(snapshot: Snapshot, state: Mapping[str, Any], assign: bool) -> Snapsh
 
 def pickled(snapshot: Snapshot) -> dict[str, Any]:
     """Plain data, which names none of the gate's inner classes."""
+    fitted = snapshot.settings.fitted_margin
     return {
-        "settings": snapshot.settings._asdict(),
+        "settings": snapshot.settings._asdict() | {"fitted_margin": fitted and tuple(fitted)},
         "generate": _function_of(snapshot),
         "tensors": {name: tensor.clone() for name, tensor in tensors_of(snapshot).items()},
     }

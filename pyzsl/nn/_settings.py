@@ -3,6 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
+from pyzsl.nn._fitted_margin import FittedMargin
 from pyzsl.ops import _checks
 
 PRECISIONS = ("float32", "bfloat16", "int8")
@@ -26,6 +27,7 @@ class Settings(NamedTuple):
     shortlist_size: int = 0
     shortlist_components: int = 0
     shortlist_classes: int = 0  # how many classes there were when its components were fitted
+    fitted_margin: FittedMargin | None = None  # which `margin` then follows
 
     def checked(self, *, fused: bool) -> "Settings":
         _checks.choice("precision", self.precision, PRECISIONS if fused else PRECISIONS[:2])
@@ -35,6 +37,7 @@ class Settings(NamedTuple):
             k=_checks.k(self.k),
             scale=_checks.scale(self.scale),
             margin=_checks.margin(self.margin),
+            fitted_margin=self.fitted_margin and FittedMargin(*self.fitted_margin).checked(),
             memory_budget=budget,
             negative_slope=_checks.activation(self.activation, self.negative_slope)[1],
             attributes_first=bool(self.attributes_first),

@@ -22,7 +22,7 @@ from pyzsl.ops._gate import decide
 from pyzsl.ops._problem import Ranking
 
 # Settings that nothing prepared depends on.
-_READ_AT_EACH_CALL = {"k", "scale", "margin"}
+_READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin"}
 
 
 @contextmanager
@@ -103,12 +103,20 @@ class Snapshot(NamedTuple):
         return self._replace(settings=settings, shortlist=index)
 
     def with_settings(self, **values: Any) -> "Snapshot":
+        if "margin" in values:  # one that is assigned stays as it is
+            values.setdefault("fitted_margin", None)
         settings = self.settings._replace(**values).checked(fused=self.fused)
         if values.keys() <= _READ_AT_EACH_CALL or settings == self.settings:
             return self._replace(settings=settings)
         if self.fused and settings.latent_size != self.settings.latent_size:
             raise AttributeError("latent_size follows from fc1; call refresh with other layers")
         return Snapshot.of(settings, self.generator, self.catalogue, self.centres)
+
+    def _with_catalogue(self, catalogue: Catalogue, **prepared: Any) -> "Snapshot":
+        settings = self.settings
+        if settings.fitted_margin is not None:
+            settings = settings._replace(margin=settings.fitted_margin.at(catalogue.sides))
+        return self._replace(settings=settings, catalogue=catalogue, **prepared)
 
     def refreshed(self, fc1: nn.Linear | None, fc2: nn.Linear | None) -> "Snapshot":
         settings, generator = self.settings, self.generator
@@ -132,7 +140,7 @@ class Snapshot(NamedTuple):
             cache, prototypes = _Cache(), self.cache.prototypes
             if prototypes is not None and count <= 2 * prototypes.fitted:
                 cache.prototypes = prototypes.extended(engine.generate, attributes)
-            new = self._replace(catalogue=catalogue, engine=engine, cache=cache)
+            new = self._with_catalogue(catalogue, engine=engine, cache=cache)
             if self.shortlist is None:
                 return new
             if count > 2 * self.settings.shortlist_classes:
@@ -143,14 +151,12 @@ class Snapshot(NamedTuple):
         indices = arguments.indices("indices", indices, self.catalogue.present)
         catalogue = self.catalogue.without(indices)
         with own_mode(self.device):
-            return self._replace(
-                catalogue=catalogue, engine=self.engine.without(catalogue, indices)
-            )
+            return self._with_catalogue(catalogue, engine=self.engine.without(catalogue, indices))
 
     def with_seen(self, indices: Tensor, seen: Tensor | bool) -> "Snapshot":
         indices = arguments.indices("indices", indices, self.catalogue.present)
         flags = arguments.flags(seen, "indices", indices)
-        return self._replace(catalogue=self.catalogue.moved(indices, flags))
+        return self._with_catalogue(self.catalogue.moved(indices, flags))
 
     def with_shortlist(self, z: Tensor, size: int, centres: int, components: int) -> "Snapshot":
         self.check_latents("z_examples", z)
