@@ -59,12 +59,14 @@ def evaluate(
 
     Test samples that the model was trained or calibrated on are left out, with a warning.
     `include_training` scores them too, and scores `data.train` if there is no test sample.
+    Calibration samples are also scored if no other is left.
 
     Returns:
         `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`, each None if it needs a
-        side that has no test sample. Unless `baselines` is false, `baselines` holds the same for
-        `eszsl` and `kernel_ridge`. These are tuned and trained on `data.train` first, with the
-        model's attributes. An `OpenSetRecognizer` gives the scores of its own `evaluate`.
+        side that has no test sample; `zsl_top1` also needs two unseen classes to choose between.
+        Unless `baselines` is false, `baselines` holds the same for `eszsl` and `kernel_ridge`.
+        These are tuned and trained on `data.train` first, with the model's attributes.
+        An `OpenSetRecognizer` gives the scores of its own `evaluate`.
         If samples were left out, `left_out` is their number; it is None if the model cannot tell.
         If they were scored, their number is `included_training`.
     """

@@ -41,7 +41,8 @@ class OtherFrame:
 def test_order_and_other_columns_change_nothing(model):
     expected, moved = answers(model, TEST.x), NEW.iloc[:, ORDER]
     assert answers(model, TEST.x[:, ORDER]) != expected
-    for frame in (moved, OtherFrame(moved.assign(label="a bird")), pd.DataFrame(TEST.x)):
+    rows = [row[::-1] if n % 2 else row for n, row in moved.assign(label="a bird").iterrows()]
+    for frame in (moved, OtherFrame(moved.assign(label="a bird")), pd.DataFrame(TEST.x), rows):
         assert answers(model, frame) == expected
     assert len(model.predict(moved.assign(label="a bird")[:0])) == 0
 
@@ -106,6 +107,34 @@ def test_unlabeled_samples_and_new_attributes_match_columns():
         one.add_classes(new.assign(more=1))
 
 
+def test_dataset_keeps_the_names_of_its_attributes():
+    data = pyzsl.Dataset(features=TRAIN.x, labels=TRAIN.labels, attributes=TABLE)
+    new = pd.DataFrame([range(7)], columns=TABLE.columns)
+    model = fit("gcm-cf", attributes=data).add_classes(new.iloc[:, ::-1])
+    assert model._predictor.classes.attributes[-1].tolist() == [*range(7)]
+
+
+@pytest.mark.parametrize("names", [{"class_names": NAMES}, {"attribute_names": TABLE.columns}])
+def test_names_may_not_contradict_the_frames_own(names):
+    options = {"labels": TRAIN.labels, "attributes": TABLE.iloc[::-1, ::-1], **names}
+    with pytest.raises(ValueError, match="another order"):
+        fit("gcm-cf", **options)
+    with pytest.raises(ValueError, match="another order"):
+        pyzsl.Dataset(features=TRAIN.x, **options)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [pd.MultiIndex.from_product([[*"abc"], range(4)]), [*"abcdef", 3, 2, 1, 0.5, (1, 2), None]],
+    ids=["levels", "mixed"],
+)
+def test_any_label_of_pandas_is_a_name(names):
+    model = fit("open-set", X.set_axis(names, axis=1))
+    moved = NEW.set_axis(names, axis=1).iloc[:, ORDER]
+    for frame in (moved, pd.concat([moved, pd.DataFrame({("a", 9): ["a bird"] * 36})], axis=1)):
+        assert answers(model, frame) == answers(model, TEST.x)
+
+
 def test_labels_go_by_position_whatever_their_index():
     labels = pd.Series(TRAIN.labels, index=range(131, -1, -1))
     assert answers(fit("open-set", X, labels), NEW) == answers(fit("open-set"), TEST.x)
@@ -133,6 +162,8 @@ def test_classifiers_classes_and_columns_match_by_name(kind, tmp_path):
     assert model.classifier_accuracy_ > 90
     for own in filter(None, (model, model.classifier_)):
         assert own.predict(TEST.x).tolist() == own.predict(NEW.iloc[:, ::-1]).tolist() == expected
+    on_array = fit("explainer", TRAIN.x[:, ORDER], labels, classifier=given)
+    assert on_array.predict(NEW).tolist() == expected
     with pytest.raises(ValueError, match="'c', 'see' is in only one"):
         fit("explainer", X.rename(columns={"c": "see"}), labels, classifier=given)
 

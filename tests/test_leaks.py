@@ -83,6 +83,15 @@ def test_calibration_samples_are_left_out_and_unlabeled_ones_are_not():
         }
 
 
+def test_calibration_samples_are_scored_if_there_are_no_others():
+    model = fit("gcm-cf").calibrate(*TEST[:2])
+    expected = quietly(model, include_training=True)
+    with pytest.warns(UserWarning, match="calibrated on all 36 samples"):
+        assert scores(model) == expected
+    with pytest.warns(UserWarning, match="calibrated on all 36|12 of 48"):
+        assert scores(model, LEAKY) == expected | {"left_out": 12}
+
+
 def test_baselines_learn_from_no_scored_sample_and_score_the_same_ones(monkeypatch):
     met = []
 
@@ -92,6 +101,7 @@ def test_baselines_learn_from_no_scored_sample_and_score_the_same_ones(monkeypat
 
         def scores(self, x, labels):
             met.append(x.numpy())
+            return {}
 
     monkeypatch.setattr(_evaluate, "Baselines", Spy)
     features = np.vstack([TEST.x[:2], CLEAN.features[2:]])
@@ -143,7 +153,9 @@ def test_discrete_samples_that_match_by_chance_stay(width, flips):
         rng = np.random.default_rng(seed)
         (x, labels), (new, _) = (bits(rng, count, width, flips) for count in (400, 200))
         assert (x == new[:, None]).all(2).any()
-        assert not Fingerprints.of(x, labels).met(new).any()
+        known = Fingerprints.of(x, labels)
+        assert not known.met(new).any()
+        assert known.met(x[::-1]).all()
 
 
 def test_leak_is_found_in_discrete_and_in_oversampled_data():

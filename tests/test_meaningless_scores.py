@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import pyzsl
 from pyzsl.report._tables import score_cells
-from tests.models import TEST, fit
+from tests.explain.birds import ATTRIBUTES
+from tests.models import TEST, TRAIN, fit
 
 BY_CLASS = {"class_similarity", "class_rank", "class_accuracy"}
 
@@ -33,6 +35,17 @@ def test_agreement_counts_only_samples_that_have_a_label():
     assert model.agreement(TEST.x[:0], shortlist=2) is None
     assert model.agreement(TEST.x * np.nan, shortlist=2) is None
     assert model.agreement(np.vstack([TEST.x[:1], TEST.x * np.nan])) == 1
+
+
+def test_zero_shot_accuracy_needs_two_classes_to_choose_between():
+    x, labels = np.vstack([TRAIN.x, TEST.x]), np.r_[TRAIN.labels, TEST.labels]
+    data = pyzsl.Dataset(features=x, labels=labels, attributes=ATTRIBUTES, test=range(132, 168))
+    found = pyzsl.evaluate(model := fit("gcm-cf"), data)
+    for own in (*found.pop("baselines").values(), found):
+        assert [name for name, score in own.items() if score is None] == ["zsl_top1"]
+    model.add_classes(ATTRIBUTES[:1] + 0.5)
+    expected = 100 * np.mean(model.predict_unseen(TEST.x[TEST.labels == 4]) == 4)
+    assert pyzsl.evaluate(model, data, baselines=False)["zsl_top1"] == pytest.approx(expected)
 
 
 def test_openness_needs_known_samples():

@@ -55,6 +55,13 @@ def test_sample_with_a_gap_has_no_label_or_is_refused(models):
                 call(given)
 
 
+def test_column_of_nothing_but_gaps_beside_one_that_is_ignored():
+    frame = pd.DataFrame(TRAIN.x).add_prefix("x")
+    model = fit("gcm-cf", frame)
+    for missing in SCALARS:
+        assert set(model.predict(frame.assign(x0=missing, note="a bird"))) == {-1}
+
+
 def test_nullable_types_without_gaps_are_plain_ones(models):
     for dtype in ("Float32", "Int64", "category", object):
         frame = pd.DataFrame(WHOLE).astype(dtype)
@@ -99,6 +106,12 @@ def test_missing_attribute_is_no_word_and_no_number():
     for column in numbers:
         with pytest.raises(ValueError, match="got nan at row 2, column 7"):
             fit("gcm-cf", attributes=pd.DataFrame(ATTRIBUTES).assign(size=column))
+
+
+def test_string_none_in_a_frame_is_a_word():
+    table = TABLE.assign(wings=["None", "long"] * 6)
+    classes = fit("gcm-cf", attributes=table)._predictor.classes
+    assert classes.attributes[:, classes.columns.index("wings: none")].tolist() == [1, 0] * 6
 
 
 def test_missing_caption_is_no_caption():

@@ -89,7 +89,7 @@ def _check_origin(model: Saved[Any], data: Dataset) -> None:
 
 def _features(model: Saved[Any], path: Path, width: int, **options: Any) -> Samples:
     with blaming(path):
-        found = read_samples(path, width=width, **options)
+        found = read_samples(path, width=width, columns=model._columns, **options)
         model._in_order("the table", found.rows(slice(1)))  # before any progress is shown
     return found
 

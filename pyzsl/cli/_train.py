@@ -96,7 +96,7 @@ def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
             raise ValueError(f"{data}: has no test sample of an unseen class; give --unlabeled")
         return dataset.features[rows]
     with blaming(file):
-        given = read_samples(file, width=width).rows(slice(None))
+        given = read_samples(file, width=width, columns=dataset._columns).rows(slice(None))
         samples = as_matrix("features", in_order("the table", given, dataset._columns))
         if samples.shape[1] != width:
             raise ValueError(f"has {samples.shape[1]} features in a sample, and {data} has {width}")

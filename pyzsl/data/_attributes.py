@@ -61,13 +61,17 @@ class Cells(NamedTuple):
         ]
         if empty:
             is_word = any("None" in cells for cells in columns.values())
-            hint = "; 'None' marks a missing value, and 'none' is a word" * is_word
+            hint = "; 'None' marks a missing value, so write 'none' for the word" * is_word
             raise ValueError(f"has no value for {some(empty)}{hint}")
         return cls(classes, columns, separator)
 
     @classmethod
     def of_frame(cls, frame: Any) -> "Cells":
-        rows = [[*map(as_cell, row)] for row in frame.itertuples()]
+        """A frame has a None of its own, so the string is a word, as after `fillna("None")`."""
+        rows = [
+            [name, *("none" if cell == "None" else cell for cell in cells)]
+            for name, *cells in (map(as_cell, row) for row in frame.itertuples())
+        ]
         return cls.of(columns_of(frame) or [], rows)
 
     @classmethod

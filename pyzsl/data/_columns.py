@@ -26,16 +26,28 @@ def with_columns(matrix: NDArray[Any], columns: Sequence[str] | None) -> NDArray
     return named
 
 
+def _is_arrow(values: Any) -> bool:
+    return hasattr(type(values), "column_names")
+
+
 def _headers(values: Any) -> Any:
     # In an Arrow table, `columns` is the data.
-    is_arrow = hasattr(type(values), "column_names")
-    return values.column_names if is_arrow else getattr(values, "columns", None)
+    return values.column_names if _is_arrow(values) else getattr(values, "columns", None)
 
 
 def columns_of(values: Any) -> list[str] | None:
     """As text, which is how a file or a saved model holds them. None for an array."""
     headers = _headers(values)
     return None if headers is None else ["" if is_missing(h) else str(h) for h in headers]
+
+
+def check_order(name: str, names: Sequence[object], attributes: Any, axis: str) -> None:
+    """Names are given by position, so a frame's own in another order would be swapped."""
+    own = [] if _headers(attributes) is None else list(getattr(attributes, axis, ()))
+    if all(isinstance(one, str) for one in own) and own != list(names) and set(own) == set(names):
+        raise ValueError(
+            f"{name} has the names of attributes.{axis} in another order; put both in one order"
+        )
 
 
 def _only_numbered(columns: Sequence[str]) -> bool:
@@ -80,12 +92,23 @@ def places_of(
     return places
 
 
+def _as_frame(values: Any) -> Any:
+    """A list of a DataFrame's rows, as `iterrows` gives them, has the names too."""
+    if not isinstance(values, list | tuple) or not values:
+        return values
+    kinds = (getattr(getattr(row, "index", None), "inferred_type", None) for row in values)
+    is_named = all(kind in ("string", "mixed", "mixed-integer") for kind in kinds)
+    return type(values[0].to_frame())(list(values)) if is_named else values
+
+
 def in_order(name: str, values: Any, wanted: Sequence[str] | None, *, others: bool = True) -> Any:
     """`values` with the wanted columns in their order. Other columns may hold anything."""
+    values = values if wanted is None else _as_frame(values)
     places = places_of(name, given := columns_of(values), wanted, others=others)
     if places is None or given is None:
         return values
     if isinstance(values, NamedArray) or len(places) == len(given):
         return as_array(name, values)[:, places]
     headers = list(_headers(values))
-    return np.column_stack([as_array(name, values[headers[place]]) for place in places])
+    chosen = [headers[place] for place in places]
+    return as_array(name, values.select(chosen) if _is_arrow(values) else values[chosen])

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pyzsl._files import replacing
 from pyzsl.data import _convert as convert
-from pyzsl.data._columns import columns_of
+from pyzsl.data._columns import check_order, columns_of
 from pyzsl.data._convert import Floats, Indices
 
 FORMAT_VERSION = 1
@@ -39,7 +39,8 @@ class Dataset:
         test: likewise, sharing no row with `train`. By default, none.
         class_names: C distinct strings.
         sample_names: N strings.
-        attribute_names: A strings, by which contrasts name the attributes.
+        attribute_names: A strings, by which contrasts name the attributes. By default, a
+            DataFrame's columns.
         pictures: `[N, height, width, 3]` uint8, a small picture of each sample, for reports.
         provenance: a JSON object, in which `pyzsl extract` notes how it made the arrays.
     """
@@ -73,17 +74,21 @@ class Dataset:
         if (columns := columns_of(features)) is not None:
             provenance = json.dumps(made_with(provenance) | {"columns": columns})
         features = convert.as_matrix("features", features)
-        attributes = convert.as_matrix("attributes", attributes)
+        table, attributes = attributes, convert.as_matrix("attributes", attributes)
         samples, classes = len(features), len(attributes)
         if class_names is not None:
             class_names = convert.as_text("class_names", class_names, classes, "rows of attributes")
             convert.check_distinct("class_names", class_names)
+            check_order("class_names", class_names, table, "index")
         if sample_names is not None:
             sample_names = convert.as_text("sample_names", sample_names, samples, "samples")
+        if attribute_names is None:
+            attribute_names = columns_of(table)
         if attribute_names is not None:
             attribute_names = convert.as_text(
                 "attribute_names", attribute_names, attributes.shape[1], "columns of attributes"
             )
+            check_order("attribute_names", attribute_names, table, "columns")
         train, test = split_rows(train, test, samples)
         vars(self).update(
             features=features,

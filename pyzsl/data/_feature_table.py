@@ -1,6 +1,7 @@
 """Features as a table: a row for each sample, perhaps with its name, label and split."""
 
 import re
+from collections.abc import Sequence
 from itertools import chain, islice
 from math import nan
 from pathlib import Path
@@ -38,28 +39,35 @@ def _is_value(cell: str) -> bool:
     return is_missing(cell) or is_number(cell) or cell.lower().lstrip("+-") == "inf"
 
 
-def _is_header(cells: list[str]) -> bool:
+def _is_header(cells: list[str], wanted: Sequence[str]) -> bool:
     """Columns may be named by numbers, as pandas and spectrometers do."""
+    # A row of small numbers may well hold most of the names 0, 1, 2.
+    if 2 * len(set(wanted) & set(cells)) > len(wanted) > 1 and not counts([*wanted]):
+        return True
     values = [cell for cell in cells if cell and _is_value(cell)]
     if any(loose(cell) in _ROLES for cell in cells) or not values:
         return True
     return all(map(str.isdecimal, values)) if not cells[0] else len(values) > 1 and counts(values)
 
 
-def _layout(first: list[str]) -> tuple[list[int], dict[str, int]]:
+def _layout(first: list[str], wanted: Sequence[str]) -> tuple[list[int], dict[str, int]]:
     """The columns of the features, and those that have a role."""
-    if not _is_header(first):
+    if not _is_header(first, wanted):
         start = int(not _is_value(first[0]))
         return [*range(start, len(first))], {"sample": 0} if start else {}
     names, roles = [loose(name.lstrip("#")) for name in first], dict[str, int]()
+    used = set(map(loose, wanted))
     for column, name in enumerate(names):
-        if name in _ROLES and (other := roles.setdefault(_ROLES[name], column)) != column:
+        role = None if name in used else _ROLES.get(name)
+        if role and (other := roles.setdefault(role, column)) != column:
             raise ValueError(
-                f"has two columns for the {_ROLES[name]}, {first[other]!r} and {first[column]!r}"
+                f"has two columns for the {role}, {first[other]!r} and {first[column]!r}"
             )
     if not names[0]:
         roles.setdefault("sample", 0)
-    return [i for i, n in enumerate(names) if n not in _ROLES and not _IGNORED.fullmatch(n)], roles
+    if not used or not used <= set(names):
+        used |= {name for name in names if name not in _ROLES and not _IGNORED.fullmatch(name)}
+    return [column for column, name in enumerate(names) if name in used], roles
 
 
 def _values(row: Row, columns: list[int], mark: str) -> NDArray[np.float64]:
@@ -79,10 +87,11 @@ def _values(row: Row, columns: list[int], mark: str) -> NDArray[np.float64]:
     return np.array(values)
 
 
-def read_feature_table(path: Path) -> FeatureTable:
+def read_feature_table(path: Path, wanted: Sequence[str] = ()) -> FeatureTable:
+    """If the table has all the `wanted` columns, they are its features, whatever their names."""
     first, rows, separator = read_table(path, limit=4 * MAX_NUMBERS, whole_rows=True)
-    columns, roles = _layout(first.cells)
-    names = [first.cells[column] for column in columns] if _is_header(first.cells) else None
+    columns, roles = _layout(first.cells, wanted)
+    names = [first.cells[column] for column in columns] if _is_header(first.cells, wanted) else None
     rows = rows if names is not None else chain([first], rows)
     head = list(islice(rows, 1 + _EXAMPLES // len(first.cells)))
     if not head or not columns:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pyzsl.data import _convert as convert
 from pyzsl.data._binary import Part, dataset_parts, parts_in
-from pyzsl.data._columns import in_order, with_columns
+from pyzsl.data._columns import with_columns
 from pyzsl.data._convert import Indices
 from pyzsl.data._dataset import OPTIONAL_KEYS, as_pictures, columns_in, made_with, split_rows
 from pyzsl.data._load import load_dataset
@@ -75,7 +75,7 @@ def read_labelled(
 ) -> Labelled:
     """With `by_name`, numbers become the dataset's class names, if it has any.
 
-    `classes` and `columns` are a trained model's. A table's other columns may have gaps.
+    `classes` and `columns` are a trained model's, as in `read_samples`.
     """
     with blaming(path):
         parts = dataset_parts(path)
@@ -85,11 +85,10 @@ def read_labelled(
         if parts:
             return _of_parts(path, parts)
         if file.suffix.lower() in PLAIN_SUFFIXES:
-            found = read_samples(path, labelled=True, classes=classes)
+            found = read_samples(path, labelled=True, classes=classes, columns=columns)
             rows = split_rows(found.train, found.test, len(found.names))
-            wanted = in_order("the table", found.rows(slice(None)), columns)
-            samples = convert.as_samples("features", wanted)
-            return Labelled(samples, found.labelled, *rows, columns=columns or found.columns)
+            samples = convert.as_samples("features", found.features)
+            return Labelled(samples, found.labelled, *rows, columns=found.columns)
     if file.suffix.lower() != ".npz":
         data = load_dataset(file, splits=splits)
         return Labelled(

@@ -70,7 +70,8 @@ class Fingerprints(NamedTuple):
         # The second term is the error of `chance` itself, whose repeats come in pairs.
         variance = self.chance * (1 - self.chance) * (count + 2 * count**2 / len(self.keys))
         by_chance = count * self.chance + _DEVIATIONS * sqrt(variance)
-        return found if found.sum() > by_chance else np.zeros(count, bool)
+        is_leak = found.sum() > by_chance or (found.all() and self.are_of(samples))
+        return found if is_leak else np.zeros(count, bool)
 
     def are_of(self, samples: NDArray[Any]) -> bool:
         """Whether these are the whole set, in any order."""
@@ -101,23 +102,29 @@ def known_from(features: NDArray[Any], labels: NDArray[Any], source: object) -> 
 class Overlap(NamedTuple):
     """The test samples that are among some known ones."""
 
-    met: Mask
+    trained: Mask
+    calibrated: Mask
     complete: bool  # False for a model that was saved without fingerprints
-    source: str = "the training set"
 
     @classmethod
     def of(cls, known: Known, features: NDArray[Any], pictures: NDArray[Any] | None) -> "Overlap":
-        met, source = np.zeros(len(features), bool), "the training set"
-        for kind, own in known.items():
-            if (samples := pictures if kind == "pictures" else features) is not None:
-                met |= (found := own.met(samples))
-                source += " or the calibration set" * bool(kind == "calibration" and found.any())
-        return cls(met, "features" in known, source)
+        def among(kind: str, samples: NDArray[Any] | None) -> Mask:
+            if kind not in known or samples is None:
+                return np.zeros(len(features), bool)
+            return known[kind].met(samples)
+
+        trained = among("features", features) | among("pictures", pictures)
+        return cls(trained, among("calibration", features), "features" in known)
+
+    @property
+    def met(self) -> Mask:
+        return self.trained | self.calibrated
 
     def describe(self, names: Any = None) -> str:
         shown = np.flatnonzero(self.met) if names is None else np.asarray(names)[self.met]
+        source = "the training set" + " or the calibration set" * bool(self.calibrated.any())
         return (
-            f"{self.met.sum()} of {len(self.met)} test samples are also in {self.source} "
+            f"{self.met.sum()} of {len(self.met)} test samples are also in {source} "
             f"({some(shown.tolist())})"
         )
 
@@ -126,25 +133,35 @@ def rows_to_score(
     overlap: Overlap, include_training: bool, names: Any = None
 ) -> tuple[Mask, dict[str, int | None]]:
     """Also gives what the result says of the others, which is nothing if there are none."""
-    met, complete, _ = overlap
-    count = int(met.sum())
+    remarks = dict[str, int | None]()
     if include_training:
-        return np.ones_like(met), {"included_training": count} if count else {}
-    if met.all():
+        count = int(overlap.met.sum())
+        return np.ones_like(overlap.met), {"included_training": count} if count else {}
+    if overlap.trained.all():
         raise ValueError(
-            f"the model was trained or calibrated on all {count} test samples, so none is left to "
+            f"the model was trained on all {len(overlap.met)} test samples, so none is left to "
             "score; include_training=True, or --include-training, scores them all the same"
         )
-    if not complete:
+    # To calibrate on the very samples that are scored is how the best margin is measured.
+    if overlap.met.all():
+        remarks["included_training"] = count = int((~overlap.trained).sum())
+        warnings.warn(
+            f"the model was calibrated on all {count} samples that are scored, so the scores are "
+            "optimistic",
+            stacklevel=4,
+        )
+        overlap = overlap._replace(calibrated=np.zeros_like(overlap.met))
+    if not overlap.complete:
+        remarks["left_out"] = None
         warnings.warn(
             "the model was saved without fingerprints of its training samples, and its training "
             "set is not at hand, so test samples that it was trained on cannot be left out",
             stacklevel=4,
         )
-    if count:
+    if overlap.met.any():
+        remarks["left_out"] = int(overlap.met.sum())
         warnings.warn(f"{overlap.describe(names)}, and are left out", stacklevel=4)
-        return ~met, {"left_out": count}
-    return ~met, {} if complete else {"left_out": None}
+    return ~overlap.met, remarks
 
 
 def overlap_of(data: Dataset) -> Overlap:

@@ -45,7 +45,7 @@ class Samples(NamedTuple):
         if labels.dtype.kind == "U" and "" in labels:
             raise ValueError(
                 f"has no label for sample {self.names[int((labels == '').argmax())]}; an empty "
-                "cell, NA, None and the like mark a missing one"
+                "cell, NA, None and the like mark a missing one, so rename a class that is spelt so"
             )
         return labels
 
@@ -115,8 +115,10 @@ def _as_written(labels: list[str], classes: Collection[str]) -> NDArray[Any]:
     return np.array(labels)
 
 
-def _from_table(path: Path, labelled: bool, classes: Collection[str]) -> Samples:
-    features, columns, others = read_feature_table(path)
+def _from_table(
+    path: Path, labelled: bool, classes: Collection[str], wanted: Sequence[str]
+) -> Samples:
+    features, columns, others = read_feature_table(path, wanted)
     train = test = None
     if labelled and "split" in others:
         sides = np.char.lower(others["split"])
@@ -147,6 +149,7 @@ def read_samples(
     labelled: bool = False,
     labels: str | os.PathLike[str] | None = None,
     classes: Collection[str] = (),
+    columns: Sequence[str] | None = None,
 ) -> Samples:
     """With `labelled`, also the labels and split. `labels` is a file that replaces the former.
 
@@ -154,7 +157,7 @@ def read_samples(
 
     `width` is the D that the caller expects. It only settles which way round a `.mat` file's
     matrix lies when nothing in the file does. In text, a label such as NA is missing, unless it is
-    among the known `classes`.
+    among the known `classes`. Given a model's `columns`, a table's other ones are not read.
     """
     folder, path = Path(path), find_file(path)
     with blaming(path):
@@ -170,7 +173,7 @@ def read_samples(
                 features, names = samples_of(stored, allow_nan=True, width=width)
                 found = Samples(features, names or range(len(features)), stored.get("labels"))
             case suffix if suffix in _table.SUFFIXES:
-                found = _from_table(path, labelled, classes)
+                found = _from_table(path, labelled, classes, columns or ())
             case _:
                 raise ValueError(
                     "samples must be a .npy, .npz or .mat file, a table or a dataset's folder"

@@ -152,6 +152,7 @@ class Explainer(Saved[Speaker]):
                 raise ValueError("the captioned samples must cover at least two classes, got one")
             columns, labeller = training_columns(features, x, attributes), None
             if classifier is not None:
+                columns = columns or _labelling.columns_read_by(classifier)
                 labeller = _labelling.adopt(classifier, classes, x, columns)
 
             text = torch.frombuffer(bytearray(json.dumps(sentences), "ascii"), dtype=torch.uint8)
@@ -326,7 +327,9 @@ class Explainer(Saved[Speaker]):
         if not isinstance(labeller, ZeroShot):
             return own
         other = labeller.model._overlap(labeller.model._samples(x), pictures)
-        return Overlap(own.met | other.met, own.complete and other.complete, other.source)
+        return Overlap(
+            own.trained | other.trained, other.calibrated, own.complete and other.complete
+        )
 
     @property
     def _width(self) -> int:

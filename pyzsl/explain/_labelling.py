@@ -163,6 +163,13 @@ def _adopt_linear(given: Any, classes: Classes, x: Tensor, columns: Columns) -> 
     return Linear(weight, bias, rows, torch.tensor(False))
 
 
+def columns_read_by(given: Any) -> Columns:
+    """The names that a classifier takes an array's columns to have, if it knows any."""
+    if isinstance(given, Estimator):
+        return given._record.get("array_columns") or given._columns
+    return [*map(str, getattr(given, "feature_names_in_", ()))] or None
+
+
 def adopt(given: Any, classes: Classes, x: Tensor, columns: Columns) -> Labeller:
     """A copy of the user's classifier, which reads the training samples `x` as they are."""
     if isinstance(given, Estimator):

@@ -67,11 +67,13 @@ def _cell(score: float | list[float | None] | None) -> str:
 
 def remark_on(result: Mapping[str, Any]) -> str | None:
     """What became of the test samples that the model was trained on."""
+    met, remarks = "samples that the model was trained or calibrated on", []
     if count := result.get("included_training"):
-        return f"Includes {count} samples that the model was trained on"
-    if count := result.get("left_out"):
-        return f"Left out: {count} samples that the model was trained on"
-    return "Not checked for samples that the model was trained on" if "left_out" in result else None
+        remarks.append(f"Includes {count} {met}")
+    if "left_out" in result:
+        count = result["left_out"]
+        remarks.append(f"Left out: {count} {met}" if count else f"Not checked for {met}")
+    return ". ".join(remarks) or None
 
 
 def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyzsl._learning.estimator import as_tensor, on_host
 from pyzsl.data import _convert as convert
 from pyzsl.data._attributes import Cells, Encoding
-from pyzsl.data._columns import columns_of, in_order
+from pyzsl.data._columns import check_order, columns_of, in_order
 from pyzsl.data._dataset import Dataset, columns_in, made_with
 from pyzsl.data._names import match
 from pyzsl.data._reading import blaming
@@ -63,7 +63,9 @@ def _holds_numbers(frame: Any) -> bool:
 
 def _names_of(attributes: Any, names: Any, argument: str, count: int) -> tuple[Name, ...] | None:
     if names is not None:
-        return _as_names(argument, names, count)
+        given = _as_names(argument, names, count)
+        check_order(argument, given, attributes, "index")
+        return given
     if not _is_frame(attributes):
         return None
     index = convert.as_complete("the index of attributes", attributes.index)
@@ -102,6 +104,7 @@ class Classes:
         matrix = as_matrix("attributes", values).clone()
         if columns is not None:
             columns = convert.as_text("attribute_names", columns, matrix.shape[1], "attributes")
+            check_order("attribute_names", columns, attributes, "columns")
         names = _names_of(attributes, names, "class_names", len(matrix))
         labels = convert.as_complete("labels", on_host(labels))
         by_name = names is not None and (labels.dtype.kind in "SU" or isinstance(names[0], int))

@@ -347,7 +347,8 @@ class Estimator(Saved[Predictor]):
         """Refits the margin and the probabilities on samples that training has not met.
 
         They must include seen and unseen classes, if the model has both. Their shares of the two
-        sides become the prior of the probabilities. `pyzsl.evaluate` then leaves them out.
+        sides become the prior of the probabilities. `pyzsl.evaluate` then leaves them out,
+        unless it has no others.
         """
 
         def calibrated(model: Estimator) -> Learned[Predictor]:

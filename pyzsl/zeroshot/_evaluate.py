@@ -167,4 +167,7 @@ def evaluate(
             result["baselines"] = (
                 tuned.held_out if test is None else tuned.scores(test.x, test.labels)
             )
+    if test is not None and (~classes.seen).sum() == 1:  # a choice among one is always right
+        for own in (result, *result.get("baselines", {}).values()):
+            own["zsl_top1"] = None
     return Evaluation(result, out)

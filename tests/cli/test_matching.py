@@ -46,7 +46,7 @@ def write(path, test):
 def test_columns_match_by_name(run, model, tmp_path):
     path, out, found = tmp_path / "x.csv", tmp_path / "p.csv", []
     is_open_set = isinstance(loaded := pyzsl.load(model), pyzsl.OpenSetRecognizer)
-    for table in (NEW, NEW[MOVED].assign(more=1.5)):
+    for table in (NEW, NEW[MOVED].assign(more=np.inf, note="a word")):
         write(path, table)
         succeed("predict", model, path, "--out", out)
         found += [[out.read_text(), run("evaluate", model, path, "--json", "--no-baselines")[:2]]]
@@ -56,6 +56,20 @@ def test_columns_match_by_name(run, model, tmp_path):
     NEW[COLUMNS].add_prefix("x").to_csv(path, index=False)
     status, _, err = run("predict", model, path, "--out", out)
     assert (status, err.count("\n"), "has no column 'a'" in err) == (1, 1, True)
+
+
+@pytest.mark.parametrize("kind", ["gcm-cf", "open-set"])
+@pytest.mark.parametrize(
+    "names",
+    [range(400, 520, 10), np.arange(12) + 0.5, ["id", "index", "class", "nest_id", *COLUMNS[4:]]],
+    ids=["wavelengths", "fractions", "names with a role"],
+)
+def test_any_name_from_python_is_a_feature_of_a_table(kind, names, tmp_path):
+    model = fit(kind, pd.DataFrame(TRAIN.x, columns=names))
+    model.save(tmp_path / "m")
+    pd.DataFrame(TEST.x, columns=names).iloc[:, ::-1].to_csv(tmp_path / "x.csv", index=False)
+    succeed("predict", tmp_path / "m", tmp_path / "x.csv", "--out", tmp_path / "p.csv")
+    assert pd.read_csv(tmp_path / "p.csv").label.tolist() == model.predict(TEST.x).tolist()
 
 
 def test_training_samples_are_left_out(run, model, tmp_path):
