@@ -1,7 +1,7 @@
 """What a sentence-transformers checkpoint declares: the steps from a text to its vector."""
 
 from collections.abc import Callable, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,10 @@ _ACTIVATIONS = ("GELU", "Identity", "ReLU", "SiLU", "Sigmoid", "Tanh")
 # The transformer's settings are in a file that was once named after its architecture.
 _ARCHITECTURES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _PLAIN_OUTPUTS = [("forward", "last_hidden_state"), ("get_text_features", "pooler_output")]
+_USUAL_ENTRIES = [
+    {"type": "sentence_transformers.models.Transformer", "path": ""},
+    {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
+]
 _ON_THE_VECTOR = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 
 
@@ -162,6 +166,9 @@ def _read(name: str, entries: list[dict[str, str]]) -> Modules:
 def declared_modules(name: str) -> Modules | None:
     """None if this is no sentence-transformers checkpoint."""
     entries = read_json(name, "modules.json")
+    # A folder may have been copied without that list, and still says how it pools.
+    if not entries and Path(name, "1_Pooling", "config.json").is_file():
+        entries = _USUAL_ENTRIES
     try:
         return _read(name, entries) if entries else None
     except (AttributeError, KeyError, TypeError) as error:

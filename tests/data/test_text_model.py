@@ -79,6 +79,12 @@ def test_declared_pooling_is_used(tmp_path, modes, as_flags):
     check(tmp_path, lambda text: np.concatenate([POOLINGS[m][1](tokens(text)) for m in modes]))
 
 
+def test_pooling_is_used_without_a_list_of_modules(tmp_path):
+    tokens = save_bert(tmp_path)
+    write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode_cls_token": True})
+    check(tmp_path, lambda text: tokens(text)[0])
+
+
 def test_declared_steps_run_in_their_order(tmp_path):
     tokens, weight, bias = save_bert(tmp_path / "0_BERT"), torch.randn(5, 16), torch.randn(5)
     dense = {
