@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from math import isqrt
 
+import torch
+from torch import Tensor
+
 from pyzsl.ops._problem import Problem
 
 
@@ -28,3 +31,9 @@ def part(problem: Problem, rows: slice, slots: slice) -> Problem:
     if problem.candidates is None:
         return tile._replace(class_hidden=problem.class_hidden[slots])
     return tile._replace(candidates=problem.candidates[rows, slots])
+
+
+def classes_of(problem: Problem, rows: slice, slots: slice) -> Tensor:
+    if problem.candidates is None:
+        return torch.arange(slots.start, slots.stop, device=problem.x.device)
+    return problem.candidates[rows, slots]

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import leaky_relu_
 
 from pyzsl.ops._problem import Problem, Ranking, result_dtype
-from pyzsl.ops._tiles import part, tiles
+from pyzsl.ops._tiles import classes_of, part, tiles
 from pyzsl.ops._torch_reduce import Block, rank, running_normalizer
+from pyzsl.ops._torch_ties import settle_ties
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -36,12 +37,6 @@ def _product_tiles(problem: Problem) -> Iterator[tuple[slice, slice]]:
     for rows, slots in tiles(problem.shape, _BLOCK_PAIRS):
         for own_rows, own_slots in tiles((rows.stop - rows.start, slots.stop - slots.start), pairs):
             yield within(rows, own_rows), within(slots, own_slots)
-
-
-def _classes(problem: Problem, rows: slice, slots: slice) -> Tensor:
-    if problem.candidates is None:
-        return torch.arange(slots.start, slots.stop, device=problem.x.device)
-    return problem.candidates[rows, slots]
 
 
 def _class_terms(problem: Problem) -> Tensor:
@@ -92,7 +87,7 @@ def logit_blocks(
         block = part(problem, rows, slots)
         distances = block.new_result(*block.shape)
         measure(block, distances)
-        yield Block(rows, _classes(problem, rows, slots), distances.mul_(-scale))
+        yield Block(rows, classes_of(problem, rows, slots), distances.mul_(-scale))
 
 
 def loss(problem: Problem, target: Tensor, scale: float, out: Tensor, normalizer: Tensor) -> None:
@@ -172,7 +167,7 @@ def loss_backward(
     def grad_of(rows: slice, slots: slice, error: Tensor) -> Tensor:
         peak, log_sum = normalizer[:, rows, None]
         probability: Tensor = ((-scale * error.square().sum(-1) - peak) - log_sum).exp()
-        is_target = _classes(problem, rows, slots) == target[rows, None]
+        is_target = classes_of(problem, rows, slots) == target[rows, None]
         return scale * grad[rows, None] * (is_target.to(probability.dtype) - probability)
 
     _backward(problem, grad_of, out)
@@ -180,6 +175,8 @@ def loss_backward(
 
 def rank_counterfactuals(problem: Problem, seen: Tensor, scale: float, out: Ranking) -> None:
     rank(logit_blocks(problem, scale), seen, out)
+    if problem.x.is_cpu:  # a GPU would have to be waited for
+        settle_ties(problem, seen, out)
 
 
 def rank_logits(logits: Tensor, seen: Tensor, out: Ranking) -> None:
