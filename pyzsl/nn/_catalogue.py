@@ -44,11 +44,14 @@ class Catalogue:
     sides: tuple[int, int]
     _register: Register
     _twins: Twins | None
+    _unread: tuple[int, ...]  # the columns of the attributes that the generator ignores
 
     @classmethod
-    def of(cls, attributes: Tensor, seen: Tensor, present: Tensor) -> "Catalogue":
+    def of(
+        cls, attributes: Tensor, seen: Tensor, present: Tensor, unread: tuple[int, ...] = ()
+    ) -> "Catalogue":
         """Copies its arguments."""
-        prints, seen, present = fingerprints(attributes), seen.clone(), present.clone()
+        prints, seen, present = fingerprints(attributes, unread), seen.clone(), present.clone()
         return cls(
             Growing.of(attributes),
             Growing.of(torch.as_tensor(prints, device=seen.device)),
@@ -57,7 +60,14 @@ class Catalogue:
             _sides(seen if seen.is_meta else seen[present]),
             Register().extended(prints, 0),
             None,
+            unread,
         )._with_twins()
+
+    def ignoring(self, columns: tuple[int, ...]) -> "Catalogue":
+        """With classes that differ in these columns alone counted as duplicates."""
+        if columns == self._unread:
+            return self
+        return Catalogue.of(self.attributes, self.seen, self.present, columns)
 
     @property
     def attributes(self) -> Tensor:
@@ -65,7 +75,7 @@ class Catalogue:
 
     @property
     def prints(self) -> Tensor:
-        """Equal for classes with equal attributes."""
+        """Equal for classes whose attributes are equal to the generator."""
         return self._prints.rows
 
     def __len__(self) -> int:
@@ -79,7 +89,7 @@ class Catalogue:
         return replace(self, _twins=Twins.of(self._register, self.prints, self.seen, self.present))
 
     def extended(self, attributes: Tensor, seen: Tensor) -> "Catalogue":
-        prints, (more_seen, more_unseen) = fingerprints(attributes), _sides(seen)
+        prints, (more_seen, more_unseen) = fingerprints(attributes, self._unread), _sides(seen)
         longer = Catalogue(
             self._attributes.extended([attributes], len(prints)),
             self._prints.extended([torch.from_numpy(prints)], len(prints)),
@@ -88,6 +98,7 @@ class Catalogue:
             (self.sides[0] + more_seen, self.sides[1] + more_unseen),
             self._register.extended(prints, len(self)),
             self._twins,
+            self._unread,
         )
         return longer if longer._register.twins is self._register.twins else longer._with_twins()
 

@@ -119,15 +119,15 @@ class Fused:
         terms = self._network.hidden_bias.float()[None]
         if self._folding is not None:
             terms = terms.clamp(-self._bounds[1], -self._bounds[0])
-        self._resolved = terms.is_meta or not self._unresolved(terms)
+        self._resolved = terms.is_meta or not self._least_spacing(terms) > self._spacing
         if not self._resolved and self._wide.packed is None:
             self._wide = self._packed(self._wide.matrix)
 
-    def _unresolved(self, sample_terms: Tensor) -> Tensor:
-        """[B]: whether the narrow type rounds these samples' counterfactuals too coarsely."""
+    def _least_spacing(self, sample_terms: Tensor) -> Tensor:
+        """[B]: how far apart the narrow type needs these samples' counterfactuals to be."""
         assert self._bounds is not None
         ends = leaky_relu(sample_terms + self._bounds[:, None], self._settings.negative_slope, True)
-        return self._rounding.least_spacing(ends.abs_().amax(0)) > self._spacing
+        return self._rounding.least_spacing(ends.abs_().amax(0))
 
     def extended(self, catalogue: Catalogue, attributes: Tensor) -> "Fused":
         network, count = self._network, len(catalogue)
@@ -198,7 +198,13 @@ class Fused:
 
         if not query.x.is_cpu:
             return as_asked(query) if self._resolved else in_float32(query)
-        return query.either(self._unresolved(query.operands[1]), in_float32, as_asked)
+        least = self._least_spacing(query.operands[1])
+        doubtful = least > self._spacing
+        if not torch.compiler.is_compiling() and doubtful.all():
+            return in_float32(query)
+        if self._settings.activation == "sigmoid":
+            least = least / 4  # its steepest slope
+        return query.unless_crowded(least, as_asked, in_float32, doubtful)
 
     def _rank_once(self, catalogue: Catalogue, query: Query, weights: _Weights) -> Ranking:
         panels, terms, candidates = weights.panels, self._terms.rows, query.candidates

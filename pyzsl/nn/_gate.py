@@ -257,7 +257,7 @@ class CounterfactualGate(nn.Module):
     def shortlist_agreement(self, x: Tensor, z: Tensor) -> float:
         """The share of these samples that get the same label with the shortlist as without it."""
         snapshot = self._snapshot
-        if snapshot.shortlist is None:
+        if snapshot.shortlist() is None:
             raise RuntimeError("the gate has no shortlist; call fit_shortlist first")
         snapshot.check_latents("z", z)
         full = snapshot.without_shortlist().answer(x, z)

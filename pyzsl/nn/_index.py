@@ -156,6 +156,11 @@ class Index(NamedTuple):
         table = self.table.extended(partial(self.components.rows, generate), attributes)
         return self._replace(table=table)._noting_far(self.rows.shape[0])
 
+    def fits(self, generate: Generate) -> bool:
+        """Whether the generator still gives the anchors that it gave."""
+        own = self.components
+        return torch.equal(own.anchored, own.means - generate(own.centres, own.anchors).mean(1))
+
     def astray(self, candidates: Tensor) -> Tensor:
         """[B]: whether a side's likeliest class is far, so that these candidates mean little."""
         return self.components.are_far(self.rows[candidates[:, :2]]).any(1)

@@ -47,6 +47,11 @@ class Layers(NamedTuple):
             if not all(size.isfinite() for size in sizes):
                 raise ValueError(f"{name} must be finite in float32, but holds NaN or infinity")
 
+    def unread_attributes(self) -> tuple[int, ...]:
+        """The columns whose weights are all zero, as pruning leaves them."""
+        weight = self.attribute_weight
+        return () if weight.is_meta else tuple((~weight.any(0)).nonzero()[:, 0].tolist())
+
     def largest_attributes(self) -> Tensor:
         """[A], the sizes up to which no sum in either layer can overflow."""
         gain = self.weight.abs().sum(1).amax().clamp(min=1) if len(self.weight) else 1

@@ -1,7 +1,7 @@
 """All that a gate is at one moment. A change makes a new snapshot, and leaves this one whole."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,9 +38,11 @@ def own_mode(device: torch.device) -> Iterator[None]:
 
 @dataclass
 class _Cache:
-    """Filled on first use: most gates never need this [C, D] table."""
+    """What is filled in on first use."""
 
-    prototypes: AtOrigin | None = None
+    prototypes: AtOrigin | None = None  # most gates never need this [C, D] table
+    shortlist: Index | None = None
+    draft: Index | None = None  # becomes the shortlist if the generator has not changed by then
 
 
 class Snapshot(NamedTuple):
@@ -52,7 +54,6 @@ class Snapshot(NamedTuple):
     # What is prepared from that, for one machine.
     largest_attributes: Tensor | None
     engine: Engine
-    shortlist: Index | None
     cache: _Cache
 
     @classmethod
@@ -70,12 +71,21 @@ class Snapshot(NamedTuple):
                         f"{centres[0].numel()}; call clear_shortlist first"
                     )
                 largest = generator.largest_attributes()
+                catalogue = catalogue.ignoring(generator.unread_attributes())
                 engine = Fused(generator, catalogue, settings)
             else:
                 largest, bfloat16 = None, settings.precision == "bfloat16"
                 engine = Tiled.of(generator, settings.tile_size, catalogue, bfloat16)
-            made = cls(settings, generator, catalogue, centres, largest, engine, None, _Cache())
+        made = cls(settings, generator, catalogue, centres, largest, engine, _Cache())
+        if isinstance(generator, Layers):
             return made._indexed(settings.shortlist_classes)
+        # A user's generator may be loaded, moved or unpickled after its gate, so it is asked again
+        # at first use, and any error comes then. A compiled call cannot ask, and takes the draft.
+        with suppress(AttributeError, RuntimeError):
+            made.cache.draft = made._index(
+                Tiled.of(generator, settings.tile_size, catalogue, bfloat16)
+            )
+        return made
 
     @property
     def fused(self) -> bool:
@@ -96,11 +106,27 @@ class Snapshot(NamedTuple):
 
     def _indexed(self, classes: int) -> "Snapshot":
         """With the shortlist's components fitted on so many of the first classes."""
-        settings, index = self.settings._replace(shortlist_classes=classes), None
-        if len(self.centres) and not self.centres.is_meta:
-            count = settings.shortlist_components
-            index = Index.of(self.engine.generate, self.catalogue, self.centres, count, classes)
-        return self._replace(settings=settings, shortlist=index)
+        settings = self.settings._replace(shortlist_classes=classes)
+        new = self._replace(settings=settings)
+        return new._replace(cache=_Cache(self.cache.prototypes, new._index(self.engine)))
+
+    def _index(self, engine: Engine) -> Index | None:
+        if self.centres.shape[0] == 0 or self.centres.is_meta:
+            return None
+        sizes = self.settings.shortlist_components, self.settings.shortlist_classes
+        with own_mode(self.device):
+            return Index.of(engine.generate, self.catalogue, self.centres, *sizes)
+
+    def shortlist(self) -> Index | None:
+        cache, draft = self.cache, self.cache.draft
+        if cache.shortlist is not None or self.centres.shape[0] == 0:
+            return cache.shortlist
+        if draft is not None and torch.compiler.is_compiling():
+            return draft
+        with own_mode(self.device):
+            fits = draft is not None and draft.fits(self.engine.generate)
+        cache.shortlist, cache.draft = draft if fits else self._index(self.engine), None
+        return cache.shortlist
 
     def with_settings(self, **values: Any) -> "Snapshot":
         if "margin" in values:  # one that is assigned stays as it is
@@ -125,7 +151,9 @@ class Snapshot(NamedTuple):
         elif fc1 is not None or fc2 is not None:
             raise TypeError("a gate made by from_generator is refreshed without layers")
         settings = settings._replace(shortlist_classes=len(self.catalogue))
-        return Snapshot.of(settings, generator, self.catalogue, self.centres).checked()
+        new = Snapshot.of(settings, generator, self.catalogue, self.centres).checked()
+        new.shortlist()  # a generator that fails must leave the gate as it was
+        return new
 
     def with_classes(self, attributes: Tensor, seen: Tensor | bool) -> "Snapshot":
         attributes, seen = arguments.classes(attributes, seen, self.device)
@@ -141,11 +169,12 @@ class Snapshot(NamedTuple):
             if prototypes is not None and count <= 2 * prototypes.fitted:
                 cache.prototypes = prototypes.extended(engine.generate, attributes)
             new = self._with_catalogue(catalogue, engine=engine, cache=cache)
-            if self.shortlist is None:
+            if (shortlist := self.shortlist()) is None:
                 return new
             if count > 2 * self.settings.shortlist_classes:
                 return new._indexed(count)
-            return new._replace(shortlist=self.shortlist.extended(engine.generate, attributes))
+            cache.shortlist = shortlist.extended(engine.generate, attributes)
+            return new
 
     def without_classes(self, indices: Tensor) -> "Snapshot":
         indices = arguments.indices("indices", indices, self.catalogue.present)
@@ -171,7 +200,7 @@ class Snapshot(NamedTuple):
             return self._replace(settings=settings, centres=found)._indexed(len(self.catalogue))
 
     def without_shortlist(self) -> "Snapshot":
-        return self._replace(centres=self.centres[:0], shortlist=None)
+        return self._replace(centres=self.centres[:0], cache=_Cache(self.cache.prototypes))
 
     def check_latents(self, name: str, z: Tensor) -> None:
         arguments.batch(name, z, "B, Z", self.catalogue.seen, any_shape=not self.fused)
@@ -206,10 +235,10 @@ class Snapshot(NamedTuple):
         with own_mode(x.device):
             if z is None:
                 ranking = self._prototypes().rank(self.engine.generate, catalogue, query)
-            elif self.shortlist is None or normalize:
+            elif normalize or (shortlist := self.shortlist()) is None:
                 ranking = self.engine.rank(catalogue, query)
             else:
-                ranking = self._rank_shortlist(self.shortlist, query)
+                ranking = self._rank_shortlist(shortlist, query)
             return catalogue.settled(ranking)
 
     def _rank_shortlist(self, index: Index, query: Query) -> Ranking:

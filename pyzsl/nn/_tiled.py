@@ -1,5 +1,6 @@
 """The engine for a generator of any form, which is called on a tile of pairs at a time."""
 
+from functools import partial
 from math import frexp, inf
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class _Trial:
 
     def __init__(self, random: Tensor, latest: Tensor, largest: Tensor) -> None:
         self._probes = random, latest, largest
-        self._verdicts: dict[int, bool] = {}  # by the order of magnitude of the latents
+        self._verdicts: dict[int, float] = {}  # by the order of magnitude of the latents
 
     @classmethod
     def of(cls, catalogue: Catalogue) -> "_Trial":
@@ -48,11 +49,13 @@ class _Trial:
         """Whether one of these classes is among the largest, which are the likeliest to fail."""
         return bool((attributes[:, None] == self._probes[2]).all(2).any())
 
-    def passes(self, engine: "Tiled", z: Tensor) -> bool:
+    def least_spacing(self, engine: "Tiled", z: Tensor) -> float:
+        """How far apart bfloat16 needs classes to be. Infinite if the trial fails or cannot run."""
+        if z.is_meta or len(z) == 0:
+            return 0
         # A graph cannot ask, and a GPU is waited for only once.
-        waits = not z.is_cpu and len(self._verdicts) > 0
-        if torch.compiler.is_compiling() or waits or z.is_meta or len(z) == 0:
-            return all(self._verdicts.values())
+        if torch.compiler.is_compiling() or (not z.is_cpu and self._verdicts):
+            return max(self._verdicts.values()) if len(self._verdicts) else inf
         sizes = z.flatten(1).norm(dim=1).nan_to_num(0, 0)
         size, row = sizes.max(0)
         magnitude = frexp(max(float(size), 1))[1] // 2
@@ -60,16 +63,17 @@ class _Trial:
             self._verdicts[magnitude] = self._run(engine, z[row][None].nan_to_num(0, 0, 0))
         return self._verdicts[magnitude]
 
-    def _run(self, engine: "Tiled", z: Tensor) -> bool:
+    def _run(self, engine: "Tiled", z: Tensor) -> float:
         probes = torch.cat(self._probes)
         if len(probes) == 0:
-            return True
+            return 0
         narrow = engine.generate_in(z, probes, bfloat16=True)[0]
         try:
             wide = engine.generate_in(z, probes, bfloat16=False)[0]
         except RuntimeError:  # its weights are bfloat16, and it runs only under autocast
-            return True
-        return not (narrow - wide).norm(dim=1).max() > BFLOAT16_MOVE * spacing(wide, probes)
+            return 0
+        least = float((narrow - wide).norm(dim=1).nan_to_num(0).max()) / BFLOAT16_MOVE
+        return inf if least > spacing(wide, probes) else least
 
 
 class Tiled(NamedTuple):
@@ -91,8 +95,8 @@ class Tiled(NamedTuple):
             return self
         return self._replace(trial=_Trial.of(catalogue))
 
-    def _in_bfloat16(self, z: Tensor) -> bool:
-        return self.trial is not None and self.trial.passes(self, z)
+    def _least_spacing(self, z: Tensor) -> float:
+        return inf if self.trial is None else self.trial.least_spacing(self, z)
 
     def _call(self, z: Tensor, attributes: Tensor, bfloat16: bool) -> Tensor:
         with torch.autocast(z.device.type, torch.bfloat16, enabled=bfloat16):
@@ -107,7 +111,7 @@ class Tiled(NamedTuple):
         return generated.flatten(1).float()
 
     def generate(self, z: Tensor, attributes: Tensor) -> Tensor:
-        return self.generate_in(z, attributes, self._in_bfloat16(z))
+        return self.generate_in(z, attributes, self._least_spacing(z) < inf)
 
     def generate_in(self, z: Tensor, attributes: Tensor, bfloat16: bool) -> Tensor:
         count = len(attributes)
@@ -118,10 +122,12 @@ class Tiled(NamedTuple):
         )
         return rows.view(len(z), count, rows.shape[1])
 
-    def _logits(self, query: Query, attributes: Tensor, listed: Tensor | None) -> Tensor:
+    def _logits(
+        self, query: Query, attributes: Tensor, listed: Tensor | None, bfloat16: bool
+    ) -> Tensor:
         """[B, rows of attributes], or [B, M] for the rows that are listed."""
         x, width = query.x, len(attributes) if listed is None else listed.shape[1]
-        distances, bfloat16 = x.new_empty(len(x) * width), self._in_bfloat16(query.z)
+        distances = x.new_empty(len(x) * width)
         for start in range(0, len(distances), self.pairs):
             end = min(start + self.pairs, len(distances))
             pairs = torch.arange(start, end, device=x.device)
@@ -133,21 +139,27 @@ class Tiled(NamedTuple):
         return distances.view(len(x), width).mul_(-query.scale)
 
     def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
+        wide, narrow = (partial(self._rank_in, catalogue, bfloat16) for bfloat16 in (False, True))
+        if (least := self._least_spacing(query.z)) == inf:
+            return wide(query)
+        if not query.x.is_cpu or torch.compiler.is_compiling():
+            return narrow(query)
+        return query.unless_crowded(least, narrow, wide)
+
+    def _rank_in(self, catalogue: Catalogue, bfloat16: bool, query: Query) -> Ranking:
         if query.candidates is not None:
-            return self._rank_listed(catalogue, query, query.candidates)
+            rising, out = query.candidates.sort().values, Ranking.empty(query.x, query.k, False)
+            logits = self._logits(query, catalogue.attributes, rising, bfloat16)
+            block = Block(slice(None), rising, logits.masked_fill_(rising < 0, -inf))
+            rank([block], catalogue.seen, out)
+            return out
 
         def batch(query: Query) -> Ranking:
             def of_tile(tile: Tile, _: Ranking | None) -> Ranking:
-                logits = self._logits(query, tile.rows, None)
+                logits = self._logits(query, tile.rows, None, bfloat16)
                 return rank_logits(logits, tile.seen, query.k, query.normalize)
 
             most = _BLOCK // max(1, len(query.x))
             return over_tiles(catalogue.tiles(self.table, _same, most), of_tile)
 
         return query.in_batches(_BATCH, batch)
-
-    def _rank_listed(self, catalogue: Catalogue, query: Query, candidates: Tensor) -> Ranking:
-        rising, out = candidates.sort().values, Ranking.empty(query.x, query.k, normalize=False)
-        logits = self._logits(query, catalogue.attributes, rising).masked_fill_(rising < 0, -inf)
-        rank([Block(slice(None), rising, logits)], catalogue.seen, out)
-        return out

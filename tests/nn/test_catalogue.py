@@ -117,7 +117,7 @@ def test_refreshing_frees_the_old_tables_at_once():
     gate.fit_shortlist(w.z)
     gate(w.x)
     own = gate._snapshot
-    tables = own.engine._terms, own.shortlist.table, own.cache.prototypes.table
+    tables = own.engine._terms, own.cache.shortlist.table, own.cache.prototypes.table
     old = [weakref.ref(table.kept) for table in tables]
     del own, tables
     gc.disable()

@@ -182,6 +182,32 @@ def test_float32_runs_only_where_and_while_it_is_needed(precisions, precision):
     assert precisions[:2] == [("float32", B), (precision, B)]
 
 
+@pytest.mark.parametrize("activation", ["identity", "sigmoid"])
+@pytest.mark.parametrize("size", [2, 12])
+def test_a_few_close_classes_that_the_spacing_misses_are_told_apart(monkeypatch, activation, size):
+    def cluster(case):
+        case.a[-size:] = case.a[-1] + 3e-4 * torch.randn(size, A)
+        case.seen[-size:], case.noise = False, 1e-6
+
+    for module in ("_fused", "_tiled"):
+        monkeypatch.setattr(f"pyzsl.nn.{module}.spacing", lambda *_: torch.inf)
+    case = Case(cluster, activation)
+    for options in MODES:
+        assert torch.equal(case.gate(**options)(case.x, case.z).label, case.labels), options
+
+
+def test_a_compiled_generator_that_has_had_no_trial_runs_in_float32():
+    torch.compiler.reset()
+    case = Case(EDITS["attributes + 1e4"])
+    layers = nn.Sequential(case.fc1, nn.LeakyReLU(0.2), case.fc2)
+    gate = CounterfactualGate.from_generator(
+        lambda z, a: layers(torch.cat([z, a], 1)), case.a, case.seen, k=1, precision="bfloat16",
+        tile_size=B * C,
+    )  # fmt: skip
+    compiled = torch.compile(gate, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(case.x, case.z).label, case.labels)
+
+
 def test_one_far_class_leaves_the_others_their_shortlist(precisions):
     case = Case(EDITS["a late far class"])
     case.gate(shortlist=True)(case.x, case.z)

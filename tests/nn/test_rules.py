@@ -54,6 +54,23 @@ def test_copies_of_a_class_tie_with_it_and_come_after_it(small_tiles, options, k
     assert_originals_win(pickle.loads(pickle.dumps(gate)), w, k)
 
 
+@pytest.mark.parametrize("options", MODES[:4], ids=str)
+@pytest.mark.parametrize("pruned_later", [False, True])
+def test_classes_that_differ_only_in_an_unread_attribute_tie(options, pruned_later):
+    w = World()
+    gate = w.gate(k=3, **options)
+    w.fc1.weight.data[:, -1] = 0
+    if not pruned_later:
+        gate = w.gate(k=3, **options)
+    gate(w.x)
+    for sides in (w.seen, ~w.seen):
+        for row in range(20):
+            gate.add_classes(w.attributes[row : row + 1] + torch.eye(A)[-1], sides[row])
+    if pruned_later:
+        gate.refresh(w.fc1, w.fc2)
+    assert_originals_win(gate, w, 3)
+
+
 def test_ties_hold_for_a_generator_that_favours_later_rows():
     w = World()
 

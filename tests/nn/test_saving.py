@@ -1,5 +1,6 @@
 """`state_dict`s and pickles, those of release 0.1.0 among them."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -165,3 +166,36 @@ def test_an_assigned_option_takes_effect_or_is_refused():
     w.activation = "relu"
     for z in (w.z, None):
         assert_same(gate(w.x, z), w.gate(negative_slope=0.5, precision="bfloat16")(w.x, z))
+
+
+class Owner(nn.Module):
+    """Its gate calls one of its methods, and comes before the layers that this uses."""
+
+    def __init__(self, world):
+        super().__init__()
+        classes = world.attributes, world.seen
+        self.gate = CounterfactualGate.from_generator(self.generate, *classes, k=2)
+        self.layers = nn.Sequential(world.fc1, nn.LeakyReLU(0.2), world.fc2)
+
+    def generate(self, z, attributes):
+        return self.layers(torch.cat([z, attributes], 1))
+
+
+def test_a_shortlist_follows_a_generator_that_is_restored_after_its_gate():
+    w = World()
+    owner, loaded, grown = Owner(w), Owner(World(seed=1)), Owner(World(seed=2))
+    owner.gate.fit_shortlist(w.z, 16, centres=2, components=12)
+    for other in (loaded, grown):
+        other.load_state_dict(owner.state_dict())
+    grown.gate.add_classes(w.attributes[:1] + 9, False)
+    for other in (loaded, grown, copy.deepcopy(owner), pickle.loads(pickle.dumps(owner))):
+        assert_same(other.gate(w.x, w.z), owner.gate(w.x, w.z))
+
+
+def test_a_loaded_generators_shortlist_compiles_before_any_call():
+    torch.compiler.reset()
+    w = World(classes=100)
+    saved, loaded = w.gate(tiled=True), w.gate(tiled=True)
+    saved.fit_shortlist(w.z, 8, centres=2, components=4)
+    loaded.load_state_dict(saved.state_dict())
+    assert_same(torch.compile(loaded, fullgraph=True, backend="eager")(w.x, w.z), saved(w.x, w.z))
