@@ -52,17 +52,18 @@ class Query(NamedTuple):
         return Ranking(*(field.index_copy(1, rows, better) for field, better in fields))
 
     def unless_crowded(
-        self, least: Tensor | float, rough: Rank, careful: Rank, doubtful: Tensor | bool = False
+        self, least: Tensor, rough: Rank, careful: Rank, doubtful: Tensor | bool = False
     ) -> Ranking:
-        """`rough`, which tells apart only classes that lie `least` apart, or else `careful`.
+        """`rough`, which tells apart only classes that lie `least` [B] apart, or else `careful`.
 
         That takes the samples that are `doubtful` already, and those with two classes within
         `least` of them. It finds the close classes that a sample of the catalogue misses.
         """
-        logits, classes, normalizer = rough(self._replace(k=max(2, self.k)))
-        second = torch.maximum(logits[..., 0].amin(0), logits[..., 1].amax(0))
-        found = Ranking(*(t[..., : self.k].contiguous() for t in (logits, classes)), normalizer)
-        return self.either((second > -self.scale * least**2) | doubtful, careful, lambda _: found)
+        found = rough(self if self.k > 1 else self._replace(k=2))
+        near = (found.logits > least.square().mul_(-self.scale).unsqueeze(1)).sum((0, 2))
+        if self.k == 1:
+            found = Ranking(*(field[..., :1].contiguous() for field in found[:2]), found.normalizer)
+        return self.either((near > 1) | doubtful, careful, lambda _: found)
 
     def _either_in_a_graph(self, doubtful: Tensor, careful: Rank, usual: Rank) -> Ranking:
         first = usual(self)

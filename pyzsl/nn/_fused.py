@@ -200,7 +200,7 @@ class Fused:
             return as_asked(query) if self._resolved else in_float32(query)
         least = self._least_spacing(query.operands[1])
         doubtful = least > self._spacing
-        if not torch.compiler.is_compiling() and doubtful.all():
+        if not (self._resolved or torch.compiler.is_compiling()) and doubtful.all():
             return in_float32(query)
         if self._settings.activation == "sigmoid":
             least = least / 4  # its steepest slope

@@ -119,8 +119,10 @@ class _Components(NamedTuple):
         x = x - generate(z, self.anchors).mean(1)
         if count == 1:
             return pad(2 * (x - self.anchored) @ self.basis[0], (0, 1), value=-1)
-        centre = _nearest(z, self.centres)
-        found = torch.bmm((x - self.anchored[centre])[:, None], self.basis[centre])[:, 0]
+        points = z.flatten(1).float(), self.centres.flatten(1)
+        centre = torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+        x = x - self.anchored.index_select(0, centre)
+        found = torch.bmm(x.unsqueeze(1), self.basis.index_select(0, centre)).squeeze(1)
         chosen = centre[:, None] == torch.arange(count, device=x.device)
         return torch.cat([2 * found, -chosen.float()], dim=1)
 
@@ -189,10 +191,12 @@ class Index(NamedTuple):
                 scores += torch.where(catalogue.present[part], 0, -inf)
             return Tile(classes, scores, catalogue.seen[part])
 
-        seen, unseen = over_tiles(
+        lists = over_tiles(
             map(tile, range(0, max(1, rows.shape[0]), step)),
             lambda tile, _: rank_logits(tile.rows, tile.seen, k),
         ).classes
         both = min(seen_count, unseen_count)
-        turns = torch.stack([seen[:, :both], unseen[:, :both]], dim=2).flatten(1)
-        return torch.cat([turns, seen[:, both:seen_count], unseen[:, both:unseen_count]], dim=1)
+        turns = lists[..., :both].permute(1, 2, 0).flatten(1)
+        if seen_count == unseen_count:
+            return turns
+        return torch.cat([turns, lists[int(unseen_count > seen_count), :, both:]], dim=1)

@@ -144,7 +144,7 @@ class Tiled(NamedTuple):
             return wide(query)
         if not query.x.is_cpu or torch.compiler.is_compiling():
             return narrow(query)
-        return query.unless_crowded(least, narrow, wide)
+        return query.unless_crowded(query.x.new_full([len(query.x)], least), narrow, wide)
 
     def _rank_in(self, catalogue: Catalogue, bfloat16: bool, query: Query) -> Ranking:
         if query.candidates is not None:
