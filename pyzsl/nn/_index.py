@@ -35,6 +35,8 @@ _BLOCK, _LEAST_STEP = 1 << 22, 1024
 # A class is far beyond this many spacings from the middle one. Up to there, float32 scores err by
 # about a thousandth of a squared spacing.
 _FAR = 64
+# Or beyond this many times the median distance from it, since a sigmoid keeps every class near.
+_OUTSIDE = 8
 # A class's components are cut to this, so that their squares stay finite.
 _LARGEST = 1e17
 
@@ -67,11 +69,12 @@ def _bulk(prototypes: Tensor, attributes: Tensor) -> tuple[Tensor, float]:
     if not finite.any():
         return finite, inf
     points = widest(prototypes[finite])
-    reach = _FAR * spacing(points, attributes[finite], share=0.5)
     # A class, since the medians of two groups may lie in neither.
     some = points[:: 1 + len(points) // 32]
     middle = points[(points - some.median(0).values).norm(dim=1).argmin()]
-    return (prototypes - middle).norm(dim=1) <= reach, reach
+    radii, usual = (prototypes - middle).norm(dim=1), spacing(points, attributes[finite], share=0.5)
+    reach = min(_FAR * usual, _OUTSIDE * max(usual, float(radii[finite].median())))
+    return radii <= reach, reach
 
 
 class _Components(NamedTuple):

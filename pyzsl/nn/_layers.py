@@ -10,8 +10,8 @@ from torch.nn.functional import linear
 
 from pyzsl.ops import _checks
 
-# Sizes of the inputs on which a layer must agree with its copy. They stay within float16.
-_PROBE_SIZES = (2**-6, 1, 2**4, 2**8)
+# Sizes of the inputs on which a layer must agree with its copy. All but the last suit float16.
+_PROBE_SIZES = (2**-6, 1, 2**4, 2**8, 2**20)
 
 
 class Layers(NamedTuple):
@@ -137,14 +137,15 @@ def _affine_map(name: str, layer: nn.Linear | None) -> tuple[Tensor, Tensor]:
         noise = torch.randn(
             16, width, generator=torch.Generator("cpu").manual_seed(0), device="cpu"
         )
-        probes = torch.cat([size * noise for size in _PROBE_SIZES]).to(like)
+        sizes = _PROBE_SIZES[:-1] if like.dtype == torch.float16 else _PROBE_SIZES
+        probes = torch.cat([size * noise for size in sizes]).to(like)
         outputs = call(probes)
         # The call has brought `weight` up to date, under weight normalisation or pruning.
         stated = _stated(layer)
         if _explains(*stated, probes, outputs, roundings=0):
             return stated
         # Large steps, beside which the rounding of the bias is small.
-        step = _PROBE_SIZES[-1]
+        step = sizes[-1]
         bias = call(like.new_zeros(1, width))[0]
         weight = (call(torch.diag(like.new_full((width,), step))) - bias).T / step
         affine = _explains(weight, bias, probes, outputs, roundings=4)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune, spectral_norm, weight_norm
 
+from pyzsl.nn import CounterfactualGate
 from tests.nn.many import World, assert_ranks, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
@@ -159,3 +160,10 @@ def test_other_layers_are_refused(make, error, message):
         with pytest.raises(error, match=message):
             call()
     assert_same(gate(w.x, w.z), before)
+
+
+def test_a_layer_that_is_affine_only_for_small_inputs_is_refused():
+    fc1, grams = nn.Linear(5, 8), 5000 * torch.rand(10, 3)
+    fc1.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(max=2000))
+    with pytest.raises(ValueError, match="from_generator"):
+        CounterfactualGate(fc1, nn.Linear(8, 4), grams, torch.arange(10) < 5)

@@ -208,6 +208,18 @@ def test_a_compiled_generator_that_has_had_no_trial_runs_in_float32():
     assert torch.equal(compiled(case.x, case.z).label, case.labels)
 
 
+def test_a_shortlist_finds_late_far_classes_that_a_sigmoid_keeps_near():
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(56, 128), nn.LeakyReLU(0.2), nn.Linear(128, 64), nn.Sigmoid())
+    a, z, labels = torch.rand(1000, 40), torch.randn(30, 16), torch.arange(970, 1000)
+    a[700:, 0] += 3000
+    x = layers(torch.cat([z, a[labels]], 1)).detach()
+    gate = CounterfactualGate(layers[0], layers[2], a[:700], torch.arange(700) < 200, k=1)
+    gate.fit_shortlist(z, 16)
+    gate.add_classes(a[700:], False)
+    assert gate.shortlist_agreement(x, z) == 1
+
+
 def test_one_far_class_leaves_the_others_their_shortlist(precisions):
     case = Case(EDITS["a late far class"])
     case.gate(shortlist=True)(case.x, case.z)
