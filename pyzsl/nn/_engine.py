@@ -62,7 +62,8 @@ class Query(NamedTuple):
         found = rough(self if self.k > 1 else self._replace(k=2))
         near = (found.logits > least.square().mul_(-self.scale).unsqueeze(1)).sum((0, 2))
         if self.k == 1:
-            found = Ranking(*(field[..., :1].contiguous() for field in found[:2]), found.normalizer)
+            logits, classes = (field[..., :1].contiguous() for field in found[:2])
+            found = Ranking(logits, classes, found.normalizer)
         return self.either((near > 1) | doubtful, careful, lambda _: found)
 
     def _either_in_a_graph(self, doubtful: Tensor, careful: Rank, usual: Rank) -> Ranking:

@@ -66,8 +66,10 @@ def _assembled(
     tensors: Mapping[str, Tensor],
     device: torch.device,
 ) -> Snapshot:
-    flags = (tensors[name].to(device, torch.bool) for name in ("seen", "present"))
-    catalogue = Catalogue.of(tensors["attributes"].detach().to(device, torch.float32), *flags)
+    seen, present = (tensors[name].to(device, torch.bool) for name in ("seen", "present"))
+    catalogue = Catalogue.of(
+        tensors["attributes"].detach().to(device, torch.float32), seen, present
+    )
     generator: Layers | Generate | None = function
     if generator is None:
         generator = Layers(*(copy(tensors[name], device) for name in Layers._fields))
