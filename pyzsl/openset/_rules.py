@@ -24,7 +24,10 @@ _NEAREST = 1e-6
 # One kind of evidence decides alone once it is this many deviations beyond a rule's score. Its
 # deviation counts as at least the second number, since some lengths are the same for all samples.
 _OUTLIER, _LEAST_DEVIATION = 3.0, 0.05
-_LENGTHS = ("length", "projected_length")
+_LENGTHS, _LOGITS = ("length", "projected_length"), ("softmax", "logit")
+_FAR = ("gaussian", "residual", "peak", *_LENGTHS)
+# The usual deviation of a logarithm is 1, and less for a sum over many features.
+_USUAL = dict.fromkeys(("residual", *_LENGTHS), 0.3)
 
 # Each kind of evidence against a sample being known, [N] on the CPU.
 Evidence = dict[str, Tensor]
@@ -111,9 +114,17 @@ def score(rule: str, evidence: Evidence, held_out: Evidence, weights: dict[str, 
 
     def standard(name: str, least: float = 0) -> Tensor:
         spread, mean = torch.std_mean(held_out[name], correction=0)
-        if len(held_out[name]) > 1:
-            spread = spread.clamp(min=least)
-        return (evidence[name] - mean) / spread.where(spread > 0, 1)
+        # A few samples may agree by chance. Logits vary in step with their size.
+        usual = max(1, abs(float(mean)) / 2) if name in _LOGITS else _USUAL.get(name, 1)
+        return (evidence[name] - mean) / spread.clamp(min=max(least, usual / len(held_out[name])))
+
+    def outlying(name: str) -> Tensor:
+        """Deviations or, since few samples make those loose, a multiple of the most extreme one."""
+        deviations, excess = standard(name, _LEAST_DEVIATION), evidence[name] - held_out[name].max()
+        if name in _LENGTHS:
+            deviations = deviations.abs()
+            excess = excess.maximum(held_out[name].min() - evidence[name])
+        return deviations.maximum((excess / 2).exp())
 
     match rule:
         case "combined":
@@ -131,8 +142,7 @@ def score(rule: str, evidence: Evidence, held_out: Evidence, weights: dict[str, 
             names = {"softmax": "softmax", "max-logit": "logit", "nearest-neighbour": "neighbour"}
             scores = standard(names[rule])
     if "residual" in held_out and rule not in ("softmax", "max-logit"):
-        far = [standard(name, _LEAST_DEVIATION) for name in ("residual", "gaussian")]
-        far += [standard(name, _LEAST_DEVIATION).abs() for name in _LENGTHS if name in held_out]
+        far = [outlying(name) for name in _FAR if name in held_out]
         scores = scores.maximum(torch.stack(far).amax(0) - _OUTLIER)
     # Only a sample so large that the arithmetic overflowed has no number.
     return scores.nan_to_num(torch.finfo(scores.dtype).max)

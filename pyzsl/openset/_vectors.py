@@ -18,12 +18,16 @@ from pyzsl.ops import counterfactual_gate
 _LATENT, _WIDTH, _SHRINKAGE = 16, 128, 0.4
 # As in GCM-CF's gentle recipe, for a space of _WIDTH dimensions.
 _CONTRASTIVE_WEIGHT, _SCALE, _NEGATIVES = 300.0, 2.56, 32
+# The classifier's first logits, as a share of the log-likelihoods. A narrower space has less noise
+# in its means, and takes more: training would make up for it by shifting the boundaries.
+_CONFIDENCE = 0.2
 
 
 class Vectors(Network):
     kind = "vectors"
     schedule = Schedule(8, 200, 2000, 128, 0.0)
     combination: ClassVar = {"relative": 1.0, "gaussian": 1.0, "softmax": 1.0}
+    log_counts: Tensor  # [C], of the training samples; not saved
 
     def __init__(
         self, scaling: str, features: int, width: int, classes: int, discarded: bool = False
@@ -47,15 +51,16 @@ class Vectors(Network):
         """It starts by generating each class's mean, and by classifying by the nearest one."""
         scaling = usual_scaling(samples)
         space, points = Scatter(samples, labels, scaling).space(_SHRINKAGE, _WIDTH)
-        means = class_means(points, labels)
+        means, counts = class_means(points, labels), torch.bincount(labels).float()
         network = cls(scaling, samples.shape[1], points.shape[1], len(means), discarded=True)
-        network.space, scale = space, 0.2
+        network.space, scale = space, min(1, _CONFIDENCE * _WIDTH / points.shape[1])
         assert network.discarded is not None
         network.discarded.fit(space, samples, labels)
         pass_through(network.generator, points.shape[1])
         network.embeddings.weight.copy_(means)
         network.classifier.weight.copy_(scale * means)
         network.classifier.bias.copy_(-scale / 2 * means.square().sum(1))
+        network.register_buffer("log_counts", counts.log(), persistent=False)
         return network
 
     def learners(self) -> dict[str, tuple[nn.Module, float]]:
@@ -82,7 +87,8 @@ class Vectors(Network):
         return {
             "reconstruction": (1, losses.gaussian_reconstruction(generated, x, 1)),
             "kl": (1, losses.kl_to_standard_normal(mean, log_var)),
-            "classification": (1, cross_entropy(logits, labels)),
+            # Logit adjustment (Menon et al., 2021), so that a rare class keeps its own samples.
+            "classification": (1, cross_entropy(logits + self.log_counts, labels)),
             "contrastive": (
                 _CONTRASTIVE_WEIGHT * growth,
                 losses.contrastive(self.generator, x, z, *rivals, _SCALE / x.shape[1]),

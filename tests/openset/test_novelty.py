@@ -62,3 +62,35 @@ def test_too_few_scores_for_the_rate_still_keep_to_it(count):
     spread, mean = torch.std_mean(draws[:, 1:], 1, correction=0, keepdim=True)
     rejected = [row[0] > _rules.threshold(row[1:], 0.05) for row in (draws - mean) / spread]
     assert np.mean(rejected) == pytest.approx(0.05, abs=0.012)
+
+
+def test_one_far_feature_among_a_networks_many_is_unknown():
+    rng, labels = np.random.default_rng(0), np.arange(800) % 4
+    x = (rng.normal(size=(4, 500))[labels] + rng.normal(size=(800, 500))).clip(0)
+    model, known = trained(x, labels)
+    assert unknown(model, known + 30 * np.eye(200, 500)) == 1
+
+
+def test_two_held_out_samples_keep_known_vectors_and_reject_far_ones():
+    for seed in range(12):
+        rng, labels = np.random.default_rng(seed), np.arange(210) % 2
+        features = [3, 16, 200][seed % 3]
+        x = 5 * np.eye(features)[labels] + 0.5 * rng.normal(size=(210, features))
+        with pytest.warns(UserWarning, match="only 2 samples"):
+            model = pyzsl.OpenSetRecognizer(epochs=1).fit(x[:10], labels[:10])
+            known, far = unknown(model, x[10:]), unknown(model, x[10:] + 30)
+        assert known < 0.1
+        assert far == 1
+
+
+def test_rare_classes_keep_their_samples():
+    rng = np.random.default_rng(0)
+    means = np.stack(np.divmod(np.arange(16.0), 4), 1)
+    labels, new = (
+        np.arange(16).repeat(np.tile([100, 4, 4, 100, 4, 100, 100, 4], 2)),
+        np.arange(800) % 16,
+    )
+    x, new_x = (means[own] + 0.17 * rng.normal(size=(len(own), 2)) for own in (labels, new))
+    nearest = np.square(new_x[:, None] - means).sum(2).argmin(1)
+    model = pyzsl.OpenSetRecognizer(false_rejection=0.01).fit(x, labels)
+    assert (model.predict(new_x) == new).mean() > (nearest == new).mean() - 0.05
