@@ -78,5 +78,6 @@ class Anchor(NamedTuple):
         # Classes that leave most log-odds as they were leave the margin too.
         wanted = max(wanted, margin - max(0, float(np.nanmean(before - after))))
         # Where seen classes are few, one new class can take the samples of a large share of them.
-        slack = max(0, margin - ceiling(before, seen_classes))
-        return min(wanted, ceiling(after, seen_classes) + slack)
+        # So the margin keeps to the ceiling, or at least loses no more samples than it did.
+        as_before = np.nanquantile(after, (before <= margin).mean(), method="higher") - _CLEARANCE
+        return min(wanted, max(ceiling(after, seen_classes), float(as_before)))

@@ -9,8 +9,9 @@ from scipy.special import expit
 import pyzsl
 from pyzsl.metrics._gzsl import Outcome, best_margin, scores
 from pyzsl.metrics._sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
+from pyzsl.ops import topk_gate
 from pyzsl.zeroshot._calibration import Calibration
-from pyzsl.zeroshot._margin import ceiling
+from pyzsl.zeroshot._margin import Anchor, ceiling
 
 SEEN, FEW, MANY = 30, 36, 1000
 RNG = np.random.default_rng(0)
@@ -67,6 +68,20 @@ def test_copies_of_unseen_classes_never_win_and_leave_the_margin(few):
     for own in model, copy.deepcopy(model):
         assert own.predict(x).max() < FEW
         assert own.predict_top(x, 11)[:, 0].max() < FEW
+
+
+@pytest.mark.parametrize("margin", [-3, 30, 80, 110])
+def test_a_copy_of_a_seen_class_leaves_it_its_samples(margin):
+    # Each of five seen classes has 20 samples, which are 90 to 190 nearer to it than to class 5.
+    logits = torch.full((100, 6), -1000.0)
+    logits[torch.arange(100), torch.arange(100) % 5] = 0
+    logits[:, 5] = -torch.linspace(90, 190, 100)
+    seen = torch.arange(7) < 5
+    before = topk_gate(logits, seen[:6], k=1).log_odds
+    after = topk_gate(torch.cat([logits, logits[:, :1]], 1), seen, k=1)
+    anchor = Anchor(torch.tensor(margin), torch.tensor(6), torch.empty(0), before)
+    moved = anchor.margin_after(after, seen, Calibration().shift)
+    assert (after.log_odds > moved).sum() >= (before > margin).sum()
 
 
 def test_calibrating_starts_the_margin_afresh(few):
