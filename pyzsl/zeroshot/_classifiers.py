@@ -15,6 +15,9 @@ from pyzsl.zeroshot._recipe import Inference
 
 # Of the synthetic set, which is held in memory.
 _MOST_NUMBERS = 1 << 31
+# In so few dimensions classes lie behind each other, and only large weights tell them apart. A
+# classifier's short training would not reach those from a random start.
+_NARROW = 32
 
 # A classifier's weight, with its bias as a last column, by the classes that it knows: "joint" all
 # of them, and "seen" and "unseen" a side each.
@@ -95,12 +98,13 @@ def epochs(
         "seen": (slice(len(real.labels)), seen),
         "unseen": (slice(len(real.labels), None), ~seen),
     }
-    runs = {}
+    sizes, runs = model.architecture, {}
+    whitened = sizes.width if sizes.width <= _NARROW and not sizes.min_max else 0
     for name in wanted(how):
         rows, known = parts[name]
         if known.any():
             own = (known.cumsum(0) - 1)[labels[rows]].to(device)
-            runs[name] = _softmax.epochs(inputs[rows], own, int(known.sum()), how)
+            runs[name] = _softmax.epochs(inputs[rows], own, int(known.sum()), how, whitened)
     for epoch in range(how.classifier_epochs):
         layers = {}
         for name, run in runs.items():

@@ -99,3 +99,12 @@ def test_wide_classes_that_differ_only_in_length_are_told_apart():
     x = (1 + labels[:, None]) * rng.random(80) * (1 + 0.05 * rng.normal(size=(90, 80)))
     model = pyzsl.GCMCF().fit(x[:60], labels[:60], np.eye(3))
     assert model.predict(x[60:]).tolist() == labels[60:].tolist()
+
+
+def test_tf_vaegan_tells_many_classes_apart_in_two_features():
+    rng, labels = np.random.default_rng(0), np.arange(900) % 20
+    means = np.stack(np.divmod(np.arange(20.0), 5), 1)
+    x = means[labels] + 0.1 * rng.normal(size=(900, 2))
+    model = pyzsl.TFVAEGAN(epochs=1, settings={"calibrated": False})
+    model.fit(x[:400], labels[:400], means)
+    assert (model.predict(x[400:]) == labels[400:]).mean() > 0.99
