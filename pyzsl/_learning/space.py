@@ -1,12 +1,12 @@
 """The space in which distances are measured, and the way back from it."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from pyzsl._learning.lazy import lazy
 from pyzsl._learning.random import seeded
 
 # "root" takes signed square roots and then unit length; "unit" only the length; "standard" gives
@@ -138,7 +138,7 @@ class Scatter:
         start.bounds = torch.stack(x.aminmax())
         self._components: dict[float, tuple[Tensor, Tensor]] = {}
 
-    @cached_property
+    @lazy
     def _decomposition(self) -> tuple[Tensor, Tensor, Tensor]:
         """The axes and variances of the scatter within classes, and that between them."""
         x = self._start.centred(self._x)

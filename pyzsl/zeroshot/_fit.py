@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from pyzsl._learning.checkpoint import State
+from pyzsl._learning.lazy import lazy
 from pyzsl._learning.loop import Context, Losses
 from pyzsl._learning.random import seeded
 from pyzsl.metrics._gzsl import Outcome, ausuc
@@ -59,11 +60,11 @@ class Study:
         self._task, self._classes, self._context = task, classes, context
         self._preparer = cache(Preparer)
 
-    @cached_property
+    @lazy
     def _folds(self) -> list[Fold]:
         return make_folds(self._task, self._context.seed)
 
-    @cached_property
+    @lazy
     def _settings(self) -> Settings:
         context, given = self._context, (self._task, self._folds, self._preparer)
 

@@ -2,7 +2,6 @@
 
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 from math import inf, nan
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyzsl._learning.estimator import full_precision, plain_torch
+from pyzsl._learning.lazy import lazy
 from pyzsl._learning.random import seeded
 from pyzsl._learning.storage import prefixed
 from pyzsl.nn import CounterfactualGate
@@ -63,7 +63,7 @@ class Predictor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _gates={})
 
-    @cached_property
+    @lazy
     def _originals(self) -> Tensor:
         """[C], the first class that has each class's attributes.
 

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import inf
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyzsl._learning.estimator import plain_torch
+from pyzsl._learning.lazy import lazy
 from pyzsl._learning.storage import prefixed, take
 from pyzsl.metrics._sides import fit_separation
 from pyzsl.nn._outputs import concatenate
@@ -63,7 +63,7 @@ class StagedPredictor(Predictor):
         other = replace(self, how=how, calibration=self.calibration.ungated(), anchor=None)
         return other if set(_classifiers.wanted(how)) <= set(self.layers) else other.refitted()
 
-    @cached_property
+    @lazy
     def _sample_gate(self) -> DiscriminantGate | SoftmaxGate:
         kind = DiscriminantGate if self.how.gate == "discriminant" else SoftmaxGate
         return kind(self.model, self.real, self.classes.attributes, self.classes.seen, self.how)

@@ -1,4 +1,6 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import pandas as pd
@@ -6,7 +8,7 @@ import pytest
 
 import pyzsl
 from pyzsl import GCMCF, evaluate
-from pyzsl.zeroshot import _estimator
+from pyzsl.zeroshot import _estimator, _predictor
 
 
 @pytest.fixture(scope="module")
@@ -207,3 +209,26 @@ def test_an_array_on_disk_is_read_in_blocks(model, data, tmp_path, monkeypatch):
     mapped[2500, 1] = np.inf
     with pytest.raises(ValueError, match="at row 2500, column 1"):
         model.gate(mapped)
+
+
+def test_a_first_prediction_does_not_wait_for_that_of_another_model(
+    trained, data, tmp_path, monkeypatch
+):
+    trained.save(tmp_path)
+    slow, quick, entered, done = pyzsl.load(tmp_path), pyzsl.load(tmp_path), Event(), Event()
+    fingerprints, overtaken = _predictor.fingerprints, []
+
+    def stalling(attributes):
+        if not entered.is_set():
+            entered.set()
+            overtaken.append(done.wait(20))
+        return fingerprints(attributes)
+
+    monkeypatch.setattr(_predictor, "fingerprints", stalling)
+    with ThreadPoolExecutor(1) as pool:
+        theirs = pool.submit(slow.predict, data.features)
+        assert entered.wait(20)
+        ours = quick.predict(data.features)
+        done.set()
+    assert overtaken == [True]
+    np.testing.assert_array_equal(ours, theirs.result())
