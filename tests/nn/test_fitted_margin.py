@@ -44,6 +44,18 @@ def test_it_stays_near_the_best_when_a_side_grows(gate, seen):
     assert best - now < (best - before) / 3
 
 
+@pytest.mark.parametrize(("scale", "k"), [(1e-3, 1), (1.0, 1), (1e3, 1), (1e3, 10)])
+def test_clear_samples_keep_their_labels_at_any_scale(scale, k):
+    means, labels = MEANS[:, :8] / 10, torch.arange(200)
+    x = means[:200] + 1e-3 * MEANS[:200, 8:16]
+    gate = CounterfactualGate.from_generator(
+        itself, means[:200], labels % 2 == 0, k=k, scale=scale, latent_size=1
+    )
+    gate.fit_margin(x, None, labels)
+    gate.add_classes(means[200:], False)
+    assert (gate(x).label == labels).float().mean() > 0.95
+
+
 def test_it_depends_on_the_sides_alone(gate):
     fitted = gate.margin
     added = gate.add_classes(MEANS[220:400], False)
