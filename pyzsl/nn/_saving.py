@@ -88,7 +88,7 @@ def _encoded(settings: Settings) -> Tensor:
     values = settings._asdict()
     values |= {name: names.index(values[name]) for name, names in _NAMES.items()}
     numbers = [-1 if values[name] is None else values[name] for name in _FIELDS[_VERSION]]
-    numbers += settings.fitted_margin or ()
+    numbers += settings.fitted_margin.numbers() if settings.fitted_margin else []
     return torch.tensor([_VERSION, *numbers], dtype=torch.float64, device="cpu")
 
 
@@ -101,10 +101,9 @@ def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
             f"{EXTRA} is of version {version:g}, and this pyzsl reads up to {_VERSION}"
         )
     count = len(_FIELDS[version])
-    if len(numbers) not in (count, count + len(FittedMargin._fields)):
+    if len(numbers) < count:
         raise ValueError(f"{EXTRA} has {len(numbers)} settings, not {count}")
-    fitted = numbers[count:]
-    values: dict[str, Any] = {"fitted_margin": FittedMargin(*fitted) if fitted else None}
+    values: dict[str, Any] = {"fitted_margin": FittedMargin.from_numbers(numbers[count:])}
     for name, number in zip(_FIELDS[version], numbers[:count], strict=True):
         if name in _REAL:
             values[name] = number
@@ -165,19 +164,20 @@ def loaded(snapshot: Snapshot, state: Mapping[str, Any], assign: bool) -> Snapsh
 
 def pickled(snapshot: Snapshot) -> dict[str, Any]:
     """Plain data, which names none of the gate's inner classes."""
-    fitted = snapshot.settings.fitted_margin
+    settings = snapshot.settings._asdict()
+    fitted = settings.pop("fitted_margin")
     return {
-        "settings": snapshot.settings._asdict() | {"fitted_margin": fitted and tuple(fitted)},
+        "settings": settings,
+        "fitted_margin": fitted.numbers() if fitted else [],
         "generate": _function_of(snapshot),
         "tensors": {name: tensor.clone() for name, tensor in tensors_of(snapshot).items()},
     }
 
 
 def unpickled(saved: Mapping[str, Any]) -> Snapshot:
-    tensors = saved["tensors"]
-    return _assembled(
-        Settings(**saved["settings"]), saved["generate"], tensors, tensors["seen"].device
-    )
+    tensors, fitted = saved["tensors"], FittedMargin.from_numbers(saved.get("fitted_margin", []))
+    settings = Settings(**saved["settings"], fitted_margin=fitted)
+    return _assembled(settings, saved["generate"], tensors, tensors["seen"].device)
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,6 @@ class Settings(NamedTuple):
             k=_checks.k(self.k),
             scale=_checks.scale(self.scale),
             margin=_checks.margin(self.margin),
-            fitted_margin=self.fitted_margin and FittedMargin(*self.fitted_margin).checked(),
             memory_budget=budget,
             negative_slope=_checks.activation(self.activation, self.negative_slope)[1],
             attributes_first=bool(self.attributes_first),

@@ -82,6 +82,20 @@ def test_it_goes_on_following_once_saved_and_stops_once_assigned(gate):
 
 def test_a_damaged_fit_is_refused(gate):
     state = gate.state_dict()
-    state["_extra_state"][-5] = 0
+    state["_extra_state"][-5] = torch.nan
     with pytest.raises(RuntimeError, match="a fitted margin must be finite"):
         gate.load_state_dict(state)
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_it_follows_where_the_scale_is_so_small_that_lists_are_averaged(gate, seen):
+    gate.scale = 0.01
+    stale = gate.fit_margin(*samples(torch.arange(220).repeat(10)))
+    gate.add_classes(MEANS[220:], seen)
+    x, _, labels = samples(torch.cat([torch.arange(220).repeat(20), torch.arange(220, 4200)]))
+    outcome = outcome_of(gate(x), labels, gate.seen)
+    before, now, best = (
+        scores(outcome, m)["harmonic"] for m in (stale, gate.margin, best_margin(outcome))
+    )
+    assert before < best - 20
+    assert best - now < (best - before) / 4
