@@ -1,7 +1,6 @@
 """The stages of training, from the description model to the rewarded explainer."""
 
 from collections.abc import Callable
-from functools import cached_property
 from math import ceil
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from pyzsl._learning.checkpoint import State
+from pyzsl._learning.lazy import lazy
 from pyzsl._learning.loop import Context, Losses, Terms, run
 from pyzsl._learning.random import Shuffled, seeded
 from pyzsl._learning.space import class_means
@@ -122,7 +122,7 @@ class Stages:
     def no_classes(self) -> ClassInput:
         return ClassInput(torch.empty(self._classes, 0, dtype=torch.float32))
 
-    @cached_property
+    @lazy
     def _description(self) -> SentenceGenerator:
         generator, epochs = self._generator(True, 0), self._recipe.description_epochs
         self._learn_captions("Learning to describe", generator, self.no_classes, epochs)

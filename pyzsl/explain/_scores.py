@@ -1,7 +1,6 @@
 """How well sentences fit their samples, and how well they tell the classes apart."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyzsl._learning.estimator import plain_torch
+from pyzsl._learning.lazy import lazy
 from pyzsl._learning.loop import Context
 from pyzsl.data._words import words
 from pyzsl.explain._fit import ROWS, Stages, Task
@@ -38,7 +38,7 @@ class Judge:
         known = self._numbers
         return Sentences.of([[known.setdefault(w, len(known)) for w in own] for own in sentences])
 
-    @cached_property
+    @lazy
     def _classifier(self) -> tuple[SentenceClassifier, Vocabulary]:
         """It learns from these captions, so it shares no weight and no sentence with the reward."""
         vocabulary = Vocabulary.of(self._flat, _RECIPE.least_count, _RECIPE.most_words)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyzsl._learning.checkpoint import State
+from pyzsl._learning.lazy import lazy
 from pyzsl._learning.loop import Context, Losses
 from pyzsl.explain import _labelling
 from pyzsl.explain._fit import ClassInput, Stages, Task
@@ -70,7 +70,7 @@ class Study:
         percent = (config["held_out"] or {}).get("harmonic")
         return labeller, Accuracy(percent, "held-out samples and classes, as H")
 
-    @cached_property
+    @lazy
     def _prepared(self) -> tuple[Stages, Vocabulary, Scaler, Tensor]:
         """The last is the classes that have captions."""
         recipe, described = self._recipe, torch.tensor([*map(bool, self._captions)])

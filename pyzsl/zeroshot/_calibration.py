@@ -20,7 +20,8 @@ from pyzsl.zeroshot._margin import trust
 # were exact.
 USUAL_SCALE = 0.3
 # The gate's own. A large one leaves the decision to each side's nearest class, as k = 1 would.
-_GATE_SCALES = (0.1, 0.03, 0.3, 1.0)
+# That is the safe choice, and only samples of many unseen classes can show a better one.
+SAFE_GATE_SCALE, _GATE_SCALES, _ENOUGH_CLASSES = 1.0, (0.1, 0.03, 0.3, 1.0), 32
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,10 @@ def fit_calibration(
         return fitted, outcomes[start.scale]
 
     if rescale:
+        enough = outcomes[start.scale].unseen_classes >= _ENOUGH_CLASSES
         outcomes = {
             scale: outcome_of(_rescaled(out, scale / start.scale), labels, seen)
-            for scale in _GATE_SCALES
+            for scale in (_GATE_SCALES if enough else [SAFE_GATE_SCALE])
         }
     scale, outcome = max(outcomes.items(), key=lambda item: ausuc(item[1]))
     margin, is_seen = best_margin(outcome), outcome.is_seen

@@ -18,7 +18,7 @@ from pyzsl.nn._index import k_means
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot import _classifiers
-from pyzsl.zeroshot._calibration import USUAL_SCALE, Calibration
+from pyzsl.zeroshot._calibration import SAFE_GATE_SCALE, USUAL_SCALE, Calibration
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._holdout import Fold, Task, make_folds
@@ -197,4 +197,9 @@ def _usual(recipe: Recipe) -> Calibration:
     """Before any evidence. A classifier's logits need no other temperature."""
     if recipe.staged:
         return Calibration()
-    return Calibration(USUAL_SCALE, seen_scale=USUAL_SCALE, unseen_scale=USUAL_SCALE)
+    return Calibration(
+        SAFE_GATE_SCALE,
+        slope=USUAL_SCALE / SAFE_GATE_SCALE,
+        seen_scale=USUAL_SCALE,
+        unseen_scale=USUAL_SCALE,
+    )

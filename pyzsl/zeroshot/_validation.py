@@ -47,7 +47,8 @@ class Validation(NamedTuple):
 
     @property
     def scores(self) -> dict[str, float | None]:
-        return scores(self.outcome, self.margin)
+        # A choice among one class is always right.
+        return scores(self.outcome, self.margin) | ({"zsl_top1": None} if self.unseen <= 1 else {})
 
     def calibration_for(self, task: Task) -> Calibration:
         """A fold hides a quarter of its classes, even if the task has fewer unseen ones."""

@@ -83,7 +83,8 @@ def test_a_stopped_command_resumes_to_the_same_model(run, data, tmp_path, stop):
     assert ("--resume" in errors, "Traceback" in errors) == (stop == signal.SIGINT, False)
 
     status, _, errors = run(*command, tmp_path / "broken", "--resume")
-    assert (status, "Trying the gentle recipe" in errors, checkpoint.exists()) == (0, False, False)
+    first_trial = re.search("Trying the gentle recipe(?!, fold)", errors)
+    assert (status, first_trial, checkpoint.exists()) == (0, None, False)
     assert "holds a finished model" in run(*command, tmp_path / "broken", "--resume")[2]
     run(*command, tmp_path / "whole")
     assert_same(tmp_path / "broken", tmp_path / "whole")
