@@ -31,6 +31,8 @@ from pyzsl.zeroshot._holdout import Fold, Task, sample_folds
 _CLEAR_CLASSES = 32
 # The accuracy among seen classes that a choice may cost.
 _MOST_LOSS = 0.05
+# Held-out samples of seen classes on which such a loss would show.
+_CLEAR_SAMPLES = 100
 
 
 def _seen_accuracy(outcome: Outcome) -> float:
@@ -134,16 +136,17 @@ Preparers = Callable[[Task], Preparer]
 
 
 def _start(features: int, outcome: Callable[[Settings], Outcome] | None) -> Settings:
-    """The usual scaling, unless it loses what tells the seen classes apart.
+    """The usual settings, unless they lose what tells the seen classes apart.
 
-    Unit length suits a network's many features. Of a few measurements, it discards too much.
+    Unit length suits a network's many features. Of a few measurements, it discards too much. A
+    regression on many classes is often nearer the truth than their own few samples are.
     """
     usual = Settings("root" if features >= LEAST_SPHERICAL else "standard")
     if outcome is None:
         return usual
-    accuracy = {
-        s: _seen_accuracy(outcome(s)) for s in (usual, *map(Settings, ["standard", "plain"]))
-    }
+    rivals = usual, Settings("standard"), Settings("plain")
+    usual = replace(usual, residuals=outcome(usual).unseen_classes < _CLEAR_CLASSES)
+    accuracy = {settings: _seen_accuracy(outcome(settings)) for settings in (usual, *rivals)}
     best = max(accuracy, key=accuracy.__getitem__)
     return best if accuracy[best] > accuracy[usual] + _MOST_LOSS else usual
 
@@ -161,8 +164,11 @@ def search(task: Task, folds: Sequence[Fold], prepare: Preparers, *, progress: b
     best = _start(task.x.shape[1], outcome if used else None)
     if not folds:
         return best
-    for name in track(2 * list(_OPTIONS), "Choosing preprocessing", show=progress):
-        rivals = (replace(best, **{name: value}) for value in _OPTIONS[name])
+    options = _OPTIONS
+    if outcome(best).is_seen.sum() >= _CLEAR_SAMPLES:
+        options = options | {"residuals": (False, True)}
+    for name in track(2 * list(options), "Choosing preprocessing", show=progress):
+        rivals = (replace(best, **{name: value}) for value in options[name])
         better = [rival for rival in rivals if clearly_beats(outcome(rival), outcome(best))]
         best = max(better, key=lambda rival: ausuc(outcome(rival)), default=best)
     return best
