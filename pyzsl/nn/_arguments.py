@@ -29,9 +29,13 @@ def classes(values: Any, seen: Any, device: torch.device) -> tuple[Tensor, Tenso
 
 def finite(attributes: Tensor, largest: Tensor | None, present: Tensor | None = None) -> None:
     """`largest` [A] is what the first layer can take, if it is known."""
-    if attributes.is_meta:
+    if attributes.is_meta or attributes.numel() == 0:
         return
-    fine = attributes.abs() <= (torch.finfo(torch.float32).max if largest is None else largest)
+    limit = torch.finfo(torch.float32).max if largest is None else largest
+    # The usual case needs no table as large as the attributes.
+    if (torch.stack(attributes.aminmax()).abs().max() <= limit).all():
+        return
+    fine = attributes.abs() <= limit
     if present is not None:
         fine |= ~present[:, None]
     if fine.count_nonzero() < fine.numel():
