@@ -53,7 +53,10 @@ if(PYZSL_NATIVE_TESTS)
 else()
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_C csrc/module.cpp)
+  pybind11_add_module(_C
+    csrc/bindings/operations.cpp
+    csrc/bindings/search.cpp
+    csrc/module.cpp)
   target_link_libraries(_C PRIVATE pyzsl_cpu)
   if(PYZSL_CUDA)
     include(csrc/cuda/cuda.cmake)

@@ -16,6 +16,7 @@ class Tile(NamedTuple):
     classes: Tensor | None  # rising; None for every class
     rows: Tensor
     seen: Tensor
+    prior: Tensor | None = None
 
 
 def _sides(seen: Tensor) -> tuple[int, int]:
@@ -40,6 +41,7 @@ class Catalogue:
     _prints: Growing
     seen: Tensor
     present: Tensor  # false for a class that has been removed
+    prior: Tensor | None  # added to each class's logit; None if all are zero
     # How many present classes are seen and unseen. Kept on the host, which then never waits.
     sides: tuple[int, int]
     _register: Register
@@ -48,15 +50,25 @@ class Catalogue:
 
     @classmethod
     def of(
-        cls, attributes: Tensor, seen: Tensor, present: Tensor, unread: tuple[int, ...] = ()
+        cls,
+        attributes: Tensor,
+        seen: Tensor,
+        present: Tensor,
+        prior: Tensor | None = None,
+        unread: tuple[int, ...] = (),
     ) -> "Catalogue":
         """Copies its arguments."""
-        prints, seen, present = fingerprints(attributes, unread), seen.clone(), present.clone()
+        prints, seen, present = (
+            fingerprints(attributes, unread, prior),
+            seen.clone(),
+            present.clone(),
+        )
         return cls(
             Growing.of(attributes),
             Growing.of(torch.as_tensor(prints, device=seen.device)),
             seen,
             present,
+            None if prior is None else prior.clone(),
             _sides(seen if seen.is_meta else seen[present]),
             Register().extended(prints, 0),
             None,
@@ -67,7 +79,7 @@ class Catalogue:
         """With classes that differ in these columns alone counted as duplicates."""
         if columns == self._unread:
             return self
-        return Catalogue.of(self.attributes, self.seen, self.present, columns)
+        return Catalogue.of(self.attributes, self.seen, self.present, self.prior, columns)
 
     @property
     def attributes(self) -> Tensor:
@@ -88,13 +100,29 @@ class Catalogue:
     def _with_twins(self) -> "Catalogue":
         return replace(self, _twins=Twins.of(self._register, self.prints, self.seen, self.present))
 
-    def extended(self, attributes: Tensor, seen: Tensor) -> "Catalogue":
-        prints, (more_seen, more_unseen) = fingerprints(attributes, self._unread), _sides(seen)
+    def with_prior(self, prior: Tensor | None) -> "Catalogue":
+        prints = fingerprints(self.attributes, self._unread, prior)
+        return replace(
+            self,
+            prior=None if prior is None else prior.clone(),
+            _prints=Growing.of(torch.as_tensor(prints, device=self.seen.device)),
+            _register=Register().extended(prints, 0),
+        )._with_twins()
+
+    def extended(self, attributes: Tensor, seen: Tensor, prior: Tensor | None) -> "Catalogue":
+        prints, (more_seen, more_unseen) = (
+            fingerprints(attributes, self._unread, prior),
+            _sides(seen),
+        )
+        if prior is not None or self.prior is not None:
+            parts = (self.prior, len(self)), (prior, len(seen))
+            prior = torch.cat([attributes.new_zeros(n) if p is None else p for p, n in parts])
         longer = Catalogue(
             self._attributes.extended([attributes], len(prints)),
             self._prints.extended([torch.from_numpy(prints)], len(prints)),
             torch.cat([self.seen, seen]),
             torch.cat([self.present, torch.ones_like(seen)]),
+            prior,
             (self.sides[0] + more_seen, self.sides[1] + more_unseen),
             self._register.extended(prints, len(self)),
             self._twins,
@@ -106,6 +134,11 @@ class Catalogue:
         seen, unseen = _sides(self.seen[classes.unique()])
         sides = self.sides[0] - seen, self.sides[1] - unseen
         return self._changed(classes, present=self.present.index_fill(0, classes, 0), sides=sides)
+
+    def among(self, allowed: Tensor) -> "Catalogue":
+        """Without the classes that are not `allowed` [C]."""
+        present = self.present & allowed
+        return replace(self, present=present, sides=_sides(self.seen[present]))._with_twins()
 
     def moved(self, classes: Tensor, flags: Tensor) -> "Catalogue":
         seen, distinct = self.seen.index_put((classes,), flags), classes.unique()
@@ -143,8 +176,15 @@ class Catalogue:
         """The present classes' rows, in rising order. There is at least one tile."""
         rows = table.rows
         if rows is not None and self.whole and (most is None or len(self) <= most):
-            yield Tile(None, rows, self.seen)
+            yield self.tile(None, rows)
             return
         for classes in self.live().split(min(table.tile_rows, most or table.tile_rows)):
             part = form(self.attributes[classes]) if rows is None else rows[classes]
-            yield Tile(classes, part, self.seen[classes])
+            yield self.tile(classes, part)
+
+    def tile(self, classes: Tensor | None, rows: Tensor) -> Tile:
+        """The `rows` of these classes, or of all, with their sides and priors."""
+        if classes is None:
+            return Tile(None, rows, self.seen, self.prior)
+        prior = None if self.prior is None else self.prior[classes]
+        return Tile(classes, rows, self.seen[classes], prior)

@@ -8,7 +8,7 @@ from torch.nn.functional import leaky_relu, linear
 
 from pyzsl.nn._layers import Layers
 from pyzsl.nn._resolution import widest
-from pyzsl.ops._torch import ACTIVATIONS
+from pyzsl.ops._activations import ACTIVATIONS
 
 # How many times the range of the class terms an offset must be, in the hidden layer or in the
 # outputs, to be worth a product in float64 at each call.

@@ -31,8 +31,21 @@ def _multipliers(count: int) -> NDArray[np.uint64]:
     return np.random.PCG64(0).random_raw(count) | np.uint64(1)
 
 
-def fingerprints(attributes: Tensor, ignored: tuple[int, ...] = ()) -> Integers:
+def _mixed(numbers: NDArray[np.float32]) -> NDArray[np.uint64]:
+    bits = (numbers + np.float32(0)).view(np.uint32)  # -0 becomes 0
+    # A product loses the high bits, and round numbers differ in nothing else.
+    bits ^= bits >> np.uint32(16)
+    bits *= np.uint32(0x9E3779B1)
+    bits ^= bits >> np.uint32(15)
+    return bits.astype(np.uint64)
+
+
+def fingerprints(
+    attributes: Tensor, ignored: tuple[int, ...] = (), prior: Tensor | None = None
+) -> Integers:
     """A hash of each float32 row, less its `ignored` columns. It is even and not negative.
+
+    A `prior` counts as one more column, and one of zero changes nothing.
 
     With its 62 bits, a million different rows hold a false pair once in ten million catalogues.
     """
@@ -40,15 +53,12 @@ def fingerprints(attributes: Tensor, ignored: tuple[int, ...] = ()) -> Integers:
         return 2 * np.arange(len(attributes))
     rows, found = attributes.numpy(force=True), np.empty(attributes.shape[0], np.uint64)
     step = max(1, _BLOCK // max(1, rows.shape[1]))
-    multipliers = _multipliers(rows.shape[1]).copy()
+    multipliers = _multipliers(rows.shape[1] + 1).copy()
     multipliers[list(ignored)] = 0
     for start in range(0, len(rows), step):
-        bits = (rows[start : start + step] + np.float32(0)).view(np.uint32)  # -0 becomes 0
-        # A product loses the high bits, and round numbers differ in nothing else.
-        bits ^= bits >> np.uint32(16)
-        bits *= np.uint32(0x9E3779B1)
-        bits ^= bits >> np.uint32(15)
-        found[start : start + step] = bits.astype(np.uint64) @ multipliers
+        found[start : start + step] = _mixed(rows[start : start + step]) @ multipliers[:-1]
+    if prior is not None:
+        found += _mixed(prior.numpy(force=True)) * multipliers[-1:]
     return 2 * (found >> np.uint64(2)).view(np.int64)
 
 

@@ -20,6 +20,7 @@ class Query(NamedTuple):
     k: int
     scale: float
     normalize: bool
+    metric: str = "sqeuclidean"
     candidates: Tensor | None = None  # [B, M], distinct or -1, with the likeliest first
     operands: tuple[Tensor, ...] = ()  # what an engine has made of `x` and `z`, a row for each
 

@@ -16,12 +16,12 @@ from pyzsl.nn._layers import Layers
 from pyzsl.nn._resolution import Rounding, spacing
 from pyzsl.nn._settings import Settings
 from pyzsl.nn._tables import Table
+from pyzsl.ops._activations import ACTIVATIONS
 from pyzsl.ops._backends import multiplies_faster_in_torch
 from pyzsl.ops._cpu import pack_weight
 from pyzsl.ops._merge import renumbered
 from pyzsl.ops._problem import Problem, Ranking
 from pyzsl.ops._search import MOST_INT8_HIDDEN, Panels, Search
-from pyzsl.ops._torch import ACTIVATIONS
 
 # Pruning needs classes to drop, and outputs to skip.
 _LEAST_CLASSES_PER_K, _LEAST_OUTPUTS = 32, 33

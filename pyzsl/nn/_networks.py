@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, linear, normalize
 
 from pyzsl.ops import _checks
-from pyzsl.ops._torch import ACTIVATIONS
+from pyzsl.ops._activations import ACTIVATIONS
 
 
 class _Reader(nn.Module):

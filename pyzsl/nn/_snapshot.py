@@ -163,7 +163,7 @@ class Snapshot(NamedTuple):
         if attributes.shape[0] == 0:
             return self
         with own_mode(self.device):
-            catalogue = self.catalogue.extended(attributes, seen)
+            catalogue = self.catalogue.extended(attributes, seen, None)
             engine, count = self.engine.extended(catalogue, attributes), len(catalogue)
             cache, prototypes = _Cache(), self.cache.prototypes
             if prototypes is not None and count <= 2 * prototypes.fitted:

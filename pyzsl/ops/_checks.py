@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from pyzsl.ops._torch import ACTIVATIONS
+from pyzsl.ops._activations import ACTIVATIONS
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_K = 1 << 20

@@ -7,16 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu_
 
+from pyzsl.ops._activations import ACTIVATIONS
 from pyzsl.ops._problem import Problem, Ranking, result_dtype
 from pyzsl.ops._tiles import classes_of, part, tiles
 from pyzsl.ops._torch_reduce import Block, rank, running_normalizer
 from pyzsl.ops._torch_ties import settle_ties
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "sigmoid": torch.sigmoid,
-    "identity": lambda values: values,
-    "relu": torch.relu,
-}
 
 # Logits that are reduced together.
 _BLOCK_PAIRS = 1 << 18

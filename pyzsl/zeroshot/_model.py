@@ -11,7 +11,7 @@ from pyzsl._learning.space import FeatureSpace, MinMaxSpace
 from pyzsl._learning.starts import initialise, pass_through
 from pyzsl.nn import CounterfactualGate, Critic, Encoder, Feedback, Generator, SemanticDecoder
 from pyzsl.ops import counterfactual_distance
-from pyzsl.ops._torch import ACTIVATIONS
+from pyzsl.ops._activations import ACTIVATIONS
 from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes
 from pyzsl.zeroshot._preprocessing import Prepared
 from pyzsl.zeroshot._recipe import Recipe

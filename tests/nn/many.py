@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import leaky_relu
 
 from pyzsl.nn import CounterfactualGate
-from pyzsl.ops._torch import ACTIVATIONS
+from pyzsl.ops._activations import ACTIVATIONS
 
 Z, A = 3, 6
 

@@ -10,7 +10,7 @@ from torch.nn.functional import leaky_relu
 from pyzsl.nn import CounterfactualGate
 from pyzsl.nn._prototypes import nearest
 from pyzsl.ops import _search
-from pyzsl.ops._torch import ACTIVATIONS
+from pyzsl.ops._activations import ACTIVATIONS
 
 B, C, Z, A, H, D = 24, 600, 4, 16, 64, 48
 EARLY = 400  # the classes that a growing gate starts with

@@ -21,7 +21,13 @@ struct SearchKernelsOf {
     if constexpr (kIntegers) {
       quantise(sample, klass, count, slope, scratch, out);
     } else {
-      P::encode_hidden(sample, klass, count, slope, out.hidden());
+      S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
+        S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
+          P::encode_row(count, out.hidden(), [&](int offset, int n) PYZSL_LAMBDA {
+            return leaky(S::template hidden_input<dtype.value>(sample, klass, offset, n));
+          });
+        });
+      });
     }
   }
 
