@@ -97,6 +97,12 @@ inline Activation activation_named(const std::string& name) {
   if (name == "sigmoid") return Activation::sigmoid;
   if (name == "identity") return Activation::identity;
   if (name == "relu") return Activation::relu;
+  if (name == "tanh") return Activation::tanh;
+  if (name == "leaky_relu") return Activation::leaky_relu;
+  if (name == "elu") return Activation::elu;
+  if (name == "gelu") return Activation::gelu;
+  if (name == "gelu_tanh") return Activation::gelu_tanh;
+  if (name == "silu") return Activation::silu;
   throw pybind11::value_error("activation is unknown");
 }
 

@@ -7,7 +7,14 @@ namespace pyzsl::cuda {
 namespace {
 
 struct Math {
+  static PYZSL_INLINE float splat(float value) { return value; }
+  static PYZSL_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+  static PYZSL_INLINE float abs(float value) { return fabsf(value); }
+  static PYZSL_INLINE float max(float kept_if_nan, float other) {
+    return other > kept_if_nan ? other : kept_if_nan;
+  }
   static PYZSL_INLINE float exp(float value) { return expf(value); }
+  static PYZSL_INLINE float exp2(float value) { return exp2f(value); }
 };
 
 struct Generation {

@@ -149,18 +149,23 @@ struct Simd : Isa {
     return fold(vector, [](Floats a, Floats b) PYZSL_LAMBDA { return a + b; });
   }
 
-  // exp(x) = 2^n 2^r with |r| <= 1/2, where the minimax polynomial is off by under 1e-7.
+  static PYZSL_INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
+
+  // 2^(x factor) = 2^n 2^r with |r| <= 1/2, where the minimax polynomial is off by under 1e-7.
+  // n must lie within +-126.
+  static PYZSL_INLINE Floats exp2(Floats x, float factor = 1) {
+    constexpr float kRound = 0x1.8p23f + 127;  // leaves n's biased exponent in the lowest bits
+    const Floats shifted = Isa::fma(x, splat(factor), splat(kRound));
+    const Floats r = Isa::fma(x, splat(factor), kRound - shifted);
+    const Floats series = polynomial<Simd>(r, 0.00132647271f, 0.00967151265f, 0.0555073374f,
+                                           0.240222421f, 0.693146978f, 1.0f);
+    return series * Floats(Bits(shifted) << 23);
+  }
+
   // x is held within +-80, so that neither the result nor its reciprocal is subnormal.
   static PYZSL_INLINE Floats exp(Floats x) {
-    x = min(max(x, splat(-80.0f)), splat(80.0f));
-    constexpr float kRound = 0x1.8p23f + 127;  // leaves n's biased exponent in the lowest bits
     constexpr float kLog2E = 1.44269504f;
-    const Floats shifted = Isa::fma(x, splat(kLog2E), splat(kRound));
-    const Floats r = Isa::fma(x, splat(kLog2E), kRound - shifted);
-    Floats series = splat(0.00132647271f);
-    constexpr float kTerms[] = {0.00967151265f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f};
-    PYZSL_UNROLL for (int i = 0; i < 5; ++i) series = Isa::fma(series, r, splat(kTerms[i]));
-    return series * Floats(Bits(shifted) << 23);
+    return exp2(min(max(x, splat(-80.0f)), splat(80.0f)), kLog2E);
   }
 
   // Calls body(offset, count) for each full step, where count is a constant, and for the rest.
@@ -187,6 +192,25 @@ struct Simd : Isa {
     } else {
       body([slope](Floats input) PYZSL_LAMBDA { return leaky_relu(input, slope); });
     }
+  }
+
+  // Calls body with `value` as a compile-time constant, if it is among those listed.
+  template <auto... kListed, class Value, class Body>
+  static PYZSL_INLINE bool with_one_of(Value value, Body body) {
+    return ((value == kListed && (body(std::integral_constant<Value, kListed>{}), true)) || ...);
+  }
+
+  // Calls body with the activation as a function of a vector, so that no loop holds the choice.
+  template <class Body>
+  static PYZSL_INLINE void with_activation(Activation activation, float parameter, Body body) {
+    using A = Activation;
+    if (activation == A::leaky_relu) return with_leaky_relu(parameter, body);
+    with_one_of<A::identity, A::relu, A::gelu, A::sigmoid, A::tanh, A::elu, A::gelu_tanh, A::silu>(
+        activation, [&](auto constant) PYZSL_LAMBDA {
+          body([parameter](Floats input) PYZSL_LAMBDA {
+            return activate<Simd>(decltype(constant)::value, input, parameter);
+          });
+        });
   }
 
   template <Dtype kDtype>
