@@ -2,19 +2,25 @@
 
 Distances come from one matrix product, as |x|² - 2 x·p + |p|² about a centre among the classes.
 That cancels for a sample that is far from the centre, so such a sample is measured in float64.
+So is one whose dot products are small beside its product with the centre's length.
 """
 
 from functools import partial
+from math import inf, nan
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, Rank, check_width, over_tiles, rank_logits
 from pyzsl.nn._resolution import spacing, widest
+from pyzsl.nn._settings import Settings
 from pyzsl.nn._tables import Table
+from pyzsl.ops._metrics import measure
 from pyzsl.ops._problem import Ranking
+from pyzsl.ops._torch_reduce import Block, rank
 
 # Logits held at once.
 _BLOCK = 1 << 22
@@ -24,6 +30,8 @@ _CANCELLATION = 1 << 13
 _COARSE = 16
 # The classes that the centre is taken from.
 _SAMPLE = 64
+# Squared lengths between these neither underflow nor overflow in float32.
+_LEAST_REACH, _MOST_REACH = 1e-25, 1e30
 
 
 def _spread_out(rows: Tensor) -> Tensor:
@@ -37,32 +45,56 @@ def _centre_of(prototypes: Tensor) -> Tensor:
     return prototypes.nanmedian(0).values.nan_to_num(0, 0, 0)
 
 
+def _directions(rows: Tensor) -> Tensor:
+    """At length 1, however short they are. A row of zeros stays zero."""
+    rows = widest(rows)
+    return normalize(rows, dim=-1, eps=torch.finfo(rows.dtype).tiny)
+
+
 def _rows(offsets: Tensor) -> Tensor:
     return torch.cat([offsets, offsets.square().sum(1, keepdim=True)], dim=1)
 
 
 def _about(centre: Tensor, query: Query) -> Query:
-    """Its operands are the samples' offsets, and their squared lengths."""
-    offsets = query.x - centre
-    return query._replace(operands=(offsets, offsets.square().sum(1, keepdim=True)))
+    """Its operands are the left side of the product, and the size of the terms that may cancel."""
+    if query.metric == "sqeuclidean":
+        offsets = query.x - centre
+        return query._replace(operands=(offsets, offsets.square().sum(1, keepdim=True)))
+    x = _directions(query.x) if query.metric == "cosine" else widest(query.x)
+    sizes = x.norm(dim=1, keepdim=True) * widest(centre).norm()
+    return query._replace(operands=((x * query.scale).to(centre.dtype), sizes))
 
 
-def _rank(query: Query, rows: Tensor, seen: Tensor) -> Ranking:
+def _rank(query: Query, tile: Tile) -> Ranking:
+    rows = tile.rows
+
     def batch(query: Query) -> Ranking:
         offsets, lengths = query.operands
-        distances = torch.addmm(rows[:, -1], offsets, rows[:, :-1].T, alpha=-2)
-        logits = distances.add_(lengths).mul_(-query.scale)
-        if logits.dtype == torch.float64 or not logits.is_cpu:  # no second measurement follows
-            logits = logits.clamp_(max=0).to(query.x.dtype)
-        return rank_logits(logits, seen, query.k, query.normalize)
+        if query.metric == "sqeuclidean":
+            distances = torch.addmm(rows[:, -1], offsets, rows[:, :-1].T, alpha=-2)
+            logits = distances.add_(lengths).mul_(-query.scale)
+            if logits.dtype == torch.float64 or not logits.is_cpu:  # no second measurement follows
+                logits = logits.clamp_(max=0)
+        else:
+            logits = offsets @ rows[:, :-1].T
+        if tile.prior is not None:
+            logits = logits.add_(tile.prior)
+        return rank_logits(logits.to(query.x.dtype), tile.seen, query.k, query.normalize)
 
     return query.in_batches(max(64, _BLOCK // max(1, rows.shape[0])), batch)
 
 
-def _amended(query: Query, ranking: Ranking, in_float64: Rank) -> Ranking:
-    """Measures again the samples whose least distance has cancelled, or whose length overflowed."""
-    lengths, best = query.operands[1][:, 0], ranking.logits[..., 0].amax(0)
-    sound = torch.add(best, lengths, alpha=query.scale / _CANCELLATION) <= 0
+def _amended(query: Query, ranking: Ranking, prior: Tensor | None, in_float64: Rank) -> Ranking:
+    """Measures again the samples whose best distance has cancelled, or left float32's range."""
+    if query.metric == "cosine":
+        return ranking
+    sizes, best = query.operands[1][:, 0], ranking.logits[..., 0]
+    if prior is not None and prior.shape[0]:
+        best = best - prior[ranking.classes[..., 0]].nan_to_num(0, 0, 0)
+    best = best.amax(0)
+    if query.metric == "dot":
+        best = best.abs().neg().nan_to_num(0, 0, 0)
+    sound = torch.add(best, sizes, alpha=query.scale / _CANCELLATION) < 0
     return query.either(~sound, in_float64, lambda _: ranking)
 
 
@@ -71,21 +103,28 @@ def nearest(x: Tensor, prototypes: Tensor, seen: Tensor) -> Ranking:
 
     def in_float64(query: Query) -> Ranking:
         wide = widest(prototypes)
-        return _rank(_about(wide.new_zeros(1), query), _rows(wide), seen)
+        return _rank(_about(wide.new_zeros(1), query), Tile(None, _rows(wide), seen))
 
     centre = _centre_of(_spread_out(prototypes))
     query = _about(centre, Query(x, x, 1, 1.0, False))
-    return _amended(query, _rank(query, _rows(prototypes - centre), seen), in_float64)
+    ranking = _rank(query, Tile(None, _rows(prototypes - centre), seen))
+    return _amended(query, ranking, None, in_float64)
 
 
-def _generated(generate: Generate, origin: Tensor, centre: Tensor, attributes: Tensor) -> Tensor:
-    return _rows(generate(origin, attributes)[0] - centre)
+def _generated(
+    generate: Generate, origin: Tensor, metric: str, centre: Tensor, attributes: Tensor
+) -> Tensor:
+    prototypes = generate(origin, attributes)[0]
+    if metric == "sqeuclidean":
+        return _rows(prototypes - centre)
+    return _rows(_directions(prototypes).float() if metric == "cosine" else prototypes)
 
 
 class AtOrigin(NamedTuple):
     """The prototypes that a generator gives at z = 0."""
 
     origin: Tensor
+    metric: str
     centre: Tensor
     table: Table
     fitted: int  # how many classes there were when the centre was taken
@@ -95,18 +134,24 @@ class AtOrigin(NamedTuple):
 
     @classmethod
     def of(
-        cls, generate: Generate, origin: Tensor, catalogue: Catalogue, budget: float
+        cls,
+        generate: Generate,
+        origin: Tensor,
+        catalogue: Catalogue,
+        budget: float,
+        metric: str = "sqeuclidean",
     ) -> "AtOrigin":
         sample = catalogue.attributes[_spread_out(catalogue.live())]
         prototypes = generate(origin, sample)[0]
         centre = _centre_of(prototypes)
         table = Table.of(
-            partial(_generated, generate, origin, centre), catalogue.attributes, budget
+            partial(_generated, generate, origin, metric, centre), catalogue.attributes, budget
         )
         reach = None
         if not (origin.is_cpu or origin.is_meta or torch.compiler.is_compiling()):
-            reach = _CANCELLATION * spacing(prototypes, sample) ** 2
-        return cls(origin, centre, table, len(catalogue), reach)._noting_far(0)
+            reach = inf if metric == "cosine" else _CANCELLATION * spacing(prototypes, sample) ** 2
+            reach = min(reach, _MOST_REACH) if reach > _LEAST_REACH else None
+        return cls(origin, metric, centre, table, len(catalogue), reach)._noting_far(0)
 
     def _noting_far(self, start: int) -> "AtOrigin":
         rows, reach = self.table.rows, self.reach
@@ -115,24 +160,25 @@ class AtOrigin(NamedTuple):
         return self._replace(reach=None)
 
     def extended(self, generate: Generate, attributes: Tensor) -> "AtOrigin":
-        form = partial(_generated, generate, self.origin, self.centre)
+        form = partial(_generated, generate, self.origin, self.metric, self.centre)
         return self._replace(table=self.table.extended(form, attributes))._noting_far(
             -len(attributes)
         )
 
     def rank(self, generate: Generate, catalogue: Catalogue, query: Query) -> Ranking:
+        assert query.metric == self.metric, "AtOrigin.of was given another metric"
         check_width(query.x, self.centre.shape[0])
-        form = partial(_generated, generate, self.origin, self.centre)
+        form = partial(_generated, generate, self.origin, self.metric, self.centre)
 
         def in_float64(query: Query) -> Ranking:
             table, centre, own_form = self.table, widest(self.centre), form
             if self._too_coarse(query.x):
                 table, centre = table._replace(kept=None), torch.zeros_like(centre)
-                own_form = partial(_generated, generate, self.origin, centre)
+                own_form = partial(_generated, generate, self.origin, self.metric, centre)
             query = _about(centre, query)
 
             def of_tile(tile: Tile, _: Ranking | None) -> Ranking:
-                return _rank(query, _rows(widest(tile.rows[:, :-1])), tile.seen)
+                return _rank(query, tile._replace(rows=_rows(widest(tile.rows[:, :-1]))))
 
             return over_tiles(catalogue.tiles(table, own_form, table.tile_rows), of_tile)
 
@@ -140,10 +186,67 @@ class AtOrigin(NamedTuple):
             return in_float64(query)
         query = _about(self.centre, query)
         tiles = catalogue.tiles(self.table, form, _BLOCK // 64)
-        ranking = over_tiles(tiles, lambda tile, _: _rank(query, tile.rows, tile.seen))
-        return _amended(query, ranking, in_float64) if query.x.is_cpu else ranking
+        ranking = over_tiles(tiles, lambda tile, _: _rank(query, tile))
+        return _amended(query, ranking, catalogue.prior, in_float64) if query.x.is_cpu else ranking
 
     def _too_coarse(self, x: Tensor) -> bool:
-        if not x.is_cpu or torch.compiler.is_compiling():
+        if self.metric != "sqeuclidean" or not x.is_cpu or torch.compiler.is_compiling():
             return False
         return bool((_COARSE * widest(x).norm(dim=1) < widest(self.centre).norm()).any())
+
+
+def _expanded(z: Tensor, attributes: Tensor) -> Tensor:
+    return attributes.expand(z.shape[0], -1, -1)
+
+
+def _rank_listed(catalogue: Catalogue, query: Query) -> Ranking:
+    """Measures each sample's candidates directly."""
+
+    def batch(query: Query) -> Ranking:
+        assert query.candidates is not None
+        rising = query.candidates.sort().values[:, : None if len(catalogue) else 0]
+        x, rows = widest(query.x)[:, None], widest(catalogue.attributes[rising])
+        if query.metric == "cosine":
+            x, rows = _directions(x), _directions(rows)
+        logits = measure(query.metric, x, rows).mul_(-query.scale)
+        if catalogue.prior is not None:
+            logits += catalogue.prior[rising]
+        logits = logits.float().where((rising >= 0) & catalogue.present[rising], -inf)
+        out = Ranking.empty(query.x, query.k, query.normalize)
+        rank([Block(slice(None), rising, logits)] if logits.numel() else [], catalogue.seen, out)
+        return out
+
+    assert query.candidates is not None
+    numbers = query.candidates.shape[1] * query.x.shape[1]
+    return query.in_batches(max(1, _BLOCK // max(1, numbers)), batch)
+
+
+class Prototypes(NamedTuple):
+    """The engine whose attributes are the prototypes. A product finds finalists to measure."""
+
+    product: AtOrigin
+
+    @classmethod
+    def of(cls, catalogue: Catalogue, settings: Settings) -> "Prototypes":
+        origin, budget = catalogue.attributes.new_zeros(1, 0), settings.memory_budget
+        return cls(AtOrigin.of(_expanded, origin, catalogue, budget, settings.metric))
+
+    @property
+    def generate(self) -> Generate:
+        return _expanded
+
+    def extended(self, catalogue: Catalogue, attributes: Tensor) -> "Prototypes":
+        return Prototypes(self.product.extended(_expanded, attributes))
+
+    def without(self, catalogue: Catalogue, classes: Tensor) -> "Prototypes":
+        return self
+
+    def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
+        check_width(query.x, catalogue.attributes.shape[1])
+        if query.candidates is not None:
+            return _rank_listed(catalogue, query)
+        rough = self.product.rank(_expanded, catalogue, query._replace(k=2 * query.k))
+        finalists = rough.classes.transpose(0, 1).flatten(1)
+        best = _rank_listed(catalogue, query._replace(candidates=finalists, normalize=False))
+        logits = best.logits.masked_fill(rough.logits[..., :1].isnan(), nan)
+        return Ranking(logits, best.classes, rough.normalizer)
