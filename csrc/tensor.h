@@ -11,6 +11,7 @@
 
 #include "common/activation.h"
 #include "common/matrix.h"
+#include "common/metric.h"
 
 namespace pyzsl {
 
@@ -104,6 +105,13 @@ inline Activation activation_named(const std::string& name) {
   if (name == "gelu_tanh") return Activation::gelu_tanh;
   if (name == "silu") return Activation::silu;
   throw pybind11::value_error("activation is unknown");
+}
+
+inline Metric metric_named(const std::string& name) {
+  if (name == "sqeuclidean") return Metric::sqeuclidean;
+  if (name == "cosine") return Metric::cosine;
+  if (name == "dot") return Metric::dot;
+  throw pybind11::value_error("metric is unknown");
 }
 
 }  // namespace pyzsl

@@ -1,10 +1,12 @@
-"""distance = sum((x - activation(leaky_relu(sample + class) @ weight.T + bias)) ** 2)."""
+"""The distance from x to activation(hidden_activation(sample + class) @ weight.T + bias)."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
+from ._activations import activate
+from ._cosine import cosine
 from ._generator import (
     at,
     at_least_one,
@@ -12,7 +14,6 @@ from ._generator import (
     class_at,
     generate,
     hidden_arguments,
-    leak,
     load_rows,
     locate,
     output_arguments,
@@ -51,6 +52,7 @@ def _distance(
     candidates: tl.tensor,
     candidate_stride: tl.tensor,
     distances: tl.tensor,
+    squares: tl.tensor,
     products: tl.tensor,
     keep: tl.tensor,
     samples: tl.tensor,
@@ -58,8 +60,10 @@ def _distance(
     parts: tl.tensor,
     hidden_width: tl.tensor,
     output_width: tl.tensor,
-    SLOPE: tl.constexpr,
+    HIDDEN_ACTIVATION: tl.constexpr,
+    PARAMETER: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    METRIC: tl.constexpr,
     PRECISION: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
     BLOCK_SAMPLES: tl.constexpr,
@@ -84,8 +88,8 @@ def _distance(
         has_unit = within(unit, hidden_width, WHOLE_BLOCKS)
         sample_term = load_rows(sample_hidden, sample_stride, sample, unit, has_sample & has_unit)
         class_term = load_rows(class_hidden, class_stride, index, unit, has_class & has_unit)
-        hidden_input = widen(sample_term) + widen(class_term)
-        hidden = narrow(leak(hidden_input, hidden_input, SLOPE), dtype).reshape(PAIRS, BLOCK_HIDDEN)
+        hidden = activate(widen(sample_term) + widen(class_term), HIDDEN_ACTIVATION, PARAMETER)
+        hidden = narrow(hidden, dtype).reshape(PAIRS, BLOCK_HIDDEN)
         has_weight = has_output & within(column, hidden_width, WHOLE_BLOCKS)
         weights = load_rows(weight, weight_stride, output, column, has_weight)
         product = finished(add_product(product, hidden, weights, PRECISION))
@@ -103,29 +107,45 @@ def _distance(
         load_rows(x, x_stride, sample, output[None, :, :], has_sample & has_output[None, :, :])
     )
     generated = generate(product, bias, output, has_output, ACTIVATION)
-    error = tl.where(has_output, generated - by_pair(wanted, BLOCK_SAMPLES, BLOCK_SLOTS), 0.0)
-    distance = tl.sum(error * error, 1, keep_dims=True)
-    distance = tl.where(by_pair(has_class, BLOCK_SAMPLES, BLOCK_SLOTS), distance, float("inf"))
+    wanted = by_pair(wanted, BLOCK_SAMPLES, BLOCK_SLOTS)
+    if METRIC == "sqeuclidean":
+        error = tl.where(has_output, generated - wanted, 0.0)
+        distance = tl.sum(error * error, 1, keep_dims=True)
+    else:
+        generated = tl.where(has_output, generated, 0.0)
+        distance = -tl.sum(generated * wanted, 1, keep_dims=True)
+    counts = by_pair(has_class, BLOCK_SAMPLES, BLOCK_SLOTS)
+    distance = tl.where(counts, distance, float("inf"))
     tl.store(at(distances, samples * slots, part, pair), distance, mask=has_pair)
+    if METRIC == "cosine":
+        square = tl.where(counts, tl.sum(generated * generated, 1, keep_dims=True), 1.0)
+        tl.store(at(squares, samples * slots, part, pair), square, mask=has_pair)
 
 
-def distance_parts(whole: "Problem", wave: "Problem", products: Tensor | None = None) -> Tensor:
-    """The wave's distances as [parts, B, M]: one term for each block of outputs.
+class Distances(NamedTuple):
+    parts: Tensor  # [parts, B, M], terms that add up to each distance
+    lengths: Tensor | None = None  # [1, B, M], of the counterfactuals, for the cosine
+
+
+def distance_parts(whole: "Problem", wave: "Problem", products: Tensor | None = None) -> Distances:
+    """The wave's distances, with a term for each block of outputs. A cosine has only one.
 
     The tile follows from the whole problem, so a pair's terms do not depend on its wave.
     `products`, [B, M, D], receives `hidden @ weight.T`.
     """
     weight = wave.weight
 
-    def run(tile: Tile) -> Tensor:
+    def run(tile: Tile) -> Distances:
         parts = max(1, ceil_div(weight.shape[0], tile.outputs))
         distances = wave.new_result(parts, *wave.shape)
+        squares = wave.new_result(parts, *wave.shape) if wave.metric == "cosine" else None
         launch(
             _distance,
             tile.count(wave.shape) * parts,
             weight=weight,
             weight_stride=weight.stride(0),
             distances=distances,
+            squares=squares,
             products=weight.new_empty(0) if products is None else products,
             keep=int(products is not None),
             parts=parts,
@@ -134,6 +154,6 @@ def distance_parts(whole: "Problem", wave: "Problem", products: Tensor | None = 
             **output_arguments(wave),
             **product_arguments(tile, weight),
         )
-        return distances
+        return Distances(distances) if squares is None else Distances(*cosine(distances, squares))
 
     return run(choose(SPACE, whole, run))

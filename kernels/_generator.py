@@ -1,17 +1,15 @@
 """The generator on a tile of pairs. A tile's axes are samples, slots and a layer's units."""
 
-from math import e, log2
 from typing import TYPE_CHECKING, Any
 
 import triton
 import triton.language as tl
 
-from ._interpreter import reciprocal, widen
+from ._activations import activate
+from ._interpreter import widen
 
 if TYPE_CHECKING:
     from pyzsl.ops._problem import Problem
-
-_MINUS_LOG2_E = tl.constexpr(-log2(e))
 
 
 def pair_arguments(problem: "Problem") -> dict[str, Any]:
@@ -32,7 +30,8 @@ def hidden_arguments(problem: "Problem") -> dict[str, Any]:
         "class_hidden": problem.class_hidden,
         "class_stride": problem.class_hidden.stride(0),
         "hidden_width": problem.weight.shape[1],
-        "SLOPE": problem.negative_slope,
+        "HIDDEN_ACTIVATION": problem.hidden_activation,
+        "PARAMETER": problem.negative_slope,
     }
 
 
@@ -42,6 +41,7 @@ def output_arguments(problem: "Problem") -> dict[str, Any]:
         "x_stride": problem.x.stride(0),
         "bias": problem.bias,
         "ACTIVATION": problem.activation,
+        "METRIC": problem.metric,
     }
 
 
@@ -112,15 +112,6 @@ def by_pair(values: tl.tensor, BLOCK_SAMPLES: tl.constexpr, BLOCK_SLOTS: tl.cons
 
 
 @triton.jit
-def leak(values: tl.tensor, hidden_input: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
-    """`values` times the leaky ReLU's slope: the function itself, and its backward step.
-
-    Only with a constant slope does Triton form the hidden layer in the tensor cores' own layout.
-    """
-    return tl.where(hidden_input > 0, values, values * SLOPE)
-
-
-@triton.jit
 def generate(
     product: tl.tensor,
     bias: tl.tensor,
@@ -128,23 +119,7 @@ def generate(
     has_output: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
-    """activation(product + bias). A NaN passes through."""
+    """activation(product + bias)."""
     if bias is not None:
         product += widen(tl.load(bias + output, mask=has_output, other=0.0))
-    if ACTIVATION == "sigmoid":
-        # Half the instructions of tl.sigmoid, which takes care of subnormal results.
-        product = reciprocal(1 + tl.exp2(product * _MINUS_LOG2_E))
-    elif ACTIVATION == "relu":
-        product = tl.where(product < 0, 0.0, product)
-    return product
-
-
-@triton.jit
-def through_activation(
-    grad: tl.tensor, generated: tl.tensor, ACTIVATION: tl.constexpr
-) -> tl.tensor:
-    if ACTIVATION == "sigmoid":
-        grad *= generated * (1 - generated)
-    elif ACTIVATION == "relu":
-        grad = tl.where(generated <= 0, 0.0, grad)
-    return grad
+    return activate(product, ACTIVATION, 0.0)

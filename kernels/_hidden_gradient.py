@@ -1,17 +1,17 @@
-"""The gradient of the two hidden terms: leaky_relu'(sample + class) * (grad_product @ weight)."""
+"""The gradient of the two hidden terms: activation'(sample + class) * (grad_product @ weight)."""
 
 from typing import TYPE_CHECKING
 
 import triton.language as tl
 from torch import Tensor
 
+from ._activations import activate_backward_at
 from ._generator import (
     at,
     at_least_one,
     by_pair,
     class_at,
     hidden_arguments,
-    leak,
     load_rows,
     locate,
     pair_arguments,
@@ -50,7 +50,8 @@ def _hidden_gradient(
     slots: tl.tensor,
     hidden_width: tl.tensor,
     output_width: tl.tensor,
-    SLOPE: tl.constexpr,
+    HIDDEN_ACTIVATION: tl.constexpr,
+    PARAMETER: tl.constexpr,
     PRECISION: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
     BLOCK_SAMPLES: tl.constexpr,
@@ -82,8 +83,9 @@ def _hidden_gradient(
     index, has_class = class_at(candidates, candidate_stride, sample, slot, samples, slots)
     sample_term = load_rows(sample_hidden, sample_stride, sample, unit, has_sample & has_unit)
     class_term = load_rows(class_hidden, class_stride, index, unit, has_class & has_unit)
+    hidden_input = widen(sample_term) + widen(class_term)
     grad = grad.reshape(BLOCK_SAMPLES, BLOCK_SLOTS, BLOCK_HIDDEN)
-    grad = leak(grad, widen(sample_term) + widen(class_term), SLOPE)
+    grad = activate_backward_at(grad, hidden_input, HIDDEN_ACTIVATION, PARAMETER)
     grad = tl.where(has_sample & has_class, grad, 0.0)
 
     if sample_terms is not None:

@@ -80,7 +80,7 @@ def choose(space: Space, problem: "Problem", run: Callable[[Tile], object]) -> T
         options,
         sum(pairs > edge for edge in _BUCKET_EDGES),
         problem.candidates is None,
-        problem.activation,
+        problem.functions,
         weight.device,
         weight.shape,
         *(tensor.dtype for tensor in problem[:4] if isinstance(tensor, Tensor)),

@@ -1,16 +1,16 @@
-"""The gradient of the weight: grad_product.T @ leaky_relu(sample + class)."""
+"""The gradient of the weight: grad_product.T @ activation(sample + class)."""
 
 from typing import TYPE_CHECKING
 
 import triton.language as tl
 from torch import Tensor
 
+from ._activations import activate
 from ._generator import (
     at,
     by_pair,
     class_at,
     hidden_arguments,
-    leak,
     load_rows,
     locate,
     pair_arguments,
@@ -47,7 +47,8 @@ def _weight_gradient(
     lanes: tl.tensor,
     hidden_width: tl.tensor,
     output_width: tl.tensor,
-    SLOPE: tl.constexpr,
+    HIDDEN_ACTIVATION: tl.constexpr,
+    PARAMETER: tl.constexpr,
     PRECISION: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
     BLOCK_SAMPLES: tl.constexpr,
@@ -81,7 +82,7 @@ def _weight_gradient(
         sample_term = load_rows(sample_hidden, sample_stride, sample, unit, has_sample & has_unit)
         class_term = load_rows(class_hidden, class_stride, index, unit, has_class & has_unit)
         hidden_input = widen(sample_term) + widen(class_term)
-        hidden = narrow(leak(hidden_input, hidden_input, SLOPE), arriving.dtype)
+        hidden = narrow(activate(hidden_input, HIDDEN_ACTIVATION, PARAMETER), arriving.dtype)
         grad = finished(add_product(grad, hidden.reshape(BLOCK_HIDDEN, PAIRS), arriving, PRECISION))
 
     place = at(terms, hidden_width, lane * output_width + output, units[:, None])

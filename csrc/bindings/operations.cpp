@@ -20,6 +20,9 @@ Problem problem_of(py::handle source) {
   p.bias = field("bias", 1, p.weight.rows).view<const float>().data;
   p.slots = slots_of(source.attr("candidates"), p.x.rows, p.class_hidden.rows);
   p.activation = activation_named(source.attr("activation").cast<std::string>());
+  if (!ends_generator(p.activation)) throw py::value_error("activation cannot end a generator");
+  p.hidden_activation = activation_named(source.attr("hidden_activation").cast<std::string>());
+  p.metric = metric_named(source.attr("metric").cast<std::string>());
   p.negative_slope = source.attr("negative_slope").cast<float>();
   p.packed = words_of(source.attr("packed"));
   return p;

@@ -9,6 +9,12 @@ namespace pyzsl {
 
 enum class Activation { sigmoid, identity, relu, tanh, leaky_relu, elu, gelu, gelu_tanh, silu };
 
+// Whether it may follow a generator's last layer.
+constexpr bool ends_generator(Activation activation) {
+  return activation == Activation::sigmoid || activation == Activation::identity ||
+         activation == Activation::relu || activation == Activation::tanh;
+}
+
 // `value` times the leaky ReLU's slope at `input`: the function itself, and its backward step.
 template <class T>
 PYZSL_INLINE T leak(T value, T input, float negative_slope) {

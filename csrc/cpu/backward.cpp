@@ -78,10 +78,16 @@ class Backward {
       generator_.generate(wave, pairs_, by_pair_);
 
       grad_distance_.clear();
+      pulls_.clear();
       for (const Pair& pair : pairs_) {
         float distance;
         generator_.distances(pair.sample, {pair.slot, 1}, &distance);
-        grad_distance_.push_back(grad_of(pair, distance));
+        const float grad = grad_of(pair, distance);
+        if (p_.metric == Metric::sqeuclidean) {
+          grad_distance_.push_back(grad);
+        } else {
+          pulls_.push_back(generator_.pull(pair, distance, grad));
+        }
       }
       const bool partial = wave.slots.count < p_.slots.count;
       grad_x_.start(wave.samples, partial);
@@ -108,9 +114,15 @@ class Backward {
       const int64_t rows = std::min(kRows, by_pair_.rows - first);
       for (int64_t row = first; row < first + rows; ++row) {
         const int64_t sample = pairs_[row].sample;
-        k_.distance_backward(by_pair_[row] + strip.first, p_.x[sample] + strip.first, strip.count,
-                             p_.activation, grad_distance_[row], grad_x_.at(sample, strip.first),
-                             grad_bias);
+        const auto carry = [&](auto kernel, auto arriving) {
+          kernel(by_pair_[row] + strip.first, p_.x[sample] + strip.first, strip.count,
+                 p_.activation, arriving, grad_x_.at(sample, strip.first), grad_bias);
+        };
+        if (p_.metric == Metric::sqeuclidean) {
+          carry(k_.distance_backward, grad_distance_[row]);
+        } else {
+          carry(k_.similarity_backward, pulls_[row]);
+        }
       }
       if (out_.weight.data) {
         k_.transpose({by_pair_[first] + strip.first, rows, strip.count, by_pair_.stride},
@@ -152,7 +164,7 @@ class Backward {
             const Pair& pair = pairs_[tile.first + row];
             k_.hidden_backward(grad_hidden, p_.sample_hidden[pair.sample] + units.first,
                                p_.class_hidden.at(pair.klass, units.first), units.count,
-                               p_.negative_slope, grad_sample_.at(pair.sample, units.first),
+                               p_.hidden(), grad_sample_.at(pair.sample, units.first),
                                cell(out_.class_hidden, pair.klass, units.first));
           });
     }
@@ -173,7 +185,7 @@ class Backward {
             for (int64_t i = 0; i < rows; ++i) {
               const Pair& pair = pairs_[depth.first + first + i];
               k_.hidden(p_.sample_hidden[pair.sample] + units.first,
-                        p_.class_hidden.at(pair.klass, units.first), units.count, p_.negative_slope,
+                        p_.class_hidden.at(pair.klass, units.first), units.count, p_.hidden(),
                         &hidden[i * units.count]);
             }
             k_.pack({hidden.data(), rows, units.count, units.count, Dtype::float32},
@@ -195,7 +207,8 @@ class Backward {
   const int64_t block_;  // hidden units in one task
   SampleGradient grad_x_, grad_sample_;
   std::vector<Pair> pairs_;
-  std::vector<float> grad_distance_;
+  std::vector<float> grad_distance_;  // for each pair, of a squared distance
+  std::vector<Pull> pulls_;           // or else of a similarity
   Buffer<float> by_pair_memory_, by_output_memory_;
   View<float> by_pair_, by_output_;
 };

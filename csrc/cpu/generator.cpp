@@ -29,6 +29,7 @@ template <class Task>
 void Generator::for_each_task(const Wave& wave, int64_t pairs, Task task) {
   wave_ = wave;
   partial_.reserve(blocks_ * wave.size());
+  if (problem_.metric == Metric::cosine) squares_.reserve(blocks_ * wave.size());
   if (pairs == 0 || blocks_ == 0) return;
   // Every tile reads all the weights, so take the fewest that share out evenly among the threads.
   const Matrix& weight = problem_.weight;
@@ -62,23 +63,32 @@ void Generator::run_tile(std::span<const Pair> pairs, int64_t block, View<float>
                          int thread) {
   const Problem& p = problem_;
   const Range outputs = piece(block, kernels_.block_columns, p.weight.rows);
-  float* partial = partial_.data() + block * wave_.size();
   product(thread).run(
       pairs.size(), outputs.count, p.weight.columns,
       [&](int64_t row, Range depth, Word* out) {
         const Pair& pair = pairs[row];
         kernels_.encode_hidden(p.sample_hidden[pair.sample] + depth.first,
-                               p.class_hidden.at(pair.klass, depth.first), depth.count,
-                               p.negative_slope, out);
+                               p.class_hidden.at(pair.klass, depth.first), depth.count, p.hidden(),
+                               out);
       },
       [&](Range depth, Word* scratch, int64_t panel) {
         return weights_.block(outputs, depth, scratch, panel);
       },
       [&](int64_t row, const float* values) {
         const Pair& pair = pairs[row];
-        partial[wave_.place(pair.sample, pair.slot)] = kernels_.distance(
-            values, p.bias + outputs.first, p.x[pair.sample] + outputs.first, outputs.count,
-            p.activation, generated.data ? generated[row] + outputs.first : nullptr);
+        const int64_t place = block * wave_.size() + wave_.place(pair.sample, pair.slot);
+        const auto measure = [&](auto kernel) {
+          return kernel(values, p.bias + outputs.first, p.x[pair.sample] + outputs.first,
+                        outputs.count, p.activation,
+                        generated.data ? generated[row] + outputs.first : nullptr);
+        };
+        if (p.metric == Metric::sqeuclidean) {
+          partial_.data()[place] = measure(kernels_.distance);
+          return;
+        }
+        const Overlap overlap = measure(kernels_.similarity);
+        partial_.data()[place] = -overlap.dot;
+        if (p.metric == Metric::cosine) squares_.data()[place] = overlap.squares;
       });
 }
 
@@ -90,6 +100,9 @@ void Generator::distances(int64_t sample, Range slots, float* out) const {
       const float* partial = partial_.data() + block * wave_.size() + place;
       for (int64_t i = 0; i < count; ++i) out[offset + i] += partial[i];
     }
+    if (problem_.metric != Metric::cosine) return;
+    for (int64_t i = 0; i < count; ++i)
+      out[offset + i] /= std::max(length(place + i), kLeastLength);
   };
   if (!problem_.slots.candidates) return add_blocks(0, slots.count);
   for (int64_t i = 0; i < slots.count; ++i) {
@@ -99,6 +112,20 @@ void Generator::distances(int64_t sample, Range slots, float* out) const {
       add_blocks(i, 1);
     }
   }
+}
+
+float Generator::length(int64_t place) const {
+  float squares = 0;
+  for (int64_t block = 0; block < blocks_; ++block)
+    squares += squares_.data()[block * wave_.size() + place];
+  return std::sqrt(squares);
+}
+
+Pull Generator::pull(const Pair& pair, float distance, float grad_distance) const {
+  if (problem_.metric == Metric::dot) return {-grad_distance, 0};
+  const float size = length(wave_.place(pair.sample, pair.slot));
+  if (size < kLeastLength) return {-grad_distance / kLeastLength, 0};
+  return {-grad_distance / size, -grad_distance * distance / (size * size)};
 }
 
 }  // namespace pyzsl::cpu

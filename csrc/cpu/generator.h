@@ -30,6 +30,10 @@ class Generator {
   // Distances from the latest wave: +inf for an empty slot.
   void distances(int64_t sample, Range slots, float* out) const;
 
+  // For a similarity: what the gradient of a pair's distance, in the latest wave, means for its
+  // rows.
+  Pull pull(const Pair& pair, float distance, float grad_distance) const;
+
  private:
   struct alignas(64) Worker {
     Product product;
@@ -39,6 +43,7 @@ class Generator {
   template <class Task>
   void for_each_task(const Wave& wave, int64_t pairs, Task task);
   void run_tile(std::span<const Pair> pairs, int64_t block, View<float> generated, int thread);
+  float length(int64_t place) const;
 
   const Problem& problem_;
   Team& team_;
@@ -48,6 +53,7 @@ class Generator {
   std::vector<Worker> workers_;
   Wave wave_{};
   Buffer<float> partial_;  // [blocks, wave]
+  Buffer<float> squares_;  // likewise, of the counterfactuals, for the cosine
 };
 
 }  // namespace pyzsl::cpu

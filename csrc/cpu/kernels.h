@@ -3,6 +3,7 @@
 
 #include "common/activation.h"
 #include "common/matrix.h"
+#include "common/metric.h"
 #include "cpu/trials.h"
 
 namespace pyzsl::cpu {
@@ -11,6 +12,22 @@ namespace pyzsl::cpu {
 // reaches all of them from one register; the extra cache line spreads them over the cache's sets.
 constexpr int kBlockDepth = 512;
 constexpr int kLeftStride = kBlockDepth + 16;
+
+// What follows the first layer.
+struct Hidden {
+  Activation activation;
+  float parameter;
+};
+
+// Sums over some outputs g of a counterfactual, of g x and of g^2.
+struct Overlap {
+  float dot, squares;
+};
+
+// The gradient of a similarity's distance is `cross` x + `own` g in g, and `cross` g in x.
+struct Pull {
+  float cross, own;
+};
 
 struct Kernels {
   int rows, columns;  // of the register tile
@@ -23,7 +40,7 @@ struct Kernels {
 
   // One row of the left operand.
   void (*encode)(const float* values, int count, Word* out);
-  void (*encode_hidden)(const float* sample, Run klass, int count, float slope, Word* out);
+  void (*encode_hidden)(const float* sample, Run klass, int count, Hidden hidden, Word* out);
 
   // The right operand, as zero-padded panels of [depth, columns] words that lie `panel` words
   // apart. `pack` reads a [depth, width] source and `pack_transposed` a [width, depth] one.
@@ -38,9 +55,15 @@ struct Kernels {
   void (*distance_backward)(float* generated, const float* x, int count, Activation activation,
                             float grad_distance, float* grad_x, float* grad_bias);
 
-  void (*hidden)(const float* sample, Run klass, int count, float slope, float* out);
+  // The same two steps for the cosine and the dot product.
+  Overlap (*similarity)(const float* product, const float* bias, const float* x, int count,
+                        Activation activation, float* generated);
+  void (*similarity_backward)(float* generated, const float* x, int count, Activation activation,
+                              Pull pull, float* grad_x, float* grad_bias);
+
+  void (*hidden)(const float* sample, Run klass, int count, Hidden hidden, float* out);
   void (*hidden_backward)(const float* grad_hidden, const float* sample, Run klass, int count,
-                          float slope, float* grad_sample, float* grad_class);
+                          Hidden hidden, float* grad_sample, float* grad_class);
 
   void (*widen)(Run values, int count, float* out);
   void (*add)(const float* values, int count, float* out);

@@ -25,8 +25,12 @@ struct Problem {
   const float* bias;
   Slots slots;
   Activation activation;
-  float negative_slope;
+  float negative_slope;               // or ELU's alpha
   std::span<const Word> packed = {};  // optional, from pack_weight
+  Activation hidden_activation = Activation::leaky_relu;
+  Metric metric = Metric::sqeuclidean;
+
+  Hidden hidden() const { return {hidden_activation, negative_slope}; }
 };
 
 // Zeroed by the caller. One without data is not computed.

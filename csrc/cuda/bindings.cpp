@@ -60,6 +60,11 @@ Problem problem_of(py::handle source, int64_t samples, int64_t slots, int width,
           "weight or sample_hidden is misaligned");
   require(is_countable(depth) && is_countable(p.weight.rows), "weight is too large");
   p.activation = activation_named(source.attr("activation").cast<std::string>());
+  require(ends_generator(p.activation), "activation cannot end a generator");
+  require(source.attr("hidden_activation").cast<std::string>() == "leaky_relu",
+          "hidden_activation is not the leaky ReLU");
+  require(source.attr("metric").cast<std::string>() == "sqeuclidean",
+          "metric is not the squared distance");
   p.negative_slope = source.attr("negative_slope").cast<float>();
   return p;
 }

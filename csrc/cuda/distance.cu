@@ -69,6 +69,8 @@ void generate(const Generation work) {
     add_errors<Activation::sigmoid>(p, first_quad, first_output, sums, errors);
   } else if (p.activation == Activation::relu) {
     add_errors<Activation::relu>(p, first_quad, first_output, sums, errors);
+  } else if (p.activation == Activation::tanh) {
+    add_errors<Activation::tanh>(p, first_quad, first_output, sums, errors);
   } else {
     add_errors<Activation::identity>(p, first_quad, first_output, sums, errors);
   }

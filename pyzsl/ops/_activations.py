@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+# Autograd does not record inside an operator, so the backward steps call its kernels themselves.
+_aten = torch.ops.aten
+
 # What may follow a generator's last layer.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -31,3 +34,29 @@ def activate(name: str, values: Tensor, parameter: float = 0.0) -> Tensor:
     if name in _WITH_PARAMETER:
         return _WITH_PARAMETER[name](values, parameter)
     return _PLAIN[name](values)
+
+
+def activate_backward(name: str, output: Tensor, grad: Tensor) -> Tensor:
+    """Carries `grad` back through one of `ACTIVATIONS`, given its output."""
+    if name == "sigmoid":
+        grad = _aten.sigmoid_backward(grad, output)
+    elif name == "tanh":
+        grad = _aten.tanh_backward(grad, output)
+    elif name == "relu":
+        grad = _aten.threshold_backward(grad, output, 0)
+    return grad
+
+
+def activate_backward_at(name: str, values: Tensor, parameter: float, grad: Tensor) -> Tensor:
+    """Carries `grad` back through any activation, given its input."""
+    if name == "leaky_relu":
+        grad = _aten.leaky_relu_backward(grad, values, parameter, self_is_result=False)
+    elif name == "elu":
+        grad = _aten.elu_backward(grad, parameter, 1, 1, is_result=False, self_or_result=values)
+    elif name in ("gelu", "gelu_tanh"):
+        grad = _aten.gelu_backward(grad, values, approximate="none" if name == "gelu" else "tanh")
+    elif name == "silu":
+        grad = _aten.silu_backward(grad, values)
+    else:
+        grad = activate_backward(name, activate(name, values), grad)
+    return grad

@@ -34,6 +34,19 @@ def obstacle(name: str, tensor: Tensor) -> str | None:
     return None
 
 
+def _refusal(name: str, work: Work) -> str | None:
+    """Why the named back end cannot do this work, or None if it can."""
+    if name == "cuda" and isinstance(work, Problem):
+        if work.metric != "sqeuclidean":
+            return f'it takes metric="sqeuclidean", not "{work.metric}"'
+        if work.hidden_activation not in ("leaky_relu", "identity"):
+            return (
+                'it takes hidden_activation="leaky_relu" or "identity", '
+                f'not "{work.hidden_activation}"'
+            )
+    return obstacle(name, operand_of(work))
+
+
 @cache
 def _matrix_unit_dtypes() -> frozenset[torch.dtype]:
     """The dtypes that this CPU multiplies in hardware that only the vendor's library uses."""
@@ -66,13 +79,13 @@ def choose(name: str, work: Work, op: str = "distance", k: int = 1) -> Backend:
     # The backward pass recomputes the logits, so it goes where the forward pass went.
     op = "loss" if op == "loss_backward" else op
     if name == "auto" and _is_on_gpu(tensor):
-        usable = {n: _gpu_backend(n) for n in GPU_NAMES if not obstacle(n, tensor)}
+        usable = {n: _gpu_backend(n) for n in GPU_NAMES if not _refusal(n, work)}
         return _gpu_choice.fastest(usable, op, work, k)
     if name == "auto":
         slower = obstacle("cpu", tensor) or (isinstance(work, Problem) and _torch_is_faster(work))
         return _torch if slower else _cpu
 
-    reason = obstacle(name, tensor)
+    reason = _refusal(name, work)
     if not reason and name in GPU_NAMES and _is_on_gpu(tensor):
         fault = _gpu_choice.fault(name, _gpu_backend(name), op, work)
         reason = fault.cause if fault else None

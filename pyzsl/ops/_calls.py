@@ -8,11 +8,15 @@ from typing import Protocol
 
 from torch import Tensor
 
-from pyzsl.ops._problem import Problem, Ranking
+from pyzsl.ops._metrics import unit, unit_backward
+from pyzsl.ops._problem import Problem, Ranking, result_dtype
 
 
 class Backend(Protocol):
-    """Fills outputs that the caller has allocated. Gradients arrive as zeros, or as None."""
+    """Fills outputs that the caller has allocated. Gradients arrive as zeros, or as None.
+
+    For the cosine, `x` arrives at length 1, and its gradient is that of these unit rows.
+    """
 
     def distance(self, problem: Problem, out: Tensor) -> None: ...
 
@@ -41,8 +45,21 @@ class Backend(Protocol):
     def rank_logits(self, logits: Tensor, seen: Tensor, out: Ranking) -> None: ...
 
 
-def _in_input_dtypes(problem: Problem, gradients: Sequence[Tensor | None]) -> list[Tensor]:
-    pairs = zip(gradients, problem.differentiable, strict=True)
+def _wide(x: Tensor) -> Tensor:
+    """Contiguous too, because a sum's rounding depends on the layout."""
+    return x.to(result_dtype(x)).contiguous()
+
+
+def _for_backend(problem: Problem) -> Problem:
+    return problem._replace(x=unit(_wide(problem.x))) if problem.metric == "cosine" else problem
+
+
+def _of_inputs(problem: Problem, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    """A back end's gradients as those of the operator's inputs, in their dtypes."""
+    grad_x, *others = gradients
+    if problem.metric == "cosine" and grad_x is not None:
+        grad_x = unit_backward(_wide(problem.x), grad_x)
+    pairs = zip([grad_x, *others], problem.differentiable, strict=True)
     return [
         grad.to(tensor.dtype) for grad, tensor in pairs if grad is not None and tensor is not None
     ]
@@ -51,7 +68,7 @@ def _in_input_dtypes(problem: Problem, gradients: Sequence[Tensor | None]) -> li
 def distance(backend: Backend | None, problem: Problem) -> Tensor:
     out = problem.new_result(*problem.shape)
     if backend:
-        backend.distance(problem, out)
+        backend.distance(_for_backend(problem), out)
     return out
 
 
@@ -60,8 +77,8 @@ def distance_backward(
 ) -> list[Tensor]:
     out = problem.new_gradients(needs)
     if backend:
-        backend.distance_backward(problem, grad, out)
-    return _in_input_dtypes(problem, out)
+        backend.distance_backward(_for_backend(problem), grad, out)
+    return _of_inputs(problem, out)
 
 
 def loss(
@@ -69,7 +86,7 @@ def loss(
 ) -> tuple[Tensor, Tensor]:
     out, normalizer = problem.new_result(problem.shape[0]), problem.new_result(2, problem.shape[0])
     if backend:
-        backend.loss(problem, target, scale, out, normalizer)
+        backend.loss(_for_backend(problem), target, scale, out, normalizer)
     return out, normalizer
 
 
@@ -84,8 +101,8 @@ def loss_backward(
 ) -> list[Tensor]:
     out = problem.new_gradients(needs)
     if backend:
-        backend.loss_backward(problem, target, scale, normalizer, grad, out)
-    return _in_input_dtypes(problem, out)
+        backend.loss_backward(_for_backend(problem), target, scale, normalizer, grad, out)
+    return _of_inputs(problem, out)
 
 
 def rank_counterfactuals(
@@ -93,7 +110,7 @@ def rank_counterfactuals(
 ) -> tuple[Tensor, ...]:
     out = Ranking.empty(problem.x, k, normalize)
     if backend:
-        backend.rank_counterfactuals(problem, seen, scale, out)
+        backend.rank_counterfactuals(_for_backend(problem), seen, scale, out)
     return tuple(out)
 
 

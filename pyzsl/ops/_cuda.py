@@ -80,6 +80,8 @@ class _Wave(NamedTuple):
 def _distances(problem: Problem, place: _Place, out: Tensor | None = None) -> Iterator[_Wave]:
     """Computes each wave's distances, into `out` or else into scratch memory."""
     problem, (samples, slots) = _prepared(problem), problem.shape
+    if problem.hidden_activation == "identity":
+        problem = problem._replace(hidden_activation="leaky_relu", negative_slope=1.0)
     width = _kernels.tile_width(problem.weight, samples * slots, place[0])
     count = max(1, -(-len(problem.weight) // width))
     problem = problem._replace(

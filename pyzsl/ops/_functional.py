@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from pyzsl.ops import _backends, _checks, _library  # noqa: F401  (registers torch.ops.pyzsl)
+from pyzsl.ops._activations import HIDDEN_ACTIVATIONS
 from pyzsl.ops._gate import GateOutput, decide
+from pyzsl.ops._metrics import METRICS
 from pyzsl.ops._problem import Problem
 
 
@@ -15,8 +17,10 @@ def _problem(
     weight: Tensor,
     bias: Tensor | None,
     candidates: Tensor | None,
+    hidden_activation: str,
     activation: str,
     negative_slope: float,
+    metric: str,
     backend: str,
 ) -> Problem:
     _checks.choice("backend", backend, _backends.NAMES)
@@ -27,9 +31,11 @@ def _problem(
     if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
         weight = weight.to(torch.get_autocast_dtype(device))
     activation, slope = _checks.activation(activation, negative_slope)
-    return Problem(
-        x, sample_hidden, class_hidden, weight, bias, candidates, None, activation, slope
-    )
+    _checks.choice("hidden_activation", hidden_activation, HIDDEN_ACTIVATIONS)
+    _checks.choice("metric", metric, METRICS)
+    parameter = slope if hidden_activation == "leaky_relu" else 1.0  # ELU's alpha
+    tensors = x, sample_hidden, class_hidden, weight, bias, candidates, None
+    return Problem(*tensors, activation, parameter, hidden_activation, metric)
 
 
 def _distinct(candidates: Tensor) -> Tensor:
@@ -52,15 +58,19 @@ def counterfactual_distance(
     bias: Tensor | None,
     *,
     candidates: Tensor | None = None,
+    hidden_activation: str = "leaky_relu",
     activation: str = "sigmoid",
     negative_slope: float = 0.2,
+    metric: str = "sqeuclidean",
     backend: str = "auto",
 ) -> Tensor:
-    """The squared distance from each sample to its counterfactual for each class.
+    """The distance from each sample to its counterfactual for each class.
 
-        hidden[b, c] = leaky_relu(sample_hidden[b] + class_hidden[c])
+        hidden[b, c] = hidden_activation(sample_hidden[b] + class_hidden[c])
         generated[b, c] = activation(hidden[b, c] @ weight.T + bias)
-        distance[b, c] = sum((x[b] - generated[b, c]) ** 2)
+        distance[b, c] = sum((x[b] - generated[b, c]) ** 2)  # "sqeuclidean"
+                       = 1 - cos(x[b], generated[b, c])      # "cosine"
+                       = -sum(x[b] * generated[b, c])        # "dot"
 
     It is differentiable in all five tensors, and stores no counterfactual.
 
@@ -71,8 +81,11 @@ def counterfactual_distance(
         weight: [D, H], the second layer. The product runs in its dtype, or in autocast's.
         bias: [D] or None.
         candidates: int64 [B, M], the classes that each sample tries. -1 gives +inf.
-        activation: "sigmoid", "identity" or "relu".
+        hidden_activation: "leaky_relu", "elu" (with alpha 1), "gelu", "gelu_tanh", "silu", or one
+            of those that `activation` takes.
+        activation: "sigmoid", "identity", "relu" or "tanh".
         negative_slope: of the leaky ReLU.
+        metric: "sqeuclidean", "cosine" or "dot". A row of zeros has the cosine 0.
         backend: "auto", "cpu", "triton", "cuda" or "torch". A named one that cannot run raises.
 
     Returns:
@@ -85,12 +98,14 @@ def counterfactual_distance(
         weight,
         bias,
         candidates,
+        hidden_activation,
         activation,
         negative_slope,
+        metric,
         backend,
     )
     distance: Tensor = torch.ops.pyzsl.distance(backend, *problem)
-    return distance
+    return 1 + distance if metric == "cosine" else distance
 
 
 def counterfactual_loss(
@@ -104,8 +119,10 @@ def counterfactual_loss(
     scale: float = 1.0,
     candidates: Tensor | None = None,
     reduction: str = "mean",
+    hidden_activation: str = "leaky_relu",
     activation: str = "sigmoid",
     negative_slope: float = 0.2,
+    metric: str = "sqeuclidean",
     backend: str = "auto",
 ) -> Tensor:
     """Cross-entropy of the logits `-scale * distance`, without storing them.
@@ -121,8 +138,10 @@ def counterfactual_loss(
         weight,
         bias,
         candidates,
+        hidden_activation,
         activation,
         negative_slope,
+        metric,
         backend,
     )
     _checks.per_sample("target", target, "B", x)
@@ -150,14 +169,17 @@ def counterfactual_gate(
     margin: float = 0.0,
     normalize: bool = False,
     candidates: Tensor | None = None,
+    hidden_activation: str = "leaky_relu",
     activation: str = "sigmoid",
     negative_slope: float = 0.2,
+    metric: str = "sqeuclidean",
     backend: str = "auto",
 ) -> GateOutput:
     """`topk_gate` on the logits `-scale * distance`, without storing them.
 
-    With `candidates`, only each sample's distinct candidates take part. The other arguments are
-    those of `counterfactual_distance` and `topk_gate`.
+    With `metric="cosine"` the logits are `scale * cos`, without the 1 of the cosine distance. With
+    `candidates`, only each sample's distinct candidates take part. The other arguments are those
+    of `counterfactual_distance` and `topk_gate`.
     """
     problem = _problem(
         x,
@@ -166,8 +188,10 @@ def counterfactual_gate(
         weight,
         bias,
         candidates,
+        hidden_activation,
         activation,
         negative_slope,
+        metric,
         backend,
     )
     _checks.seen(seen, "class_hidden", class_hidden, class_hidden.shape[0])

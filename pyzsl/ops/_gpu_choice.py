@@ -34,7 +34,7 @@ def _capturing(work: Work) -> bool:
 def _kind(op: str, work: Work) -> Hashable:
     """What decides which kernels run."""
     operand = operand_of(work)
-    variant = (work.activation, work.candidates is None) if isinstance(work, Problem) else None
+    variant = (work.functions, work.candidates is None) if isinstance(work, Problem) else None
     return op, operand.device, operand.dtype, variant
 
 

@@ -1,6 +1,7 @@
 """The `torch.ops.pyzsl` operators: schemas, fake kernels and autograd. They are private.
 
-Every operator that generates takes its own arguments, then the fields of a `Problem`.
+Every operator that generates takes its own arguments, then the fields of a `Problem`. The
+dispatcher drops trailing arguments that equal their defaults, so places count from the front.
 """
 
 import weakref
@@ -16,7 +17,8 @@ from pyzsl.ops._problem import Problem
 
 _PROBLEM = (
     "Tensor x, Tensor sample_hidden, Tensor class_hidden, Tensor weight, Tensor? bias, "
-    "Tensor? candidates, Tensor? packed, str activation, float negative_slope"
+    "Tensor? candidates, Tensor? packed, str activation, float negative_slope, "
+    'str hidden_activation="leaky_relu", str metric="sqeuclidean"'
 )
 _FIELDS = len(Problem._fields)
 _TENSORS = Problem._fields.index("activation")
@@ -38,15 +40,16 @@ def _generating(call: Callable[..., Any], arguments: str, returns: str) -> None:
     """Registers `call(backend, problem, *arguments)`."""
     name = call.__name__
     has_target, has_k = "target" in arguments, "SymInt k" in arguments
+    count = arguments.count(",")
 
     def real(backend: str, *rest: Any) -> Any:
-        problem, own = Problem(*rest[-_FIELDS:]), rest[:-_FIELDS]
+        problem, own = Problem(*rest[count:]), rest[:count]
         problem, target = _indices.guarded(backend, problem, own[0] if has_target else None)
         own = (target, *own[1:]) if has_target else own
         return call(choose(backend, problem, name, own[1] if has_k else 1), problem, *own)
 
     def fake(backend: str, *rest: Any) -> Any:
-        return call(None, Problem(*rest[-_FIELDS:]), *rest[:-_FIELDS])
+        return call(None, Problem(*rest[count:]), *rest[:count])
 
     operator(name, f"(str backend, {arguments}{_PROBLEM}) -> {returns}", real, fake)
 
@@ -75,7 +78,8 @@ operator(
 
 
 def _save(ctx: Any, inputs: Sequence[Any], *others: Tensor) -> None:
-    problem = inputs[-_FIELDS:]
+    """Here `inputs` has its defaults filled in."""
+    ctx.first_field, problem = len(inputs) - _FIELDS, inputs[-_FIELDS:]
     ctx.backend, ctx.settings = inputs[0], problem[_TENSORS:]
     ctx.save_for_backward(*problem[:_TENSORS], *others)
 
@@ -84,7 +88,7 @@ def _gradients(
     ctx: Any, backward: Callable[..., list[Tensor]], saved: Sequence[Tensor], *arguments: Any
 ) -> tuple[Tensor | None, ...]:
     """One gradient or None for each input of the forward operator."""
-    needs = list(ctx.needs_input_grad[-_FIELDS:][:5])
+    needs = list(ctx.needs_input_grad[ctx.first_field :][:5])
     found = iter(backward(ctx.backend, *arguments, needs, *saved, *ctx.settings))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 

@@ -22,7 +22,9 @@ class Problem(NamedTuple):
     candidates: Tensor | None
     packed: Tensor | None  # `weight` in the CPU kernels' layout, if it was prepared
     activation: str
-    negative_slope: float
+    negative_slope: float  # the hidden activation's parameter, which for ELU is alpha
+    hidden_activation: str = "leaky_relu"
+    metric: str = "sqeuclidean"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -33,6 +35,11 @@ class Problem(NamedTuple):
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
         return self[:5]
+
+    @property
+    def functions(self) -> tuple[str, str, str]:
+        """The options that decide which kernels run."""
+        return self.hidden_activation, self.activation, self.metric
 
     def new_result(self, *shape: int) -> Tensor:
         return self.x.new_empty(shape, dtype=result_dtype(self.x))

@@ -1,13 +1,15 @@
 """The "torch" back end: the definition in plain PyTorch, tile by tile, on any device."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import inf
 
 import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu_
 
-from pyzsl.ops._activations import ACTIVATIONS
+from pyzsl.ops._activations import activate, activate_backward, activate_backward_at
+from pyzsl.ops._metrics import measure, unit, unit_backward
 from pyzsl.ops._problem import Problem, Ranking, result_dtype
 from pyzsl.ops._tiles import classes_of, part, tiles
 from pyzsl.ops._torch_reduce import Block, rank, running_normalizer
@@ -15,6 +17,9 @@ from pyzsl.ops._torch_ties import settle_ties
 
 # Logits that are reduced together.
 _BLOCK_PAIRS = 1 << 18
+
+# The gradient of a tile's distances, from its rows, its slots and a way to get those distances.
+_GradOf = Callable[[slice, slice, Callable[[], Tensor]], Tensor]
 
 
 def _product_tiles(problem: Problem) -> Iterator[tuple[slice, slice]]:
@@ -49,13 +54,11 @@ def _product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
         return left.to(like.dtype) @ right.to(like.dtype)
 
 
-def _generate(problem: Problem, hidden_input: Tensor) -> tuple[Tensor, Tensor]:
-    """The hidden layer [B, M, H], which may overwrite its input, and the output [B, M, D]."""
-    hidden = leaky_relu_(hidden_input, problem.negative_slope).to(problem.weight.dtype)
+def _output(problem: Problem, hidden: Tensor) -> Tensor:
     output = _product(hidden, problem.weight.T, problem.weight).to(result_dtype(problem.x))
     if problem.bias is not None:
         output += problem.bias
-    return hidden, ACTIVATIONS[problem.activation](output)
+    return activate(problem.activation, output)
 
 
 def _hidden_input(problem: Problem) -> Tensor:
@@ -64,24 +67,35 @@ def _hidden_input(problem: Problem) -> Tensor:
 
 def generate(problem: Problem) -> Tensor:
     """Every counterfactual at once, [B, M, D]."""
-    return _generate(problem, _hidden_input(problem))[1]
+    values, name = _hidden_input(problem), problem.hidden_activation
+    if name == "leaky_relu":  # in place, which spares a tile of memory
+        return _output(problem, leaky_relu_(values, problem.negative_slope))
+    return _output(problem, activate(name, values, problem.negative_slope))
+
+
+def _compared(problem: Problem, generated: Tensor) -> Tensor:
+    """What a similarity multiplies with `x`."""
+    return unit(generated) if problem.metric == "cosine" else generated
 
 
 def distance(problem: Problem, out: Tensor) -> None:
     for rows, slots in _product_tiles(problem):
         tile = part(problem, rows, slots)
-        out[rows, slots] = generate(tile).sub_(tile.x[:, None]).square_().sum(-1)
+        if problem.metric == "sqeuclidean":
+            out[rows, slots] = generate(tile).sub_(tile.x[:, None]).square_().sum(-1)
+        else:
+            out[rows, slots] = measure("dot", tile.x[:, None], _compared(tile, generate(tile)))
     if problem.candidates is not None:
         out.masked_fill_(problem.candidates < 0, inf)
 
 
 def logit_blocks(
-    problem: Problem, scale: float, measure: Callable[[Problem, Tensor], None] = distance
+    problem: Problem, scale: float, fill: Callable[[Problem, Tensor], None] = distance
 ) -> Iterator[Block]:
     for rows, slots in tiles(problem.shape, _BLOCK_PAIRS):
         block = part(problem, rows, slots)
         distances = block.new_result(*block.shape)
-        measure(block, distances)
+        fill(block, distances)
         yield Block(rows, classes_of(problem, rows, slots), distances.mul_(-scale))
 
 
@@ -102,34 +116,50 @@ def add_to_classes(out: Tensor, candidates: Tensor, terms: Tensor) -> None:
         out.index_put_((classes,), terms, accumulate=True)
 
 
-def _backward(
-    problem: Problem,
-    grad_of: Callable[[slice, slice, Tensor], Tensor],
-    out: Sequence[Tensor | None],
-) -> None:
-    """Recomputes each tile. `grad_of(rows, slots, error)` is the gradient of its distances."""
+def _without_empty_slots(tile: Problem, values: Tensor) -> Tensor:
+    """Filled, not multiplied by zero: the stand-in for an empty slot may hold NaN."""
+    if tile.candidates is not None:
+        values.masked_fill_(tile.candidates[..., None] < 0, 0)
+    return values
+
+
+def _through_metric(
+    tile: Problem,
+    generated: Tensor,
+    grad_of: Callable[[Callable[[], Tensor]], Tensor],
+    grad_x: Tensor | None,
+) -> Tensor:
+    """The gradient of the counterfactuals. That of the tile's samples is added to `grad_x`."""
+    x = tile.x[:, None]
+    if tile.metric == "sqeuclidean":
+        error = generated - x
+        grad = 2 * grad_of(lambda: error.square().sum(-1))[..., None] * error
+        grad = _without_empty_slots(tile, grad)
+        if grad_x is not None:
+            grad_x -= grad.sum(1)
+        return grad
+    compared = _compared(tile, generated)
+    pull = -grad_of(lambda: measure("dot", x, compared))[..., None]
+    if grad_x is not None:
+        grad_x += _without_empty_slots(tile, pull * compared).sum(1)
+    grad = unit_backward(generated, pull * x) if tile.metric == "cosine" else pull * x
+    return _without_empty_slots(tile, grad)
+
+
+def _backward(problem: Problem, grad_of: _GradOf, out: Sequence[Tensor | None]) -> None:
+    """Recomputes each tile."""
     grad_x, grad_sample, grad_class, grad_weight, grad_bias = out
     if len(problem.class_hidden) == 0:
         return
-    weight = problem.weight
+    weight, name, parameter = problem.weight, problem.hidden_activation, problem.negative_slope
     for rows, slots in _product_tiles(problem):
         tile = part(problem, rows, slots)
-        hidden_input = _hidden_input(tile)
-        positive = hidden_input > 0
-        hidden, generated = _generate(tile, hidden_input)
-        error = generated - tile.x[:, None]
-        grad = 2 * grad_of(rows, slots, error)[..., None] * error
-        if tile.candidates is not None:
-            # Filled, not multiplied by zero: the stand-in for an empty slot may hold NaN.
-            for values in (hidden, generated, grad):
-                values.masked_fill_(tile.candidates[..., None] < 0, 0)
-
-        if grad_x is not None:
-            grad_x[rows] -= grad.sum(1)
-        if problem.activation == "sigmoid":
-            grad *= generated * (1 - generated)
-        elif problem.activation == "relu":
-            grad.masked_fill_(generated <= 0, 0)
+        hidden_input = _without_empty_slots(tile, _hidden_input(tile))
+        hidden = activate(name, hidden_input, parameter).to(weight.dtype)
+        generated = _output(tile, hidden)
+        own_grad_x = None if grad_x is None else grad_x[rows]
+        grad = _through_metric(tile, generated, partial(grad_of, rows, slots), own_grad_x)
+        grad = activate_backward(problem.activation, _without_empty_slots(tile, generated), grad)
         if grad_bias is not None:
             grad_bias += grad.sum((0, 1))
         if grad_weight is not None:
@@ -138,7 +168,7 @@ def _backward(
             continue
 
         grad = _product(grad, weight, weight).to(grad.dtype)
-        grad = grad.where(positive, grad * problem.negative_slope)
+        grad = activate_backward_at(name, hidden_input, parameter, grad)
         if grad_sample is not None:
             grad_sample[rows] += grad.sum(1)
         if grad_class is not None and tile.candidates is None:
@@ -159,9 +189,9 @@ def loss_backward(
     grad: Tensor,
     out: Sequence[Tensor | None],
 ) -> None:
-    def grad_of(rows: slice, slots: slice, error: Tensor) -> Tensor:
+    def grad_of(rows: slice, slots: slice, distances: Callable[[], Tensor]) -> Tensor:
         peak, log_sum = normalizer[:, rows, None]
-        probability: Tensor = ((-scale * error.square().sum(-1) - peak) - log_sum).exp()
+        probability: Tensor = ((-scale * distances() - peak) - log_sum).exp()
         is_target = classes_of(problem, rows, slots) == target[rows, None]
         return scale * grad[rows, None] * (is_target.to(probability.dtype) - probability)
 

@@ -16,7 +16,9 @@ _SCALE = 0.25
 # (B, C, H, D, M): ragged tiles, more pairs than one holds, and more hidden units than a pipeline.
 # Only for widths that are multiples of 16, as most are, does Triton pipeline its loads.
 _TINY = 5, 150, 272, 48, 33
-_SEED = 1  # with it, no output is so near zero that rounding picks its side of a ReLU
+_SEED = 1
+# Rounding may put an output that is this near zero on either side of a ReLU.
+_KINK = 1e-4
 # A timed call is cut to this many operations, some milliseconds on a large GPU.
 _MOST_FLOPS = 2e12
 
@@ -62,14 +64,16 @@ def _tiny(work: Work) -> tuple[Work, Work]:
     listed = None if work.candidates is None else normal(b, c).argsort()[:, :m].sort().values
 
     def copy(move: Callable[[Tensor], Tensor]) -> Problem:
-        return Problem(
-            move(x), move(samples), move(classes), move(weight), move(bias),
-            None if listed is None else move(listed), None, work.activation, work.negative_slope,
-        )  # fmt: skip
+        five = move(x), move(samples), move(classes), move(weight), move(bias)
+        return Problem(*five, None if listed is None else move(listed), None, *work[7:])
 
-    return copy(lambda t: t.to(like.device)), copy(
-        lambda t: t.double() if t.is_floating_point() else t
-    )
+    exact = copy(lambda t: t.double() if t.is_floating_point() else t)
+    if work.activation == "relu":
+        # Where x is zero, every metric's gradient is continuous across the kink.
+        before = _torch.generate(exact._replace(activation="identity"))
+        near = (before.abs() < _KINK).any(1)
+        x[near] = exact.x[near] = 0
+    return copy(lambda t: t.to(like.device)), exact
 
 
 def mismatch(op: str, backend: Backend, work: Work) -> str | None:

@@ -56,8 +56,9 @@ def _waves(problem: Problem, pairs: int) -> Iterator[tuple[slice, slice, Problem
 
 
 def _forward_waves(problem: Problem) -> Iterator[tuple[slice, slice, Problem]]:
-    # A pair has a float32 term for each 64 outputs at most, and their sum.
-    return _waves(problem, _FORWARD_BYTES // (8 + len(problem.weight) // 16))
+    # A pair has a float32 term for each 64 outputs at most, and their sum. A cosine has two.
+    size = 8 + len(problem.weight) // 16
+    return _waves(problem, _FORWARD_BYTES // (2 * size if problem.metric == "cosine" else size))
 
 
 def _backward_waves(problem: Problem) -> Iterator[tuple[slice, slice, Problem]]:
@@ -82,13 +83,14 @@ def _logits(
 def _reduce(problem: Problem, scale: float, reduction: "kernels.Reduction") -> None:
     problem = _prepared(problem)
     for rows, slots, wave in _forward_waves(problem):
-        reduction.add(_logits(rows, slots, wave, kernels.distance_parts(problem, wave), scale))
+        parts = kernels.distance_parts(problem, wave).parts
+        reduction.add(_logits(rows, slots, wave, parts, scale))
 
 
 def distance(problem: Problem, out: Tensor) -> None:
     problem = _prepared(problem)
     for rows, slots, wave in _forward_waves(problem):
-        out[rows, slots] = _total(kernels.distance_parts(problem, wave))
+        out[rows, slots] = _total(kernels.distance_parts(problem, wave).parts)
 
 
 def loss(problem: Problem, target: Tensor, scale: float, out: Tensor, normalizer: Tensor) -> None:
@@ -109,9 +111,10 @@ def _backward(
     # A function, so that one wave's scratch is freed before the next one's is allocated.
     def add_wave(rows: slice, slots: slice, wave: Problem) -> None:
         products = wave.weight.new_empty(*wave.shape, len(wave.weight))
-        grad = grad_of(rows, slots, wave, kernels.distance_parts(problem, wave, products))
+        found = kernels.distance_parts(problem, wave, products)
+        grad = grad_of(rows, slots, wave, found.parts)
         x_terms, bias_terms = kernels.output_gradient(
-            wave, grad, products, of_x=grad_x is not None, of_bias=grad_bias is not None
+            wave, found, grad, products, of_x=grad_x is not None, of_bias=grad_bias is not None
         )
         if grad_x is not None and x_terms is not None:
             grad_x[rows].add_(_total(x_terms))

@@ -162,6 +162,29 @@ def test_similar_batch_is_neither_checked_nor_raced_again(install):
     assert [samples for _, samples in cuda.calls] == [5, 17, 24, 32, 33]
 
 
+@pytest.mark.parametrize("options", [{"hidden_activation": "gelu"}, {"metric": "cosine"}], ids=str)
+def test_other_options_are_checked_anew_and_go_past_cuda_without_a_warning(install, options):
+    cuda, triton = StandIn(), StandIn(delay=0.001)
+    install(cuda, triton)
+    CALLS["distance"]()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        CALLS["distance"](**options)
+    assert [samples for _, samples in cuda.calls] == [5, 3]
+    assert [samples for _, samples in triton.calls] == [5, 5, 3]
+
+
+def test_check_runs_the_options_of_its_call(install):
+    class SquaredOnly(StandIn):
+        def distance(self, problem, out):
+            _torch.distance(problem._replace(metric="sqeuclidean"), out)
+
+    install(StandIn(), SquaredOnly())
+    CALLS["distance"](backend="triton")
+    with pytest.raises(RuntimeError, match="differs"):
+        CALLS["distance"](backend="triton", metric="dot")
+
+
 def test_nothing_is_tried_out_while_a_graph_is_captured(install, monkeypatch):
     cuda = StandIn()
     timed = install(cuda, StandIn())

@@ -7,21 +7,52 @@ the yardstick for ours.
 from math import inf, isnan, nan
 
 import torch
-from torch.nn.functional import cross_entropy, leaky_relu
+from torch.nn.functional import cross_entropy, elu, gelu, leaky_relu, normalize, silu
 
-ACTIVATIONS = {"sigmoid": torch.sigmoid, "identity": lambda values: values, "relu": torch.relu}
+ACTIVATIONS = {
+    "sigmoid": torch.sigmoid,
+    "identity": lambda values: values,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+}
+# Beside the leaky ReLU.
+HIDDEN_ACTIVATIONS = ACTIVATIONS | {
+    "elu": elu,
+    "gelu": gelu,
+    "gelu_tanh": lambda values: gelu(values, approximate="tanh"),
+    "silu": silu,
+}
+METRICS = {
+    "sqeuclidean": lambda x, generated: (x - generated).square().sum(-1),
+    "cosine": lambda x, generated: (
+        1 - (normalize(x, dim=-1) * normalize(generated, dim=-1)).sum(-1)
+    ),
+    "dot": lambda x, generated: -(x * generated).sum(-1),
+}
 
 
-def generate(sample_hidden, class_hidden, weight, bias, activation, negative_slope):
+def generate(
+    sample_hidden,
+    class_hidden,
+    weight,
+    bias,
+    activation="sigmoid",
+    negative_slope=0.2,
+    hidden_activation="leaky_relu",
+):
     wide = torch.promote_types(weight.dtype, torch.float32)
-    hidden = leaky_relu(sample_hidden.to(wide)[:, None] + class_hidden.to(wide), negative_slope)
+    hidden = sample_hidden.to(wide)[:, None] + class_hidden.to(wide)
+    if hidden_activation == "leaky_relu":
+        hidden = leaky_relu(hidden, negative_slope)
+    else:
+        hidden = HIDDEN_ACTIVATIONS[hidden_activation](hidden)
     output = (hidden.to(weight.dtype) @ weight.T).to(wide)
     return ACTIVATIONS[activation](output if bias is None else output + bias.to(wide))
 
 
-def distance(x, *generator, candidates=None, activation="sigmoid", negative_slope=0.2):
-    generated = generate(*generator, activation, negative_slope)
-    distances = (x.to(generated.dtype)[:, None] - generated).square().sum(-1)
+def distance(x, *generator, candidates=None, metric="sqeuclidean", **options):
+    generated = generate(*generator, **options)
+    distances = METRICS[metric](x.to(generated.dtype)[:, None], generated)
     if candidates is None:
         return distances
     return torch.cat([distances, distances.new_full((len(x), 1), inf)], 1)[
@@ -31,7 +62,7 @@ def distance(x, *generator, candidates=None, activation="sigmoid", negative_slop
 
 def logits(*inputs, scale=1.0, candidates=None, **options):
     """[B, C], with -inf for each class that a sample does not list."""
-    dense = -scale * distance(*inputs, **options)
+    dense = -scale * (distance(*inputs, **options) - int(options.get("metric") == "cosine"))
     if candidates is None:
         return dense
     listed = (candidates[:, :, None] == torch.arange(dense.shape[1])).any(1)

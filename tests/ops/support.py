@@ -25,6 +25,12 @@ def require(backend, device="cpu"):
         stop(f"{backend} cannot run: {reason}")
 
 
+def has_kernels(backend, hidden_activation="leaky_relu", metric="sqeuclidean", **_):
+    """Whether the back end is documented to take these options."""
+    plain = metric == "sqeuclidean" and hidden_activation in ("leaky_relu", "identity")
+    return plain or backend != "cuda"
+
+
 class Inputs(NamedTuple):
     x: Tensor
     sample_hidden: Tensor
@@ -74,10 +80,10 @@ def make_inputs(samples=7, classes=13, hidden=37, outputs=21, *, dtypes=torch.fl
     return Inputs(*map(Tensor.to, values, dtypes))
 
 
-def without_relu_jumps(inputs, negative_slope=0.2):
+def without_relu_jumps(inputs, negative_slope=0.2, hidden_activation="leaky_relu"):
     """Zeroes x where rounding could pick a ReLU's side: the gradient is then continuous there."""
     wide = inputs.map(Tensor.double)
-    before = reference.generate(*wide[1:], "identity", negative_slope)
+    before = reference.generate(*wide[1:], "identity", negative_slope, hidden_activation)
     near = (before.abs() < max(1e-4, 4 * torch.finfo(inputs.weight.dtype).eps)).any(1)
     return inputs._replace(x=inputs.x.masked_fill(near, 0))
 

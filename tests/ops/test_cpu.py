@@ -115,6 +115,8 @@ def test_cpu_back_end_refuses_another_device():
         ("weight", torch.zeros(21, 37, dtype=torch.int8)),
         ("bias", torch.zeros(20)),
         ("candidates", torch.full((7, 13), 13)),
+        ("activation", "gelu"),
+        ("metric", "cityblock"),
     ],
 )
 def test_compiled_module_checks_its_own_buffers(name, value):

@@ -3,33 +3,40 @@
 import pytest
 import torch
 
-from pyzsl.ops import _backends, _trials
+from pyzsl.ops import _backends, _torch, _trials
 from pyzsl.ops._problem import Problem
 from tests.ops import reference
-from tests.ops.support import integers, make_inputs
+from tests.ops.support import has_kernels, integers, make_inputs
 
 
-def make_problem(dtype, listed, activation):
+def make_problem(dtype, listed, activation, *functions):
     candidates = integers(0, 13, 7, 5) if listed else None
-    return Problem(*make_inputs(dtypes=dtype), candidates, None, activation, 0.2)
+    return Problem(*make_inputs(dtypes=dtype), candidates, None, activation, 0.2, *functions)
 
 
 @pytest.mark.parametrize("op", ["distance", "distance_backward", "loss", "rank_counterfactuals"])
 @pytest.mark.parametrize(
-    ("dtype", "listed", "activation"),
+    "kind",
     [
         (torch.float32, False, "relu"),
         (torch.bfloat16, True, "identity"),
         (torch.float16, False, "sigmoid"),
+        (torch.bfloat16, True, "tanh", "silu", "cosine"),
     ],
     ids=str,
 )
-def test_back_end_passes(backend, op, dtype, listed, activation):
-    problem = make_problem(dtype, listed, activation)
+def test_back_end_passes(backend, op, kind):
+    problem = make_problem(*kind)
+    if not has_kernels(backend, metric=problem.metric):
+        pytest.skip(f"{backend} declines these options")
     assert _trials.mismatch(op, _backends.choose(backend, problem, op), problem) is None
 
 
-def test_float32_rounding_cannot_pick_a_relus_side():
-    """One output on the other side would move the gradients by more than the check allows."""
-    _, exact = _trials._tiny(make_problem(torch.float32, False, "relu"))
-    assert reference.generate(*exact[1:5], "identity", 0.2).abs().min() > 1e-5
+@pytest.mark.parametrize("hidden", ["leaky_relu", *reference.HIDDEN_ACTIVATIONS])
+def test_float32_rounding_of_a_relus_side_cannot_move_the_gradients(hidden):
+    """One output on the other side would move them by more than the check allows, unless x is 0."""
+    tiny, exact = _trials._tiny(make_problem(torch.float32, False, "relu", hidden))
+    outputs = _torch.generate(exact._replace(activation="identity"))
+    assert not tiny.x[(outputs.abs() < 1e-5).any(1)].any()
+    assert tiny.x.count_nonzero() > 0.9 * tiny.x.numel()
+    assert torch.equal(tiny.x.double(), exact.x)

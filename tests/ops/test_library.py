@@ -17,12 +17,13 @@ def fresh_compiler():
 
 
 def operator_arguments(backend, sparse):
-    """`sparse` takes the other branch of each option: candidates, no bias, narrow, some grads."""
+    """`sparse` takes the other branch of each option: candidates, no bias, narrow, and so on."""
     inputs = make_inputs(3, 5, 6, 4, dtypes=torch.bfloat16 if sparse else torch.float32)
     if sparse:
         inputs = inputs._replace(bias=None)
     candidates = torch.tensor([[0, 1, 4]] * 3) if sparse else None
-    rest = (candidates, None, "sigmoid", 0.2)
+    # Without its last two arguments, a call is that of a program exported before they existed.
+    rest = (candidates, None, *(("tanh", 1.0, "gelu", "cosine") if sparse else ("sigmoid", 0.2)))
     target, seen, grad = torch.tensor([0, 4, 1]), make_seen(5), normal(3, 3 if sparse else 5)
     needs = [True, not sparse, True, True, not sparse]
     normalizer = torch.ops.pyzsl.loss(backend, target, 0.5, *inputs, *rest)[1]
@@ -51,8 +52,8 @@ def test_every_operator_passes_opcheck(name, sparse):
         torch.library.opcheck(getattr(torch.ops.pyzsl, operator).default, arguments)
 
 
-def everything(inputs, target, seen, candidates=None, backend="auto", k=3, scale=0.5, margin=0.1):
-    options = {"candidates": candidates, "backend": backend}
+def everything(inputs, target, seen, backend="auto", k=3, scale=0.5, margin=0.1, **options):
+    options["backend"] = backend
     distance = ops.counterfactual_distance(*inputs, **options)
     loss = ops.counterfactual_loss(*inputs, target, scale=scale, **options)
     fused = ops.counterfactual_gate(*inputs, seen, k=k, scale=scale, margin=margin, **options)
@@ -81,6 +82,11 @@ def assert_same_as_eager(compiled, samples=7, listed=False, **options):
 def test_compiles_to_one_graph_forward_and_backward(name, listed):
     compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
     assert_same_as_eager(compiled, listed=listed, backend=name)
+
+
+@pytest.mark.parametrize("options", [{"hidden_activation": "elu"}, {"metric": "cosine"}], ids=str)
+def test_compiles_with_other_activations_and_metrics(options):
+    assert_same_as_eager(torch.compile(everything, fullgraph=True, backend="aot_eager"), **options)
 
 
 def test_compiles_with_inductor():

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from pyzsl.ops import counterfactual_distance
 from tests.ops.compare import check_distance, check_gate, check_loss, check_topk_gate
-from tests.ops.reference import ACTIVATIONS
+from tests.ops.reference import ACTIVATIONS, HIDDEN_ACTIVATIONS, METRICS
 from tests.ops.support import (
     DTYPES,
+    has_kernels,
     integers,
     make_inputs,
     make_seen,
@@ -64,18 +65,28 @@ def check_all(backend, inputs, slots=None, k=10, **options):
     shape=shapes,
     dtypes=st.tuples(*[st.sampled_from(DTYPES)] * 2),
     activation=st.sampled_from(list(ACTIVATIONS)),
+    options=st.just({})
+    | st.fixed_dictionaries(
+        {
+            "hidden_activation": st.sampled_from(list(HIDDEN_ACTIVATIONS)),
+            "metric": st.sampled_from(list(METRICS)),
+        }
+    ),
     slots=st.none() | st.integers(0, 50),
     k=st.integers(1, 12),
     count=st.integers(1, 3),
     seed=st.integers(0, 1000),
 )
-def test_any_shape_matches_float64(backend, shape, dtypes, activation, slots, k, count, seed):
+def test_any_shape_matches_float64(
+    backend, shape, dtypes, activation, options, slots, k, count, seed
+):
+    options = options if has_kernels(backend, **options) else {}
     inputs = make_inputs(*shape, dtypes=[torch.float32] * 2 + [*dtypes, torch.float32], seed=seed)
     if activation == "relu":
-        inputs = without_relu_jumps(inputs)
+        inputs = without_relu_jumps(inputs, 0.2, options.get("hidden_activation", "leaky_relu"))
     slack = max(1e-5, *(2 * torch.finfo(dtype).eps for dtype in dtypes))
     with threads(count):
-        check_all(backend, inputs, slots, k, activation=activation, slack=slack)
+        check_all(backend, inputs, slots, k, activation=activation, slack=slack, **options)
 
 
 @pytest.mark.parametrize(

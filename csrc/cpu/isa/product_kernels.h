@@ -91,14 +91,9 @@ struct ProductKernels {
     });
   }
 
-  static void encode_hidden(const float* sample, Run klass, int count, float slope, Word* out) {
-    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-      S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
-        encode_row(count, out, [&](int offset, int n) PYZSL_LAMBDA {
-          return leaky(S::template hidden_input<dtype.value>(sample, klass, offset, n));
-        });
-      });
-    });
+  static void encode_hidden(const float* sample, Run klass, int count, Hidden hidden, Word* out) {
+    S::with_hidden(sample, klass, hidden,
+                   [&](auto read) PYZSL_LAMBDA { encode_row(count, out, read); });
   }
 
   static PYZSL_INLINE Word* place(Word* out, int64_t panel, int k, int column) {

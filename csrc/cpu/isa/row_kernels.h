@@ -11,47 +11,108 @@ struct RowKernels {
   using Floats = typename S::Floats;
   static constexpr int kLanes = S::kLanes;
 
+  // Calls visit(output, x, n) on each vector of a counterfactual, of which n lanes count.
+  template <class Visit>
+  static PYZSL_INLINE void outputs(const float* product, const float* bias, const float* x,
+                                   int count, Activation activation, float* generated,
+                                   Visit visit) {
+    using A = Activation;
+    S::template with_one_of<A::sigmoid, A::identity, A::relu, A::tanh>(
+        activation, [&](auto constant) PYZSL_LAMBDA {
+          S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+            const Floats input = S::load(product + i, n) + S::load(bias + i, n);
+            const Floats output = activate<S>(constant.value, input);
+            if (generated) S::store(generated + i, output, n);
+            visit(output, S::load(x + i, n), n);
+          });
+        });
+  }
+
   static float distance(const float* product, const float* bias, const float* x, int count,
                         Activation activation, float* generated) {
     Floats total{};
-    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
-      const Floats output = activate<S>(activation, S::load(product + i, n) + S::load(bias + i, n));
-      if (generated) S::store(generated + i, output, n);
-      const Floats error = S::first(n, output - S::load(x + i, n), 0);
-      total = Isa::fma(error, error, total);
-    });
+    outputs(product, bias, x, count, activation, generated,
+            [&](Floats output, Floats wanted, int n) PYZSL_LAMBDA {
+              const Floats error = S::first(n, output - wanted, 0);
+              total = Isa::fma(error, error, total);
+            });
     return S::sum(total);
   }
 
-  static void distance_backward(float* generated, const float* x, int count, Activation activation,
-                                float grad_distance, float* grad_x, float* grad_bias) {
+  static Overlap similarity(const float* product, const float* bias, const float* x, int count,
+                            Activation activation, float* generated) {
+    Floats dot{}, squares{};
+    outputs(product, bias, x, count, activation, generated,
+            [&](Floats output, Floats wanted, int n) PYZSL_LAMBDA {
+              output = S::first(n, output, 0);
+              dot = Isa::fma(output, wanted, dot);
+              squares = Isa::fma(output, output, squares);
+            });
+    return {S::sum(dot), S::sum(squares)};
+  }
+
+  struct PairGradients {
+    Floats output, x;
+  };
+
+  // metric(output, x) gives the gradients of both.
+  template <class MetricGradients>
+  static PYZSL_INLINE void outputs_backward(float* generated, const float* x, int count,
+                                            Activation activation, float* grad_x, float* grad_bias,
+                                            MetricGradients metric) {
     S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
       const Floats output = S::load(generated + i, n);
-      const Floats grad_output = (output - S::load(x + i, n)) * (2 * grad_distance);
-      const Floats grad_product = activate_backward(activation, output, grad_output);
+      const PairGradients grad = metric(output, S::load(x + i, n));
+      const Floats grad_product = activate_backward(activation, output, grad.output);
       S::store(generated + i, grad_product, n);
-      if (grad_x) S::add_to(grad_x + i, -grad_output, n);
+      if (grad_x) S::add_to(grad_x + i, grad.x, n);
       S::add_to(grad_bias + i, grad_product, n);
     });
   }
 
-  static void hidden(const float* sample, Run klass, int count, float slope, float* out) {
-    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-      S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
-        const Floats input = S::template hidden_input<dtype.value>(sample, klass, i, n);
-        S::store(out + i, leaky_relu(input, slope), n);
-      });
+  static void distance_backward(float* generated, const float* x, int count, Activation activation,
+                                float grad_distance, float* grad_x, float* grad_bias) {
+    outputs_backward(generated, x, count, activation, grad_x, grad_bias,
+                     [&](Floats output, Floats wanted) PYZSL_LAMBDA {
+                       const Floats gradient = (output - wanted) * (2 * grad_distance);
+                       return PairGradients{gradient, -gradient};
+                     });
+  }
+
+  static void similarity_backward(float* generated, const float* x, int count,
+                                  Activation activation, Pull pull, float* grad_x,
+                                  float* grad_bias) {
+    outputs_backward(generated, x, count, activation, grad_x, grad_bias,
+                     [&](Floats output, Floats wanted) PYZSL_LAMBDA {
+                       return PairGradients{wanted * pull.cross + output * pull.own,
+                                            output * pull.cross};
+                     });
+  }
+
+  static void hidden(const float* sample, Run klass, int count, Hidden hidden, float* out) {
+    S::with_hidden(sample, klass, hidden, [&](auto read) PYZSL_LAMBDA {
+      S::steps(count, [&](int i, int n) PYZSL_LAMBDA { S::store(out + i, read(i, n), n); });
     });
   }
 
   static void hidden_backward(const float* grad_hidden, const float* sample, Run klass, int count,
-                              float slope, float* grad_sample, float* grad_class) {
-    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
+                              Hidden hidden, float* grad_sample, float* grad_class) {
+    const auto run = [&](Activation activation, auto input) PYZSL_LAMBDA {
       S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
-        const Floats input = S::template hidden_input<dtype.value>(sample, klass, i, n);
-        const Floats gradient = leak(S::load(grad_hidden + i, n), input, slope);
+        const Floats gradient = activate_backward_at<S>(activation, input(i, n), hidden.parameter,
+                                                        S::load(grad_hidden + i, n));
         if (grad_sample) S::add_to(grad_sample + i, gradient, n);
         if (grad_class) S::add_to(grad_class + i, gradient, n);
+      });
+    };
+    if (hidden.activation != Activation::leaky_relu) {
+      return run(hidden.activation, [&](int i, int n) PYZSL_LAMBDA {
+        return S::any_hidden_input(sample, klass, i, n);
+      });
+    }
+    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      run(Activation::leaky_relu, [&](int i, int n) PYZSL_LAMBDA {
+        return S::template hidden_input<dtype.value>(sample, klass, i, n);
       });
     });
   }

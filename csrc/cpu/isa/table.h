@@ -23,6 +23,8 @@ constexpr Kernels kernels_of() {
           .pack_transposed = Product::pack_transposed,
           .distance = Row::distance,
           .distance_backward = Row::distance_backward,
+          .similarity = Row::similarity,
+          .similarity_backward = Row::similarity_backward,
           .hidden = Row::hidden,
           .hidden_backward = Row::hidden_backward,
           .widen = Row::widen,
