@@ -18,6 +18,9 @@ class Linear(NamedTuple):
     def __call__(self, inputs: Tensor) -> Tensor:
         return linear(inputs, self.weight.to(inputs.dtype), self.bias.to(inputs.dtype))
 
+    def __repr__(self) -> str:
+        return f"Linear({self.weight.shape[1]}, {self.weight.shape[0]})"
+
 
 class Step(NamedTuple):
     """One operation on a pair's row.
@@ -51,6 +54,15 @@ class Step(NamedTuple):
         if self.operation == "load":
             return operand
         return row + operand if self.operation == "add" else row * operand
+
+    def __repr__(self) -> str:
+        if self.weight is not None:
+            return f"Linear({self.weight.shape[1]}, {self.width})"
+        if self.operation in ("load", "add", "multiply"):
+            return f"{self.operation} {self.source}"
+        if self.operation == "normalize":
+            return "LayerNorm"
+        return f"{self.operation}({self.parameter:g})" if self.parameter else self.operation
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,6 +126,18 @@ class Plan:
         """[N, D], for N latents and as many rows of a catalogue."""
         hidden = self.hidden(self.sample_terms(z), self.class_terms(attributes))
         return hidden if self.head is None else activate(self.activation, self.head(hidden))
+
+    def __repr__(self) -> str:
+        if not self.fused:
+            return f"Not fused: {(self.reason or 'the generator is called as it is').rstrip('.')}."
+        if self.sample_branch is None and self.class_branch is None:
+            return "Fused: each class is a prototype, and nothing is generated."
+        layers = [*self.steps, *([] if self.head is None else [self.head])]
+        names = [*map(repr, layers), *([] if self.activation == "identity" else [self.activation])]
+        return (
+            f"Fused:\n  each sample: {self.sample_branch}\n  each class:  {self.class_branch}\n"
+            f"  each pair:   {', '.join(names)}"
+        )
 
 
 def _terms(branch: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
