@@ -1,6 +1,7 @@
 """Compiles the kernels for a GPU that is not there, and prints what each one uses as JSON.
 
-    python -m tests.kernels.ahead_of_time 90
+    python -m tests.kernels.ahead_of_time 90             # every tile
+    python -m tests.kernels.ahead_of_time 90 functions   # every activation and metric
 
 It goes through the real launchers, so Triton specialises each kernel as it would on that card.
 """
@@ -23,7 +24,7 @@ from pyzsl.ops import _triton
 from pyzsl.ops._problem import Problem, Ranking
 from tests.kernels.hazards import overwritten_operands
 from tests.kernels.spaces import ARITHMETICS, PRODUCTS
-from tests.ops.support import integers, make_inputs, make_seen
+from tests.ops.support import VARIANTS, integers, make_inputs, make_seen
 
 
 def problem(grouped, arithmetic, width=256):
@@ -94,7 +95,7 @@ def compile_instead_of_running(architecture):
     return compiled
 
 
-def main(architecture):
+def every_tile(architecture):
     compiled, report, described = compile_instead_of_running(architecture), [], set()
 
     def record(**facts):
@@ -117,9 +118,18 @@ def main(architecture):
     if architecture == 90:
         # On any card, an argument equal to 1 becomes a constant, which lacks a tensor's methods.
         launch_everything(problem(True, "narrow", width=1)._replace(activation="identity"), k=1)
+    launch_everything(problem(True, "narrow")._replace(**VARIANTS[0]), k=10)
     record()
-    print(json.dumps(report))
+    return report
+
+
+def every_function(architecture):
+    compiled = compile_instead_of_running(architecture)
+    for options in VARIANTS:
+        launch_everything(problem(True, "narrow")._replace(**options), k=10)
+    return [describe(kernel) for kernel in set(compiled)]
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    compile_all = every_function if "functions" in sys.argv else every_tile
+    print(json.dumps(compile_all(int(sys.argv[1]))))

@@ -10,15 +10,16 @@ import pytest
 
 from tests.kernels.hazards import overwritten_operands
 from tests.kernels.spaces import ARITHMETICS, PRODUCTS
+from tests.ops.support import VARIANTS
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 LEAST_SHARED_BYTES = 99 << 10  # sm_86, sm_89 and sm_120
 MATRIX_INSTRUCTION = {80: "mma.sync", 90: "wgmma.mma_async"}
 
 
-def compile_everything(architecture):
+def compile_everything(architecture, *arguments):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.ahead_of_time", str(architecture)],
+        [sys.executable, "-m", "tests.kernels.ahead_of_time", str(architecture), *arguments],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -31,6 +32,12 @@ def compile_everything(architecture):
 
 def uses(kernel, *prefixes):
     return [name for name in kernel["instructions"] if name.startswith(prefixes)]
+
+
+def check_kernel(kernel, architecture):
+    assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
+    assert not uses(kernel, "atom", "red"), f"its results would not repeat: {kernel}"
+    assert not kernel["overwritten_operands"], f"it races with the tensor cores: {kernel}"
 
 
 def check_product(kernel, architecture):
@@ -55,9 +62,7 @@ def check_product(kernel, architecture):
 def test_every_configuration_fits_the_card_and_uses_its_tensor_cores(architecture):
     kernels = compile_everything(architecture)
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_BYTES[architecture], kernel
-        assert not uses(kernel, "atom", "red"), f"its results would not repeat: {kernel}"
-        assert not kernel["overwritten_operands"], f"it races with the tensor cores: {kernel}"
+        check_kernel(kernel, architecture)
 
     products = [kernel for kernel in kernels if "tile" in kernel]
     tiles = sum(len(getattr(module.SPACE, name)) for module in PRODUCTS for name in ARITHMETICS)
@@ -68,6 +73,19 @@ def test_every_configuration_fits_the_card_and_uses_its_tensor_cores(architectur
     sources = Path(PRODUCTS[0].__file__).parent.glob("*.py")
     declared = sum(source.read_text().count("\n@kernel\n") for source in sources)
     assert len({kernel["name"] for kernel in kernels}) == declared
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_every_activation_and_metric_compiles_to_a_pipelined_product():
+    kernels = compile_everything(90, "functions")
+    for kernel in kernels:
+        check_kernel(kernel, 90)
+    names = {f"_{module.SPACE.name}" for module in PRODUCTS}
+    products = [kernel for kernel in kernels if kernel["name"] in names]
+    assert len(products) > 2 * len(VARIANTS)
+    for kernel in products:
+        check_product(kernel | {"default": True, "arithmetic": "narrow", "grouped": True}, 90)
 
 
 @pytest.mark.parametrize(("pending", "found"), [(0, []), (1, ["MOV R14, R1"])])

@@ -84,6 +84,12 @@ def test_waves_add_up(slots):
     check_gate("triton", inputs, make_seen(19), k=3, **options)
 
 
+@pytest.mark.usefixtures("smallest_waves")
+def test_cosine_adds_up_over_blocks_of_outputs_and_waves():
+    inputs, target = make_inputs(2, 19, 5, 67), torch.tensor([18, 3])
+    check_loss("triton", inputs, target, hidden_activation="sigmoid", metric="cosine", slack=2e-6)
+
+
 @pytest.mark.parametrize("k", [3, 16, 17, 128, 129])
 def test_lanes_and_waves_of_logits_are_merged(monkeypatch, k):
     monkeypatch.setattr(_triton, "_LOGITS_AT_ONCE", 1600)

@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "activations.h"
 #include "cpu/ops.h"
 #include "table.h"
 
@@ -24,12 +25,15 @@ struct Spec {
   int64_t candidates;  // for each sample, or -1 to try every class
   Activation activation;
   Dtype weight, class_hidden;
+  Activation hidden_activation = Activation::leaky_relu;
+  Metric metric = Metric::sqeuclidean;
 };
 
 // Inputs lie on coarse grids, where every type holds the hidden layer and float32 holds the
 // product exactly. One tight bound then serves all types, and no ReLU's side is left to rounding.
+// A curved hidden activation leaves the grid, and so goes with neither bfloat16 nor a final ReLU.
 struct Example {
-  static constexpr float kSlope = 0.25f;
+  static constexpr float kSlope = kParameter;
 
   Example(const Spec& spec, Random& random)
       : spec(spec),
@@ -63,10 +67,17 @@ struct Example {
   cpu::Problem problem() const {
     cpu::Slots all{spec.samples, slots};
     if (spec.candidates >= 0) all.candidates = classes.input();
-    return {x.values.input(),      sample_hidden.values.input(),
-            class_hidden.matrix(), weight.matrix(),
-            bias.values[0],        all,
-            spec.activation,       kSlope};
+    return {x.values.input(),
+            sample_hidden.values.input(),
+            class_hidden.matrix(),
+            weight.matrix(),
+            bias.values[0],
+            all,
+            spec.activation,
+            kSlope,
+            {},
+            spec.hidden_activation,
+            spec.metric};
   }
 
   double hidden_input(int64_t b, int64_t c, int64_t h) const {
@@ -77,13 +88,12 @@ struct Example {
     hidden.resize(spec.hidden);
     out.resize(spec.outputs);
     for (int64_t h = 0; h < spec.hidden; ++h) {
-      hidden[h] = hidden_input(b, c, h) * (hidden_input(b, c, h) > 0 ? 1 : kSlope);
+      hidden[h] = activated(spec.hidden_activation, hidden_input(b, c, h));
     }
     for (int64_t d = 0; d < spec.outputs; ++d) {
       out[d] = std::inner_product(hidden.begin(), hidden.end(), weight.values[d],
                                   double{bias.values[0][d]});
-      if (spec.activation == Activation::sigmoid) out[d] = 1 / (1 + std::exp(-out[d]));
-      if (spec.activation == Activation::relu) out[d] = std::max(out[d], 0.0);
+      out[d] = activated(spec.activation, out[d]);
     }
   }
 
@@ -123,6 +133,23 @@ struct Expected {
 // Rounding error in a sum of float32 terms, relative to the sum of their sizes.
 constexpr double kTolerance = 2e-6;
 
+// A similarity's distance, and what its dot product was divided by.
+struct Similarity {
+  Expected distance;
+  double length;
+};
+
+inline Similarity similarity(const Example& e, int64_t b, const std::vector<double>& generated) {
+  double dot = 0, squares = 0, size = 0;
+  for (int64_t d = 0; d < e.spec.outputs; ++d) {
+    dot += generated[d] * e.x.values[b][d];
+    squares += generated[d] * generated[d];
+    size += (std::abs(generated[d]) + 0.5) * std::abs(e.x.values[b][d]);
+  }
+  const double length = e.spec.metric == Metric::dot ? 1 : std::max(std::sqrt(squares), 1e-12);
+  return {{-dot / length, kTolerance * size / length}, length};
+}
+
 inline Table<Expected> distances(const Example& e) {
   Table<Expected> out(e.spec.samples, e.slots);
   std::vector<double> hidden, generated;
@@ -133,6 +160,10 @@ inline Table<Expected> distances(const Example& e) {
         continue;
       }
       e.generate(b, e.classes[b][m], hidden, generated);
+      if (e.spec.metric != Metric::sqeuclidean) {
+        out[b][m] = similarity(e, b, generated).distance;
+        continue;
+      }
       for (int64_t d = 0; d < e.spec.outputs; ++d) {
         const double error = std::abs(generated[d] - e.x.values[b][d]);
         out[b][m].add({error, kTolerance * (error + 0.5)}, error);
@@ -203,12 +234,24 @@ inline std::array<Table<Expected>, 5> gradients(const Example& e, const Table<Ex
       if (c < 0) continue;
       e.generate(b, c, hidden, generated);
       grad_hidden.assign(s.hidden, {});
+      const auto [distance, length] = similarity(e, b, generated);
       for (int64_t d = 0; d < s.outputs; ++d) {
-        const double y = generated[d], error = y - e.x.values[b][d];
-        Expected term{0, tolerance * 2 * std::abs(grad[b][m].value) * (std::abs(error) + 0.5)};
-        term.add(grad[b][m], 2 * error);
-        x[b][d].add(term, -1);
+        const double y = generated[d], wanted = e.x.values[b][d];
+        const auto carried = [&](double factor, double size) {
+          Expected term{0, tolerance * std::abs(grad[b][m].value) * (std::abs(factor) + size)};
+          term.add(grad[b][m], factor);
+          return term;
+        };
+        Expected term = carried(2 * (y - wanted), 1);
+        if (s.metric == Metric::sqeuclidean) {
+          x[b][d].add(term, -1);
+        } else {
+          const double own = s.metric == Metric::cosine ? distance.value / length : 0;
+          term = carried(-(wanted + own * y) / length, (1 + std::abs(own)) / length);
+          x[b][d].add(carried(-y / length, 1 / length), 1);
+        }
         if (s.activation == Activation::sigmoid) term.value *= y * (1 - y);
+        if (s.activation == Activation::tanh) term.value *= 1 - y * y;
         if (s.activation == Activation::relu && y == 0) continue;
         bias[0][d].add(term, 1);
         term.slack += rounding * std::abs(term.value);
@@ -218,9 +261,13 @@ inline std::array<Table<Expected>, 5> gradients(const Example& e, const Table<Ex
         }
       }
       for (int64_t h = 0; h < s.hidden; ++h) {
-        const double slope = e.hidden_input(b, c, h) > 0 ? 1 : Example::kSlope;
-        sample_hidden[b][h].add(grad_hidden[h], slope);
-        class_hidden[c][h].add(grad_hidden[h], slope);
+        const double slope = slope_of(s.hidden_activation, e.hidden_input(b, c, h));
+        Expected term;
+        term.add(grad_hidden[h], slope);
+        if (is_curved(s.hidden_activation))
+          term.slack += kTolerance * std::abs(grad_hidden[h].value);
+        sample_hidden[b][h].add(term, 1);
+        class_hidden[c][h].add(term, 1);
       }
     }
   }

@@ -195,8 +195,10 @@ void test_generating_operations(const Spec& spec, Random& random) {
                     cpu::rank_counterfactuals(packed, e.seen[0], loss.scale, out, team);
                   });
 
-    check_search(e, distance, spec.weight == Dtype::bfloat16 ? "bfloat16" : "float32", k, team);
-    if (spec.weight == Dtype::float16) check_search(e, distance, "int8", k, team);
+    if (spec.hidden_activation == Activation::leaky_relu && spec.metric == Metric::sqeuclidean) {
+      check_search(e, distance, spec.weight == Dtype::bfloat16 ? "bfloat16" : "float32", k, team);
+      if (spec.weight == Dtype::float16) check_search(e, distance, "int8", k, team);
+    }
 
     if (e.slots == 0) return;  // there is no target
     const Table<float> losses(1, spec.samples, 0, NAN), parts(2, spec.samples, 0, NAN);
@@ -238,6 +240,49 @@ void test_shapes(Random& random) {
           between(random, 1, 70), i % 2 ? kAll : between(random, 1, 7)},
          kDtypes[i % 3]);
   }
+}
+
+void test_hidden_activations_and_metrics(Random& random) {
+  using A = Activation;
+  constexpr Dtype kWide = Dtype::float32, kBrain = Dtype::bfloat16, kHalf = Dtype::float16;
+  constexpr Spec kSpecs[] = {
+      {2, 3, 19, 531, -1, A::sigmoid, kWide, kWide, A::gelu, Metric::cosine},
+      {2, 5, 531, 21, 3, A::tanh, kHalf, kBrain, A::silu, Metric::cosine},
+      {3, 4, 37, 21, -1, A::identity, kBrain, kHalf, A::identity, Metric::cosine},
+      {3, 4, 35, 19, 5, A::relu, kBrain, kWide, A::relu, Metric::dot},
+      {3, 4, 7, 33, -1, A::tanh, kWide, kHalf, A::sigmoid, Metric::dot},
+      {3, 4, 32, 32, -1, A::sigmoid, kWide, kBrain, A::gelu_tanh, Metric::dot},
+      {3, 4, 17, 5, 2, A::tanh, kHalf, kWide, A::elu, Metric::sqeuclidean},
+      {3, 4, 5, 17, -1, A::identity, kWide, kWide, A::tanh, Metric::sqeuclidean},
+      {3, 4, 5, 0, -1, A::identity, kWide, kWide, A::gelu, Metric::cosine},
+  };
+  for (const Spec& spec : kSpecs) test_generating_operations(spec, random);
+}
+
+// To a few roundings of the result, or of 1 in the left tail, from tiny inputs to huge ones.
+void test_activation(Activation activation) {
+  constexpr int kCount = 2001;
+  const Table<float> zeros(1, kCount), ones(1, kCount, 0, 1), inputs(1, kCount);
+  const Table<Expected> values(1, kCount), slopes(1, kCount);
+  for (int i = 0; i < kCount; ++i) {
+    const double size = i < 800 ? std::pow(10, i / 16.0 - 20) : (i - 800) / 128.0;
+    const double x = inputs[0][i] = i % 2 ? size : -size, y = activated(activation, x);
+    values[0][i] = {y, 4e-7 * (x < -1 ? std::max(std::abs(y), 0.5) : std::abs(y))};
+    slopes[0][i] = {slope_of(activation, x), 6e-7};
+  }
+  everywhere("activation " + std::to_string(int(activation)), [&](cpu::Team&) {
+    const cpu::Kernels& kernels = cpu::kernels_for(Dtype::float32);
+    const Run run{inputs[0], Dtype::float32};
+    const Table<float> found(1, kCount), gradient(1, kCount);
+    kernels.hidden(zeros[0], run, kCount, {activation, kParameter}, found[0]);
+    check("value", found, values);
+    kernels.hidden_backward(ones[0], zeros[0], run, kCount, {activation, kParameter}, gradient[0],
+                            nullptr);
+    check("slope", gradient, slopes);
+    const Table<float> spoiled(1, 1, 0, NAN);
+    kernels.hidden(spoiled[0], run, 1, {activation, kParameter}, spoiled[0]);
+    check("NaN", spoiled, {1, 1, 0, {NAN}});
+  });
 }
 
 void test_rank_logits(const std::string& name, const Input& logits, int64_t k, Random& random) {
@@ -286,6 +331,8 @@ int main() {
   test_shapes(random);
   for (const Dtype dtype : kDtypes) test_logits_with_ties_absent_classes_and_nan(dtype, random);
   test_every_narrow_logit(Dtype::float16, random);
+  test_hidden_activations_and_metrics(random);
+  for (const Activation activation : kHiddenActivations) test_activation(activation);
 
   bool failed = false;
   for (const auto& [set, tally] : tallies) {

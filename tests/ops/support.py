@@ -16,6 +16,22 @@ from tests.ops import reference
 NARROW = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float32, *NARROW)
 GPU_BACKENDS = ("torch", "triton", "cuda")
+# Each hidden activation, and each output activation under both similarities.
+VARIANTS = [
+    {"hidden_activation": hidden, "activation": output, "metric": metric}
+    for hidden, output, metric in [
+        ("gelu", "sigmoid", "cosine"),
+        ("silu", "identity", "cosine"),
+        ("elu", "relu", "cosine"),
+        ("leaky_relu", "tanh", "cosine"),
+        ("relu", "sigmoid", "dot"),
+        ("gelu_tanh", "identity", "dot"),
+        ("tanh", "relu", "dot"),
+        ("sigmoid", "tanh", "dot"),
+        ("identity", "tanh", "sqeuclidean"),
+        ("gelu", "identity", "sqeuclidean"),
+    ]
+]
 
 
 def require(backend, device="cpu"):

@@ -13,6 +13,7 @@ from tests.cuda.emulator import emulated
 from tests.ops import reference
 from tests.ops.compare import assert_identical, check_distance, check_gate, check_loss
 from tests.ops.support import (
+    VARIANTS,
     Inputs,
     has_kernels,
     integers,
@@ -25,22 +26,6 @@ from tests.ops.support import (
 )
 from tests.ops.test_shapes import check_all
 
-# Each hidden activation, and each output activation under both similarities.
-VARIANTS = [
-    {"hidden_activation": hidden, "activation": output, "metric": metric}
-    for hidden, output, metric in [
-        ("gelu", "sigmoid", "cosine"),
-        ("silu", "identity", "cosine"),
-        ("elu", "relu", "cosine"),
-        ("leaky_relu", "tanh", "cosine"),
-        ("relu", "sigmoid", "dot"),
-        ("gelu_tanh", "identity", "dot"),
-        ("tanh", "relu", "dot"),
-        ("sigmoid", "tanh", "dot"),
-        ("identity", "tanh", "sqeuclidean"),
-        ("gelu", "identity", "sqeuclidean"),
-    ]
-]
 every_variant = pytest.mark.parametrize("options", VARIANTS, ids=lambda v: "-".join(v.values()))
 every_hidden = pytest.mark.parametrize("name", reference.HIDDEN_ACTIVATIONS)
 both_similarities = pytest.mark.parametrize("metric", ["cosine", "dot"])
