@@ -19,7 +19,9 @@ add_library(pyzsl_cpu STATIC
   csrc/cpu/forward.cpp
   csrc/cpu/generator.cpp
   csrc/cpu/panels.cpp
+  csrc/cpu/prototypes.cpp
   csrc/cpu/reduce.cpp
+  csrc/cpu/rounding.cpp
   csrc/cpu/search.cpp
   csrc/cpu/team.cpp
   csrc/cpu/weights.cpp)
@@ -55,6 +57,7 @@ else()
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_C
     csrc/bindings/operations.cpp
+    csrc/bindings/prototypes.cpp
     csrc/bindings/search.cpp
     csrc/module.cpp)
   target_link_libraries(_C PRIVATE pyzsl_cpu)

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("instruction_set", pyzsl::cpu::instruction_set);
   m.def("set_instruction_set", pyzsl::cpu::set_instruction_set);
   pyzsl::cpu::bind_operations(m);
+  pyzsl::cpu::bind_prototypes(m);
 #ifdef PYZSL_WITH_CUDA
   pyzsl::cuda::bind(m.def_submodule("cuda"));
 #endif

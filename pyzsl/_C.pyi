@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from pyzsl.nn._catalogue import Catalogue
+from pyzsl.nn._scan import Scan
 from pyzsl.ops._problem import Problem
 from pyzsl.ops._search import Search
+
+MOST_ROUNDED_WIDTH: int
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -62,3 +66,18 @@ def rank_logits(
     threads: int,
     /,
 ) -> None: ...
+def prototype_panel(scan: Scan, /) -> tuple[int, int]: ...  # its prototypes and its words
+def pack_prototypes(scan: Scan, prototypes: Tensor, out: Tensor, threads: int, /) -> None: ...
+def rank_prototypes(
+    scan: Scan,
+    panels: Tensor | None,
+    catalogue: Catalogue,
+    x: Tensor,
+    candidates: Tensor | None,
+    scale: float,
+    best_logits: Tensor,
+    best_classes: Tensor,
+    normalizer: Tensor | None,
+    threads: int,
+    /,
+) -> int: ...  # the pairs that it has measured

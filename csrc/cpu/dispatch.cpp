@@ -15,6 +15,7 @@ struct InstructionSet {
   const Kernels* float32;
   const Kernels* bfloat16;  // float32's, which widen while packing, if there are no dot products
   const SearchKernels* int8;
+  const PrototypeKernels* prototypes;
 };
 
 std::vector<InstructionSet> detect() {
@@ -24,18 +25,21 @@ std::vector<InstructionSet> detect() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    const SearchKernels* int8 = __builtin_cpu_supports("avx512vnni") ? &kVnniInt8 : &kAvx2Int8;
+    const bool vnni = __builtin_cpu_supports("avx512vnni");
+    const SearchKernels* int8 = vnni ? &kVnniInt8 : &kAvx2Int8;
+    const PrototypeKernels* prototypes = vnni ? &kVnniPrototypes : &kAvx2Prototypes;
     if (__builtin_cpu_supports("avx512bf16")) {
-      sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16, int8});
+      sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16, int8, prototypes});
     }
-    sets.push_back({"avx512", &kAvx512, &kAvx512, int8});
+    sets.push_back({"avx512", &kAvx512, &kAvx512, int8, prototypes});
   }
-  if (avx2) sets.push_back({"avx2", &kAvx2, &kAvx2, &kAvx2Int8});
+  if (avx2) sets.push_back({"avx2", &kAvx2, &kAvx2, &kAvx2Int8, &kAvx2Prototypes});
 #elif defined(__aarch64__)
   const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-  sets.push_back({"neon", &kNeon, &kNeon, dot ? &kNeonDotInt8 : &kPortableInt8});
+  sets.push_back({"neon", &kNeon, &kNeon, dot ? &kNeonDotInt8 : &kPortableInt8,
+                  dot ? &kNeonDotPrototypes : &kPortablePrototypes});
 #endif
-  sets.push_back({"portable", &kPortable, &kPortable, &kPortableInt8});
+  sets.push_back({"portable", &kPortable, &kPortable, &kPortableInt8, &kPortablePrototypes});
   return sets;
 }
 
@@ -73,6 +77,10 @@ const SearchKernels& search_kernels_for(const std::string& name, const std::stri
   const InstructionSet& set = available[index_of(name)];
   if (precision == "int8") return *set.int8;
   return (precision == "bfloat16" ? set.bfloat16 : set.float32)->search;
+}
+
+const PrototypeKernels& prototype_kernels_for(const std::string& name) {
+  return *available[index_of(name)].prototypes;
 }
 
 }  // namespace pyzsl::cpu

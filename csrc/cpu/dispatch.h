@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/bounds.h"
 #include "cpu/kernels.h"
 
 namespace pyzsl::cpu {
@@ -19,5 +20,6 @@ const Kernels& kernels_for(Dtype weight);
 // Packed panels suit one instruction set, so their user names it. `precision` is "float32",
 // "bfloat16" or "int8".
 const SearchKernels& search_kernels_for(const std::string& set, const std::string& precision);
+const PrototypeKernels& prototype_kernels_for(const std::string& set);
 
 }  // namespace pyzsl::cpu

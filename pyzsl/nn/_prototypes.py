@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, Rank, check_width, over_tiles, rank_logits
 from pyzsl.nn._resolution import spacing, widest
+from pyzsl.nn._scan import Scan
 from pyzsl.nn._settings import Settings
 from pyzsl.nn._tables import Table
-from pyzsl.ops._metrics import measure
+from pyzsl.ops._metrics import measure, unit
 from pyzsl.ops._problem import Ranking
 from pyzsl.ops._torch_reduce import Block, rank
 
@@ -46,9 +46,8 @@ def _centre_of(prototypes: Tensor) -> Tensor:
 
 
 def _directions(rows: Tensor) -> Tensor:
-    """At length 1, however short they are. A row of zeros stays zero."""
-    rows = widest(rows)
-    return normalize(rows, dim=-1, eps=torch.finfo(rows.dtype).tiny)
+    """In float64, where no length overflows."""
+    return unit(widest(rows))
 
 
 def _rows(offsets: Tensor) -> Tensor:
@@ -206,8 +205,6 @@ def _rank_listed(catalogue: Catalogue, query: Query) -> Ranking:
         assert query.candidates is not None
         rising = query.candidates.sort().values[:, : None if len(catalogue) else 0]
         x, rows = widest(query.x)[:, None], widest(catalogue.attributes[rising])
-        if query.metric == "cosine":
-            x, rows = _directions(x), _directions(rows)
         logits = measure(query.metric, x, rows).mul_(-query.scale)
         if catalogue.prior is not None:
             logits += catalogue.prior[rising]
@@ -221,32 +218,62 @@ def _rank_listed(catalogue: Catalogue, query: Query) -> Ranking:
     return query.in_batches(max(1, _BLOCK // max(1, numbers)), batch)
 
 
-class Prototypes(NamedTuple):
-    """The engine whose attributes are the prototypes. A product finds finalists to measure."""
+class Finalists(NamedTuple):
+    """For any device: a matrix product finds each side's finalists, which are then measured."""
 
     product: AtOrigin
 
     @classmethod
+    def of(cls, catalogue: Catalogue, metric: str, budget: float) -> "Finalists":
+        origin = catalogue.attributes.new_zeros(1, 0)
+        return cls(AtOrigin.of(_expanded, origin, catalogue, budget, metric))
+
+    def extended(self, catalogue: Catalogue, attributes: Tensor) -> "Finalists":
+        return Finalists(self.product.extended(_expanded, attributes))
+
+    def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
+        if query.candidates is not None:
+            return _rank_listed(catalogue, query)
+        # No second measurement corrects the normaliser.
+        product = self.product._replace(reach=None) if query.normalize else self.product
+        rough = product.rank(_expanded, catalogue, query._replace(k=2 * query.k))
+        finalists = rough.classes.transpose(0, 1).flatten(1)
+        best = _rank_listed(catalogue, query._replace(candidates=finalists, normalize=False))
+        logits = best.logits.masked_fill(rough.logits[..., :1].isnan(), nan)
+        return Ranking(logits, best.classes, rough.normalizer)
+
+
+class Prototypes(NamedTuple):
+    """The engine for classes whose attributes are their prototypes. Every precision is exact."""
+
+    settings: Settings
+    search: Scan | Finalists
+    fitted: int  # how many classes there were when the search took its centre
+
+    @classmethod
     def of(cls, catalogue: Catalogue, settings: Settings) -> "Prototypes":
-        origin, budget = catalogue.attributes.new_zeros(1, 0), settings.memory_budget
-        return cls(AtOrigin.of(_expanded, origin, catalogue, budget, settings.metric))
+        metric, budget = settings.metric, settings.memory_budget
+        if not catalogue.attributes.is_cpu:
+            return cls(settings, Finalists.of(catalogue, metric, budget), len(catalogue))
+        sample = catalogue.sample(_SAMPLE)
+        centre = _centre_of(_directions(sample).float() if metric == "cosine" else sample)
+        scan = Scan.of(catalogue, metric, centre, budget if settings.prune else 0)
+        return cls(settings, scan, len(catalogue))
 
     @property
     def generate(self) -> Generate:
         return _expanded
 
     def extended(self, catalogue: Catalogue, attributes: Tensor) -> "Prototypes":
-        return Prototypes(self.product.extended(_expanded, attributes))
+        if len(catalogue) > 2 * self.fitted:
+            return Prototypes.of(catalogue, self.settings)
+        return self._replace(search=self.search.extended(catalogue, attributes))
 
     def without(self, catalogue: Catalogue, classes: Tensor) -> "Prototypes":
         return self
 
     def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
-        check_width(query.x, catalogue.attributes.shape[1])
-        if query.candidates is not None:
-            return _rank_listed(catalogue, query)
-        rough = self.product.rank(_expanded, catalogue, query._replace(k=2 * query.k))
-        finalists = rough.classes.transpose(0, 1).flatten(1)
-        best = _rank_listed(catalogue, query._replace(candidates=finalists, normalize=False))
-        logits = best.logits.masked_fill(rough.logits[..., :1].isnan(), nan)
-        return Ranking(logits, best.classes, rough.normalizer)
+        given, width = query.x.shape[1], catalogue.attributes.shape[1]
+        if given != width:
+            raise ValueError(f"x has {given} numbers in a sample but a prototype has {width}")
+        return self.search.rank(catalogue, query)

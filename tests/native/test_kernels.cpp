@@ -7,6 +7,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/search.h"
+#include "prototypes.h"
 #include "reference.h"
 
 namespace pyzsl::test {
@@ -321,6 +322,48 @@ void test_every_narrow_logit(Dtype dtype, Random& random) {
   test_rank_logits("every 16-bit number", logits, 32, random);
 }
 
+void test_prototypes(const PrototypeExample& e, Metric metric, int64_t k) {
+  const int64_t samples = e.x.rows, classes = e.prototypes.rows, width = e.x.columns;
+  const Table<int64_t> listed(samples, std::min<int64_t>(classes, 9));
+  for (int64_t b = 0; b < samples; ++b) std::iota(listed[b], listed[b] + listed.columns, -1);
+  const cpu::Slots all{samples, classes}, some{samples, listed.columns, listed.input()};
+  const Lists of_all = e.lists(metric, all, k), of_some = e.lists(metric, some, k);
+  const Table<float> centre(1, width, 0, 0.1f);
+
+  everywhere(std::to_string(classes) + " prototypes", [&](cpu::Team& team) {
+    const cpu::PrototypeKernels& kernels = cpu::prototype_kernels_for(cpu::instruction_set());
+    const cpu::Rounding rounding(kernels, metric, {centre[0], size_t(width)});
+    const Table<cpu::Word> panels(classes / kernels.columns, rounding.panel_size(), 0, 0xffffffff);
+    rounding.pack(e.prototypes.input(), panels.view(), team);
+    const auto check_slots = [&](const cpu::Slots& slots, const Lists& expected, bool normalize) {
+      check_ranking(expected, normalize, [&](const cpu::Ranking& out) {
+        cpu::rank_prototypes({e.x.input(), e.prototypes.input(), metric, e.kScale, e.seen[0],
+                              e.present[0], e.prior[0], slots, panels.input(), centre[0]},
+                             kernels, out, team);
+      });
+    };
+    check_slots(all, of_all, false);
+    check_slots(some, of_some, false);
+    if (team.size() > 1) check_slots(all, of_all, true);
+  });
+}
+
+void test_prototype_tables(Random& random) {
+  // Samples, classes, width, k and offset.
+  constexpr int64_t kShapes[][5] = {
+      {0, 5, 3, 1, 0},      {2, 0, 3, 1, 0},    {2, 70, 0, 1, 0}, {1, 7, 16, 9, 0},
+      {9, 613, 21, 2, 0},   {3, 2500, 2, 5, 0},  // three stages, and bounds that are nearly met
+      {3, 900, 5, 1, 1000},                      // far from the centre, so that the scan gives up
+      {131, 67, 3, 1, 0},                        // two groups of samples
+  };
+  for (const auto& [samples, classes, width, k, offset] : kShapes) {
+    const PrototypeExample example(samples, classes, width, offset, random);
+    for (const Metric metric : {Metric::sqeuclidean, Metric::cosine, Metric::dot}) {
+      test_prototypes(example, metric, k);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace pyzsl::test
 
@@ -333,6 +376,7 @@ int main() {
   test_every_narrow_logit(Dtype::float16, random);
   test_hidden_activations_and_metrics(random);
   for (const Activation activation : kHiddenActivations) test_activation(activation);
+  test_prototype_tables(random);
 
   bool failed = false;
   for (const auto& [set, tally] : tallies) {

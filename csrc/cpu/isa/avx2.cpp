@@ -38,5 +38,6 @@ struct Avx2Int8 : Avx2 {
 
 constinit const Kernels kAvx2 = kernels_of<Avx2>();
 constinit const SearchKernels kAvx2Int8 = search_kernels_of<Avx2Int8>();
+constinit const PrototypeKernels kAvx2Prototypes = prototype_kernels_of<Avx2Int8>();
 
 }  // namespace pyzsl::cpu

@@ -14,5 +14,7 @@ struct Avx512Vnni : Avx512 {
 }  // namespace
 
 constinit const SearchKernels kVnniInt8 = search_kernels_of<NarrowPanels<Avx512Vnni>>();
+constinit const PrototypeKernels kVnniPrototypes =
+    prototype_kernels_of<NarrowPanels<Avx512Vnni>, 8>();
 
 }  // namespace pyzsl::cpu

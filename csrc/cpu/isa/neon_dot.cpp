@@ -15,5 +15,6 @@ struct NeonDot : Neon {
 }  // namespace
 
 constinit const SearchKernels kNeonDotInt8 = search_kernels_of<NeonDot>();
+constinit const PrototypeKernels kNeonDotPrototypes = prototype_kernels_of<NeonDot>();
 
 }  // namespace pyzsl::cpu

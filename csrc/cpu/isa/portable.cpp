@@ -33,5 +33,6 @@ struct PortableInt8 : Portable {
 
 constinit const Kernels kPortable = kernels_of<Portable>();
 constinit const SearchKernels kPortableInt8 = search_kernels_of<PortableInt8>();
+constinit const PrototypeKernels kPortablePrototypes = prototype_kernels_of<PortableInt8>();
 
 }  // namespace pyzsl::cpu

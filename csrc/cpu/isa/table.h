@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/isa/product_kernels.h"
+#include "cpu/isa/prototype_kernels.h"
 #include "cpu/isa/row_kernels.h"
 #include "cpu/isa/search_kernels.h"
 
