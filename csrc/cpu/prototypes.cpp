@@ -16,6 +16,8 @@ constexpr int64_t kBlock = 256, kGroup = 128;
 // The table is taken in stages, between which the lists are brought up to date. The first has so
 // many classes for each place in a list, and each later one multiplies the classes done.
 constexpr int64_t kFirstStagePerK = 32, kGrowth = 8;
+// With fewer classes for each place in a list, choosing among them costs more than measuring all.
+constexpr int64_t kLeastScanPerK = 128;
 // The pairs that a stage may scan, and measure without a scan. They bound its memory.
 constexpr int64_t kMostScanned = 1 << 21, kMostDense = 1 << 18;
 // Fetching a class to measure it for one sample costs as much as measuring so many in a row.
@@ -35,7 +37,8 @@ struct Contender {
   float bound;
   int64_t klass;
 
-  bool operator<(const Contender& other) const { return bound < other.bound; }
+  // The likeliest comes first.
+  bool operator<(const Contender& other) const { return bound > other.bound; }
 };
 
 // What one thread has found in a stage.
@@ -68,7 +71,7 @@ class PrototypeRanker {
         blocks_(ceil_div(all_.count, kBlock)),
         step_(scattering_step(blocks_)),
         findings_(team.size()) {
-    const bool needs_all = out.normalizer.peak || all_.count < kFirstStagePerK * k_;
+    const bool needs_all = out.normalizer.peak || all_.count < kLeastScanPerK * k_;
     if (s_.panels.rows && width_ && !s_.slots.candidates && !needs_all) {
       rounding_.emplace(kernels, s_.metric, std::span(s_.centre, width_));
     }
@@ -257,21 +260,29 @@ class PrototypeRanker {
   // Measures the likeliest first, so that the floor soon rises above the bounds of the rest.
   void settle(int64_t place, bool seen) {
     Sample& sample = *scanned_[place];
-    std::vector<Contender>& heap = findings_[0].contenders[2 * place + seen];
+    std::vector<Contender>& all = findings_[0].contenders[2 * place + seen];
     for (Findings& other : std::span(findings_).subspan(1)) {
       std::vector<Contender>& more = other.contenders[2 * place + seen];
-      heap.insert(heap.end(), more.begin(), more.end());
+      all.insert(all.end(), more.begin(), more.end());
       more.clear();
     }
-    std::make_heap(heap.begin(), heap.end());
-    while (!heap.empty() && heap.front().bound >= ranking_.floor(sample.index, 0, seen)) {
-      const int64_t klass = heap.front().klass;
-      std::pop_heap(heap.begin(), heap.end());
-      heap.pop_back();
-      if (!heap.empty()) prefetch(heap.front().klass);
-      measure(sample, klass);
-    }
-    heap.clear();
+    const auto floor = [&] { return ranking_.floor(sample.index, 0, seen); };
+    const auto measure_in_order = [&](std::span<const Contender> sorted) {
+      for (size_t i = 0; i < sorted.size() && sorted[i].bound >= floor(); ++i) {
+        if (i + 1 < sorted.size()) prefetch(sorted[i + 1].klass);
+        measure(sample, sorted[i].klass);
+      }
+    };
+    // After the first k, few are left to sort.
+    const auto rest = all.begin() + std::min<int64_t>(k_, all.size());
+    std::partial_sort(all.begin(), rest, all.end());
+    measure_in_order({all.begin(), rest});
+    const auto end = std::remove_if(rest, all.end(), [least = floor()](const Contender& contender) {
+      return contender.bound < least;
+    });
+    std::sort(rest, end);
+    measure_in_order({rest, end});
+    all.clear();
   }
 
   // Samples with too many contenders go on without a scan, if they are enough to share the cost of

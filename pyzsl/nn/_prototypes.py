@@ -64,6 +64,13 @@ def _about(centre: Tensor, query: Query) -> Query:
     return query._replace(operands=((x * query.scale).to(centre.dtype), sizes))
 
 
+def _rank_tile(query: Query, tile: Tile, logits: Tensor) -> Ranking:
+    """Adds the tile's priors to `logits`, in place."""
+    if tile.prior is not None:
+        logits = logits.add_(tile.prior)
+    return rank_logits(logits.to(query.x.dtype), tile.seen, query.k, query.normalize)
+
+
 def _rank(query: Query, tile: Tile) -> Ranking:
     rows = tile.rows
 
@@ -76,9 +83,7 @@ def _rank(query: Query, tile: Tile) -> Ranking:
                 logits = logits.clamp_(max=0)
         else:
             logits = offsets @ rows[:, :-1].T
-        if tile.prior is not None:
-            logits = logits.add_(tile.prior)
-        return rank_logits(logits.to(query.x.dtype), tile.seen, query.k, query.normalize)
+        return _rank_tile(query, tile, logits)
 
     return query.in_batches(max(64, _BLOCK // max(1, rows.shape[0])), batch)
 
@@ -234,6 +239,8 @@ class Finalists(NamedTuple):
     def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
         if query.candidates is not None:
             return _rank_listed(catalogue, query)
+        if query.metric == "sqeuclidean" and self.product.reach is None:
+            return self._rank_directly(catalogue, query)
         # No second measurement corrects the normaliser.
         product = self.product._replace(reach=None) if query.normalize else self.product
         rough = product.rank(_expanded, catalogue, query._replace(k=2 * query.k))
@@ -241,6 +248,21 @@ class Finalists(NamedTuple):
         best = _rank_listed(catalogue, query._replace(candidates=finalists, normalize=False))
         logits = best.logits.masked_fill(rough.logits[..., :1].isnan(), nan)
         return Ranking(logits, best.classes, rough.normalizer)
+
+    def _rank_directly(self, catalogue: Catalogue, query: Query) -> Ranking:
+        """For classes so far from the centre that a product might cancel even in float64."""
+
+        def of_tile(query: Query, tile: Tile, _: Ranking | None) -> Ranking:
+            lengths = torch.cdist(
+                widest(query.x), tile.rows, compute_mode="donot_use_mm_for_euclid_dist"
+            )
+            return _rank_tile(query, tile, lengths.square_().mul_(-query.scale))
+
+        def batch(query: Query) -> Ranking:
+            return over_tiles(catalogue.tiles(table, widest), partial(of_tile, query))
+
+        table = self.product.table._replace(kept=None)
+        return query.in_batches(max(1, _BLOCK // table.tile_rows), batch)
 
 
 class Prototypes(NamedTuple):

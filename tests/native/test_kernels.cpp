@@ -351,10 +351,10 @@ void test_prototypes(const PrototypeExample& e, Metric metric, int64_t k) {
 void test_prototype_tables(Random& random) {
   // Samples, classes, width, k and offset.
   constexpr int64_t kShapes[][5] = {
-      {0, 5, 3, 1, 0},      {2, 0, 3, 1, 0},    {2, 70, 0, 1, 0}, {1, 7, 16, 9, 0},
+      {0, 5, 3, 1, 0},      {2, 0, 3, 1, 0},    {2, 170, 0, 1, 0}, {1, 7, 16, 9, 0},
       {9, 613, 21, 2, 0},   {3, 2500, 2, 5, 0},  // three stages, and bounds that are nearly met
       {3, 900, 5, 1, 1000},                      // far from the centre, so that the scan gives up
-      {131, 67, 3, 1, 0},                        // two groups of samples
+      {131, 141, 3, 1, 0},                       // two groups of samples
   };
   for (const auto& [samples, classes, width, k, offset] : kShapes) {
     const PrototypeExample example(samples, classes, width, offset, random);

@@ -1,6 +1,9 @@
 """The engine for a table of prototypes, and `gate(x)`'s, against float64."""
 
+import subprocess
+import sys
 from math import inf, nan
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -163,10 +166,10 @@ def test_without_the_bytes_every_class_is_measured(options, measured):
     assert measured == [1]
 
 
-@pytest.mark.parametrize("name", ["plain", "a common mean", "huge", "tiny", "zero rows"])
-def test_finalists_give_the_lists_of_float64(metric, name):
-    case = Case(metric, EDITS[name])
-    case.check(case.engine(finalists=True))
+def test_a_second_device_gives_the_lists_of_float64():
+    command, root = [sys.executable, "-m", "tests.device.prototypes"], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
+    assert done.stderr.endswith("agreed\n"), done.stderr
 
 
 def test_an_absent_class_may_hold_anything(metric):
