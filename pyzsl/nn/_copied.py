@@ -42,10 +42,15 @@ def _closures(module: nn.Module) -> Iterator[FunctionType]:
 
 def copy_of(module: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> nn.Module:
     """A deep copy without gradients. Its floating-point tensors take `dtype`, if that is given."""
+    registered = set(map(id, tensors_of(module).values()))
 
     def convert(tensor: Tensor) -> Tensor:
         own = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-        return tensor.detach().to(device, own, copy=True)
+        if tensor.is_meta:
+            return torch.zeros_like(tensor, dtype=own, device=device)
+        # Loading would not bring back the values of a tensor that is not registered.
+        lost = device.type == "meta" and id(tensor) not in registered
+        return tensor.detach().to(tensor.device if lost else device, own, copy=True)
 
     memo: dict[int, Any] = {
         id(weight): nn.Parameter(convert(weight), requires_grad=False)
@@ -67,6 +72,9 @@ def copy_of(module: nn.Module, device: torch.device, dtype: torch.dtype | None =
         copied = deepcopy(module, memo)
         for cell in cells:
             cell.cell_contents = deepcopy(cell.cell_contents, memo)
+    for layer in copied.modules():
+        if isinstance(layer, torch.jit.ScriptModule):  # which is copied in C++
+            layer.to(device=device, dtype=dtype)
     return copied
 
 
@@ -76,7 +84,7 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Copied:
-    """Calls a module that has no graph. It may look at its whole batch, so samples never share one."""
+    """Calls a module that has no graph. It may look at its whole batch, so each sample has one."""
 
     module: nn.Module
     width: int
@@ -84,6 +92,7 @@ class Copied:
     least_rows: int = 1  # 2 if the module fails on a single row, as after `squeeze()`
     dtype: torch.dtype = torch.float32  # in which it computes
 
+    @torch.no_grad()
     def _call(self, z: Tensor, attributes: Tensor) -> Tensor:
         count = len(z)
         # Indexing copies, which keeps the inputs from a module that works in place.
@@ -98,7 +107,8 @@ class Copied:
         if len(z) == 0:
             return z.new_empty(0, self.width)
         flat = z.reshape(len(z), -1)
-        changes = (flat[1:] != flat[:-1]).any(1).nonzero()[:, 0] + 1
+        same = flat[1:].isclose(flat[:-1], rtol=0, atol=0, equal_nan=True).all(1)
+        changes = (~same).nonzero()[:, 0] + 1
         parts = [
             slice(start, min(start + self.most_rows, end))
             for first, end in pairwise([0, *changes.tolist(), len(z)])

@@ -1,11 +1,6 @@
-"""Reads a module's graph with `torch.export`.
-
-The module is exported at two fixed batch sizes, and a number that differs between the two graphs is
-a multiple of the batch size. Unlike a symbolic size, that survives `len(z)` and `int(z.size(0))`.
-"""
+"""Exports a module's forward as functional operations, or says why that cannot be done."""
 
 import logging
-import operator
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -16,52 +11,74 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.functional import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d
 from torch.overrides import TorchFunctionMode
 
-from pyzsl.nn._graph import Graph, Node, in_order
-from pyzsl.nn._operators import operator_named
-from pyzsl.nn._program import Here, Rows, leaves
-from pyzsl.nn._spellings import plainly
+from pyzsl.nn._graph import Graph
+from pyzsl.nn._program import leaves
+from pyzsl.nn._reader import BATCH_SIZE, FEW, MANY, UnreadableError, read
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-# Primes, unlikely to be a layer's width, on either side of any usual threshold on the batch size.
-_FEW, _MANY = 7, 10007
-_BATCH_SIZE = "forward does something else for another batch size"
-
-
-class UnreadableError(Exception):
-    """The module has no graph that a `Program` can run. The message says why."""
+_DATA = vars(torch._C.TensorBase)["data"]
+_DROPOUTS = dropout, dropout1d, dropout2d, dropout3d, alpha_dropout
 
 
 class UnexportableError(UnreadableError):
-    """It has no graph at all, even for one batch size."""
+    """The module has no graph at all, even for one batch size."""
 
 
-class _Budget(TorchFunctionMode):
-    """Counts the calls of torch, and cuts short a loop over many rows."""
+def _as_when_eager(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if func == _DATA.__set__:
+        raise NotImplementedError("an export does not record assignments to .data")
+    if func == _DATA.__get__:
+        return args[0].detach()
+    # An export would copy the input, and so miss what is written to it through the result.
+    if func in _DROPOUTS and not (kwargs["training"] and kwargs["p"]):
+        return args[0]
+    return func(*args, **kwargs)
+
+
+def _is_row_by_row(args: Any, result: Any) -> bool:
+    if not args or not isinstance(args[0], Tensor):
+        return False
+    if not isinstance(result, (list, tuple)) or len(result) != FEW:
+        return False
+    whole = any(isinstance(part, Tensor) and FEW in part.shape for part in result)
+    return args[0].shape[:1] == (FEW,) and not whole
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees each call of torch, for what an export would miss, and cuts short a loop over rows."""
 
     def __init__(self, most: float = inf) -> None:
         super().__init__()
-        self.most, self.calls = most, 0
+        self.most, self.calls, self.row_by_row = most, 0, False
+        self.errors: list[Exception] = []  # even those that forward catches
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self.calls += 1
         if self.calls > self.most:
-            raise UnreadableError(_BATCH_SIZE)
-        return func(*args, **(kwargs or {}))
+            raise UnreadableError(BATCH_SIZE)
+        try:
+            result = _as_when_eager(func, args, kwargs or {})
+        except Exception as error:
+            self.errors.append(error)
+            raise
+        self.row_by_row |= _is_row_by_row(args, result)
+        return result
 
 
 class _Caller(nn.Module):
-    def __init__(self, generator: nn.Module, budget: _Budget) -> None:
+    def __init__(self, generator: nn.Module, watcher: _Watcher) -> None:
         super().__init__()
-        self.generator, self.budget = generator, budget
+        self.generator, self.watcher = generator, watcher
 
     def forward(self, z: Tensor, attributes: Tensor) -> Any:
-        with self.budget:
+        with self.watcher:
             return self.generator(z.clone(), attributes.clone())
 
 
@@ -137,145 +154,32 @@ def _functional(program: "ExportedProgram") -> "ExportedProgram":
 
 
 def _exported(
-    module: nn.Module, inputs: tuple[Tensor, Tensor], rows: int, budget: _Budget
+    module: nn.Module, inputs: tuple[Tensor, Tensor], rows: int, watcher: _Watcher
 ) -> "ExportedProgram":
     # Only the shapes matter, so the rows take no memory.
     examples = tuple(given[:1].expand(rows, *given.shape[1:]) for given in inputs)
     with _quietly():
-        return _functional(torch.export.export(_Caller(module, budget), examples, strict=False))
-
-
-def _origin(node: fx.Node) -> str:
-    """The layer or the function that `node` came from."""
-    path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-    path, name = path.removeprefix("generator").removeprefix("."), kind.rpartition(".")[2]
-    if path and kind.startswith("torch.nn.") and name != "Sequential":
-        return f"layer '{path}' ({name})"
-    function = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    return f"{function} in " + (f"layer '{path}' ({name})" if path else "forward")
-
-
-class _Reader:
-    """Walks the two graphs side by side, and computes at once all that is constant."""
-
-    def __init__(
-        self, few: "ExportedProgram", many: "ExportedProgram", device: torch.device
-    ) -> None:
-        self.device = device
-        self.values: dict[fx.Node, Any] = {}
-        self.inputs: list[Node] = []
-        nodes, others = list(few.graph.nodes), list(many.graph.nodes)
-        if len(nodes) != len(others):
-            raise UnreadableError(_BATCH_SIZE)
-        self.twins: dict[fx.Node, fx.Node] = dict(zip(nodes, others, strict=True))
-        tensors, other_tensors = (p.state_dict | p.constants for p in (few, many))
-        specs = few.graph_signature.input_specs, many.graph_signature.input_specs
-        for node, spec, other in zip(nodes, *specs, strict=False):
-            if spec.kind.name == "USER_INPUT":
-                side = "class" if self.inputs else "sample"
-                self.inputs.append(Node(side, [], *self._layout(node)))
-                self.values[node] = self.inputs[-1]
-            else:
-                found = tensors.get(spec.target or ""), other_tensors.get(other.target or "")
-                self.values[node] = self._merged(*found)
-
-    def _merged(self, few: Any, many: Any) -> Any:
-        """One argument for any batch size, from its two instances."""
-        if isinstance(few, fx.Node) and self.twins[few] is many:
-            return self.values[few]
-        if isinstance(few, (list, tuple)) and isinstance(many, (list, tuple)):
-            if len(few) == len(many):
-                return [self._merged(*pair) for pair in zip(few, many, strict=True)]
-        elif isinstance(few, Tensor) and isinstance(many, Tensor):
-            if few is many or torch.equal(few, many):
-                return few.detach()
-        elif few == many or (few != few and many != many):
-            return few
-        elif type(few) is int and few % _FEW == 0 and few * _MANY == many * _FEW:
-            return Rows(few // _FEW)
-        raise UnreadableError(_BATCH_SIZE)
-
-    def _layout(self, node: fx.Node) -> tuple[tuple[Any, ...] | None, torch.dtype | None]:
-        few, many = node.meta.get("val"), self.twins[node].meta.get("val")
-        if isinstance(few, (list, tuple)):
-            return None, None
-        if not isinstance(few, Tensor) or not all(type(size) is int for size in few.shape):
-            raise UnreadableError(f"{_origin(node)} gives a size or a number that the data decide")
-        assert isinstance(many, Tensor)
-        return tuple(self._merged(few.shape, many.shape)), few.dtype
-
-    def read(self, node: fx.Node) -> Any:
-        twin, target, origin = self.twins[node], node.target, _origin(node)
-        if target != twin.target or node.kwargs.keys() != twin.kwargs.keys():
-            raise UnreadableError(_BATCH_SIZE)
-        if not callable(target):
-            raise UnreadableError("forward holds control flow, such as torch.cond")
-        args = self._merged(node.args, twin.args)
-        kwargs = {name: self._merged(node.kwargs[name], twin.kwargs[name]) for name in node.kwargs}
-        if not any(isinstance(part, (Node, Rows)) for part in leaves([args, kwargs])):
-            return target(*args, **kwargs)
-        name = "item" if target is operator.getitem else str(target).removeprefix("aten.")
-        if isinstance(target, torch._ops.OpOverload):
-            for formal in target._schema.arguments[len(args) :]:
-                if not formal.kwarg_only:
-                    args.append(kwargs.pop(formal.name, formal.default_value))
-        for storage in ("layout", "pin_memory", "memory_format"):
-            kwargs.pop(storage, None)
-        if "device" in kwargs:
-            kwargs["device"] = Here()
-        return plainly(Node(name, args, *self._layout(node), origin, kwargs), self.device)
-
-
-def _needed(output: fx.Node) -> set[fx.Node]:
-    needed = {output}
-    for node in reversed(output.graph.nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return needed
+        program = torch.export.export(_Caller(module, watcher), examples, strict=False)
+        if watcher.errors:
+            raise watcher.errors[0]
+        return _functional(program)
 
 
 def graph_of(module: nn.Module, z: Tensor, attributes: Tensor) -> Graph:
     """Raises `UnreadableError` if there is none."""
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        raise UnexportableError("torch.export cannot read TorchScript")
     try:
-        few = _exported(module, (z, attributes), _FEW, counted := _Budget())
+        few = _exported(module, (z, attributes), FEW, counted := _Watcher())
     except Exception as error:
         raise UnexportableError(_failure(error)) from error
+    if counted.row_by_row:
+        raise UnreadableError("forward takes its batch apart, row by row")
     try:
-        many = _exported(module, (z, attributes), _MANY, _Budget(2 * counted.calls))
+        many = _exported(module, (z, attributes), MANY, _Watcher(2 * counted.calls))
     except Exception as error:
-        raise UnreadableError(_BATCH_SIZE) from error
-    reader = _Reader(few, many, z.device)
-    # The inputs and buffers that were written to come first.
-    last = few.graph.output_node().args[0][-1]
-    needed = _needed(last)
-    for node in few.graph.nodes:
-        if node in needed and node not in reader.values:
-            reader.values[node] = reader.read(node)
-    output = reader.values[last]
-    if not isinstance(output, Node) or output.row_shape is None:
-        raise UnreadableError(_BATCH_SIZE)
-    for node in in_order(output):
-        if node not in reader.inputs:
-            _check(node)
-    return Graph(reader.inputs[0], reader.inputs[1], output, z.device)
-
-
-def _check(node: Node) -> None:
-    if operator_named(node.operator) is None or not all(
-        map(_is_plain, leaves([node.args, node.kwargs]))
-    ):
-        raise UnreadableError(f"{node.origin} is not among the operations that a plan can hold")
-    if node.reads and node.shape is not None and not any(isinstance(s, Rows) for s in node.shape):
-        raise UnreadableError(f"{node.origin} looks at the whole batch")
-
-
-def _is_plain(argument: Any) -> bool:
-    if isinstance(argument, Tensor):
-        return (
-            type(argument) is Tensor
-            and argument.layout == torch.strided
-            and not argument.is_quantized
-        )
-    return argument is None or isinstance(
-        argument, (Node, Rows, Here, int, float, str, torch.dtype)
-    )
+        raise UnreadableError(BATCH_SIZE) from error
+    try:
+        return read(few, many, z.device)
+    except (RuntimeError, TypeError) as error:  # from an operator that was called on constants
+        raise UnreadableError(f"its constants cannot be computed ahead ({error})") from error

@@ -20,6 +20,10 @@ class UnfusableError(Exception):
     """The message names the operation that the kernels cannot compute."""
 
 
+def _two_rows(node: Node) -> UnfusableError:
+    return UnfusableError(f"{node.origin} needs an earlier hidden layer, as a residual branch does")
+
+
 def _activation(node: Node) -> tuple[str, float] | None:
     """The step that computes `node` from its first argument."""
     name, rest = node.name, node.args[1:]
@@ -54,6 +58,8 @@ class _Fuser:
         self.row: Node | None = None  # what the steps so far compute
 
     def _stored(self, values: Tensor) -> Tensor:
+        if not values.float().isfinite().all():
+            raise UnfusableError("forward holds a constant that is not finite in float32")
         return own_copy(values.float().to(self.graph.device))
 
     def _affine_in_inputs(self, node: Node) -> Affine | None:
@@ -77,9 +83,7 @@ class _Fuser:
         """Adds the steps after which the row holds `form`."""
         rows = {node: matrix for node, matrix in form.parts.items() if node.joint}
         if list(rows) != ([] if self.row is None else [self.row]):
-            raise UnfusableError(
-                f"{reader.origin} needs two hidden rows of a pair at once, as a residual branch does"
-            )
+            raise _two_rows(reader)
         bias, width, started = form.bias, len(form.bias), bool(rows)
         for matrix in rows.values():
             if matrix.columns is None:
@@ -151,9 +155,12 @@ class _Fuser:
                     raise UnfusableError(
                         f"{node.origin} reads both the sample and the class, and has no fused form"
                     )
+                if any(part.joint and part is not self.row for part in form.parts):
+                    raise _two_rows(node)
                 self.forms[node] = form
             elif node.reads and self.fold_branches:
-                if (form := composed(node, self._affine_in_inputs)) is not None:
+                form = composed(node, self._affine_in_inputs)
+                if form is not None:
                     self.forms[node] = form
         last = self._form(output)
         assert last is not None

@@ -58,3 +58,13 @@ def operator_named(name: str) -> Callable[..., Any] | None:
         return found
     pointwise = torch.Tag.pointwise in found.tags and not packet.startswith("_")
     return found if pointwise and torch.Tag.nondeterministic_seeded not in found.tags else None
+
+
+def updates_statistics(name: str, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """The one way in which a listed operator writes to an argument, though its schema denies it."""
+    if name not in ("batch_norm.default", "instance_norm.default"):
+        return False
+    if kwargs or len(args) < 6:
+        return True
+    mean, variance, from_the_batch = args[3:6]
+    return bool(from_the_batch) and (mean is not None or variance is not None)

@@ -5,7 +5,7 @@ Both may come from a file and end up in native code, so reading them checks ever
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from math import isfinite, prod
+from math import prod
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyzsl.nn._copied import Copied, copy_of, tensors_of
 from pyzsl.nn._plan import Linear, Plan, Step
-from pyzsl.nn._program import Call, Here, Program, Rows, Value, mapped
+from pyzsl.nn._program import DTYPES, Call, Program
 from pyzsl.ops import _checks
 from pyzsl.ops._activations import ACTIVATIONS, HIDDEN_ACTIVATIONS
 
@@ -21,31 +21,16 @@ _VERSION = 1
 _SOURCES = "layers", "module", "generator", "prototypes"
 _OPERANDS = "load", "add", "multiply"
 _PARTS = "sample_branch", "class_branch", "body", "head"
-_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _LARGEST = 2**31 - 1
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 T = TypeVar("T")
 
 
-def _encoded(argument: Any) -> Any:
-    if isinstance(argument, Value):
-        return {"value": argument.index}
-    if isinstance(argument, Rows):
-        return {"rows": argument.factor}
-    if isinstance(argument, Here):
-        return {"device": None}
-    if isinstance(argument, torch.dtype):
-        return {"dtype": str(argument)}
-    if isinstance(argument, float) and not isfinite(argument):
-        return {"float": str(argument)}
-    return argument
-
-
 def _layout(tensor: Tensor) -> dict[str, Any]:
-    # Infinities are kept only where they were meant, as in a mask for attention.
-    masks = tensor.is_floating_point() and not tensor.is_meta and bool(tensor.isinf().any())
-    return {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "infinite": masks}
+    # An infinity may be meant, as in a mask for attention.
+    finite = tensor.is_meta or not tensor.is_floating_point() or bool(tensor.isfinite().all())
+    return {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "finite": finite}
 
 
 def _part(name: str, part: object, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
@@ -57,7 +42,10 @@ def _part(name: str, part: object, tensors: dict[str, Tensor]) -> dict[str, Any]
         return {"kind": "linear"}
     if isinstance(part, Program):
         own = {str(place): constant for place, constant in enumerate(part.constants)}
-        fields: dict[str, Any] = {"kind": "program", "calls": mapped(_encoded, part.calls)}
+        fields: dict[str, Any] = {
+            "kind": "program",
+            "calls": [call.encoded() for call in part.calls],
+        }
     elif isinstance(part, Copied):
         own = {key: tensor.detach() for key, tensor in tensors_of(part.module).items()}
         fields = {"kind": "copied", "most_rows": part.most_rows, "least_rows": part.least_rows}
@@ -120,32 +108,6 @@ def _shape(fields: Any, name: str) -> tuple[int, ...] | None:
     return tuple(_checks.integer(label, size, 0, _LARGEST) for size in _typed(name, sizes, list))
 
 
-def _decoded(argument: Any) -> Any:
-    match argument:
-        case None | bool() | int() | float() | str():
-            return argument
-        case list():
-            return [*map(_decoded, argument)]
-        case {"value": int(index)}:
-            return Value(index)
-        case {"rows": int(factor)}:
-            return Rows(factor)
-        case {"device": None}:
-            return Here()
-        case {"dtype": str(name)} if name in _DTYPES:
-            return _DTYPES[name]
-        case {"float": "inf" | "-inf" | "nan" as name}:
-            return float(name)
-    raise ValueError(f"a program holds an argument of no known kind: {argument!r}")
-
-
-def _call(saved: Any) -> Call:
-    match saved:
-        case [str(operator), list(args), dict(kwargs)]:
-            return Call(operator, _decoded(args), {k: _decoded(v) for k, v in kwargs.items()})
-    raise ValueError(f"a program's call must be [operator, args, kwargs], not {saved!r}")
-
-
 class _Reader:
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device, opaque: Any) -> None:
         self.unread, self.device, self.opaque = dict(tensors), device, opaque
@@ -155,7 +117,7 @@ class _Reader:
         name: str,
         shape: tuple[int | None, ...],
         dtype: torch.dtype = torch.float32,
-        infinite: bool = False,
+        finite: bool = True,
     ) -> Tensor:
         """A copy. A size of None in `shape` may be any."""
         if name not in self.unread:
@@ -170,12 +132,12 @@ class _Reader:
             raise ValueError(
                 f"size mismatch for {name}: the plan takes [{expected}], not {list(saved.shape)}"
             )
-        if saved.is_meta:  # as in `to_empty`
-            return torch.zeros(saved.shape, dtype=dtype, device=self.device)
+        if saved.is_meta and self.device.type != "meta":
+            raise ValueError(f"{name} is on the meta device and has no values")
         copy = saved.detach().to(
             self.device, dtype, copy=True, memory_format=torch.contiguous_format
         )
-        if floats and not copy.is_meta and (copy.isnan() if infinite else ~copy.isfinite()).any():
+        if floats and finite and not copy.is_meta and not copy.isfinite().all():
             raise ValueError(f"{name} must be finite, but holds NaN or infinity")
         return copy
 
@@ -188,8 +150,8 @@ class _Reader:
             key: self.tensor(
                 f"{name}.{key}",
                 _shape(layout, "shape") or (),
-                _DTYPES[_chosen(layout, "dtype", _DTYPES)],
-                _field(layout, "infinite") is True,
+                DTYPES[_chosen(layout, "dtype", DTYPES)],
+                _field(layout, "finite") is not False,
             )
             for key, layout in _typed("tensors", _field(fields, "tensors"), dict).items()
         }
@@ -198,7 +160,7 @@ class _Reader:
         listed = self._listed(name, fields)
         # By their numbers, since JSON does not promise to keep the order of names.
         constants = [_field(listed, str(place)) for place in range(len(listed))]
-        calls = [*map(_call, _typed("calls", _field(fields, "calls"), list))]
+        calls = [*map(Call.decoded, _typed("calls", _field(fields, "calls"), list))]
         return Program(inputs, constants, calls, _count(fields, "width", 1))
 
     def copied(self, fields: Any) -> Copied:
@@ -329,5 +291,5 @@ def unflattened(
         activation=activation,
         latent_shape=latents,
         attribute_shape=classes,
-        attribute_dtype=_DTYPES[_chosen(description, "attribute_dtype", _DTYPES)],
+        attribute_dtype=DTYPES[_chosen(description, "attribute_dtype", DTYPES)],
     )

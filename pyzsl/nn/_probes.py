@@ -17,8 +17,8 @@ _ROWS = 8
 _SIZES = (1, 1), (0, 1), (2**-6, 2**-6), (2**4, 1), (1, 2**4), (2**8, 2**8)
 # The most rows with which a module that has no graph is tried, and so the most that it ever gets.
 _MOST_ROWS = 256
-# In roundings of the largest output: for the same sums, and for sums in another order.
-_SAME, _REORDERED = 16, 2048
+# In roundings of the largest output: for the same sums, for reordered sums, and for a refusal.
+_SAME, _REORDERED, _GROSS = 2**4, 2**11, 2**15
 # How many times the module's own rounding error a plan may be off.
 _ERRORS = 16
 _LARGEST_INDEX = 2**24
@@ -45,12 +45,14 @@ def _noise(like: Tensor, seed: int) -> Tensor:
 
 
 def _classes(attributes: Tensor) -> Tensor:
-    """The two with the most extreme attributes, and others from all over the catalogue."""
+    """Those with the highest, the lowest and the smallest attributes, and others from all over."""
     if len(attributes) == 0:
         attributes = attributes.new_zeros(1, *attributes.shape[1:])
     flat = attributes.reshape(len(attributes), -1)
-    extremes = torch.stack([flat.amax(1).float().argmax(), flat.amin(1).float().argmin()])
-    spread = torch.arange(2 * _ROWS - 2, device=flat.device) * (len(flat) - 1) // (2 * _ROWS - 3)
+    high, low = flat.amax(1).float(), flat.amin(1).float()
+    extremes = torch.stack([high.argmax(), low.argmin(), high.maximum(-low).argmin()])
+    count = 2 * _ROWS - len(extremes)
+    spread = torch.arange(count, device=flat.device) * (len(flat) - 1) // (count - 1)
     chosen = attributes[torch.cat([extremes, spread[::2], spread[1::2]])]
     if chosen.is_floating_point():
         if not (chosen := chosen.float()).isfinite().all():
@@ -152,15 +154,19 @@ class Subject:
         """Whether a row's output depends on its neighbours, or on its place among them."""
         own, expected = self.probes[0], self.outputs[0]
         front, back = slice(_ROWS // 2), slice(_ROWS // 2, None)
-        reverse = torch.arange(_ROWS, device=expected.device).flip(0)
+        for other in self.probes[1:]:
+            before = _joined(own.rows(front), other.rows(back))
+            behind = _joined(other.rows(front), own.rows(back))
+            for batch, rows in (before, front), (behind, back):
+                if self._differs(batch, rows, expected[rows], _SAME):
+                    return True
+        swapped = _joined(own.rows(back), own.rows(front))
+        return self._differs(swapped, front, expected[back], _GROSS)
+
+    def counts_rows(self) -> bool:
+        """Whether a row's output depends on how many rows there are."""
         return self._differs(
-            own.rows(reverse), slice(None), expected[reverse], 16 * _REORDERED
-        ) or any(
-            self._differs(_joined(own.rows(front), other.rows(back)), front, expected[front], _SAME)
-            or self._differs(
-                _joined(other.rows(front), own.rows(back)), back, expected[back], _SAME
-            )
-            for other in self.probes[1:]
+            self.probes[0].cycled(3 * _ROWS), slice(_ROWS), self.outputs[0], _GROSS
         )
 
     def _mixes_classes(self, least_rows: int) -> bool:
@@ -170,7 +176,7 @@ class Subject:
             batch = Probe(probe.z[:1].expand(len(classes), *probe.z.shape[1:]), classes)
             if (together := self.tried(batch)) is None:
                 return True
-            for row in range(place % 3, min(len(classes), 2 * _ROWS), 3):
+            for row in range(place % 3, min(len(classes), 2 * _ROWS), 3 if place else 1):
                 pair, own = batch.rows(slice(row, row + 1)), slice(row, row + 1)
                 if self._differs(pair.cycled(len(classes)), own, together[own], _SAME):
                     return True

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import isfinite
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyzsl.nn._operators import operator_named
+from pyzsl.nn._operators import operator_named, updates_statistics
+
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,54 @@ class Here:
     """The device of the inputs."""
 
 
+def _encoded(argument: Any) -> Any:
+    if isinstance(argument, Value):
+        return {"value": argument.index}
+    if isinstance(argument, Rows):
+        return {"rows": argument.factor}
+    if isinstance(argument, Here):
+        return {"device": None}
+    if isinstance(argument, torch.dtype):
+        return {"dtype": str(argument)}
+    if isinstance(argument, float) and not isfinite(argument):
+        return {"float": str(argument)}
+    return argument
+
+
+def _decoded(argument: Any) -> Any:
+    match argument:
+        case None | bool() | int() | float() | str():
+            return argument
+        case list():
+            return [*map(_decoded, argument)]
+        case {"value": int(index)}:
+            return Value(index)
+        case {"rows": int(factor)}:
+            return Rows(factor)
+        case {"device": None}:
+            return Here()
+        case {"dtype": str(name)} if name in DTYPES:
+            return DTYPES[name]
+        case {"float": "inf" | "-inf" | "nan" as name}:
+            return float(name)
+    raise ValueError(f"a program holds an argument of no known kind: {argument!r}")
+
+
 class Call(NamedTuple):
     operator: str
     args: list[Any]
     kwargs: dict[str, Any]
+
+    def encoded(self) -> Any:
+        """As JSON can hold it."""
+        return mapped(_encoded, self)
+
+    @classmethod
+    def decoded(cls, saved: Any) -> "Call":
+        match saved:
+            case [str(operator), list(args), dict(kwargs)]:
+                return cls(operator, _decoded(args), {k: _decoded(v) for k, v in kwargs.items()})
+        raise ValueError(f"a program's call must be [operator, args, kwargs], not {saved!r}")
 
 
 def mapped(function: Callable[[Any], Any], argument: Any) -> Any:
@@ -63,7 +110,8 @@ class Program:
         self._operators: list[Callable[..., Any]] = []
         last_reader: dict[int, int] = {}
         for place, call in enumerate(self.calls):
-            if (operator := operator_named(call.operator)) is None:
+            operator = operator_named(call.operator)
+            if operator is None or updates_statistics(*call):
                 raise ValueError(
                     f"a program may call only safe, functional operators, not {call.operator!r}"
                 )

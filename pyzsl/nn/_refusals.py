@@ -65,26 +65,41 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in tensors_of(module).items()}
 
 
-def _numbers_of(module: nn.Module) -> dict[str, str]:
+def _attributes_of(module: nn.Module) -> dict[str, Tensor]:
+    """The numbers and the tensors that it holds without having registered them."""
     return {
-        f"{path}.{name}".lstrip("."): repr(value)
+        f"{path}.{name}".lstrip("."): torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        if isinstance(value, (int, float))
+        else value.clone()
         for path, layer in module.named_modules()
         for name, value in vars(layer).items()
-        if isinstance(value, (int, float))
+        if isinstance(value, (int, float, Tensor))
     }
+
+
+def _changed(before: dict[str, Tensor], after: dict[str, Tensor], tolerance: float) -> list[str]:
+    def same(old: Tensor, new: Tensor) -> bool:
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            return False
+        if old.layout != torch.strided or old.equal(new):
+            return True
+        return old.is_floating_point() and old.allclose(new, tolerance, 0, equal_nan=True)
+
+    return [name for name, new in after.items() if name in before and not same(before[name], new)]
 
 
 def _fault(subject: Subject, weights: dict[str, Tensor]) -> str | None:
     """What makes one call differ from the next. `weights` are from before the first."""
     module, device = subject.module, subject.outputs[0].device
-    numbers, states = _numbers_of(module), _random_states(device)
+    # A module may keep its last hidden layer, so both of its states follow the same inputs.
+    subject.tried(subject.probes[-1])
+    attributes, states = _attributes_of(module), _random_states(device)
     repeats = subject.repeats(subject.outputs)
     if _random_states(device) != states:
         return "generator draws random numbers in forward; pass all noise in through z"
-    changed = [name for name, value in _numbers_of(module).items() if numbers.get(name) != value]
-    for name, tensor in tensors_of(module).items():
-        if name in weights and tensor.layout == torch.strided and not tensor.equal(weights[name]):
-            changed.append(name)
+    changed = _changed(weights, tensors_of(module), 0)
+    # A GPU need not round that layer alike twice.
+    changed += _changed(attributes, _attributes_of(module), 0 if device.type == "cpu" else 2**-8)
     if changed:
         return (
             f"generator changes its own state ({changed[0]}) when it is called; if it only sets "
@@ -123,9 +138,10 @@ def check_steady(subject: Subject, weights: dict[str, Tensor], training: list[nn
         raise _training_error(subject.module, training)
 
 
-def check_rows(subject: Subject) -> None:
-    if subject.mixes_rows():
+def check_rows(subject: Subject, any_size: bool) -> None:
+    """`any_size` says that one graph serves every batch size, which then must not matter."""
+    if subject.mixes_rows() or (any_size and subject.counts_rows()):
         raise ValueError(
-            "generator mixes the rows of its batch, as batch statistics or a softmax over "
-            "dimension 0 do; each output must depend on its own z and a alone"
+            "generator mixes or counts the rows of its batch, as batch statistics or a softmax "
+            "over dimension 0 do; each output must depend on its own z and a alone"
         )

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from pyzsl.nn import _refusals
 from pyzsl.nn._copied import copy_of
-from pyzsl.nn._export import UnexportableError, UnreadableError, graph_of
+from pyzsl.nn._export import UnexportableError, graph_of
 from pyzsl.nn._fusion import UnfusableError, fused, tiled
 from pyzsl.nn._graph import Graph
 from pyzsl.nn._plan import Plan
 from pyzsl.nn._probes import Check, OutputError, Probe, Subject, probes_of
+from pyzsl.nn._reader import UnreadableError
 
 # torch.export keeps its state in globals.
 _ONE_AT_A_TIME = RLock()
@@ -95,7 +96,7 @@ def _copy(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Mod
 
 
 def _taking(module: nn.Module, probes: list[Probe], dtype: torch.dtype) -> Subject:
-    """With floats for integer attributes if those serve as well, so that later classes may be any."""
+    """Integer attributes become floats if those serve as well, since later classes may be any."""
     if probes[0].attributes.is_floating_point():
         return Subject(module, probes, dtype)
     floats = [Probe(z, attributes.float()) for z, attributes in probes]
@@ -172,9 +173,9 @@ def _from_graph(subject: Subject) -> Plan:
     except UnexportableError:
         raise
     except UnreadableError:
-        _refusals.check_rows(subject)
+        _refusals.check_rows(subject, any_size=False)
         raise
-    _refusals.check_rows(subject)
+    _refusals.check_rows(subject, any_size=True)
     check = Check(subject, graph)
     for candidate in _candidates(graph):
         if check.passes(plan := _shaped(candidate, subject.probes[0])):

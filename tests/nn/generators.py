@@ -1,4 +1,4 @@
-"""Generators as people write them, at small sizes. `case(name)` and `random_stack(seed)` make one."""
+"""Small generators as people write them. `case(name)` and `random_stack(seed)` make one."""
 
 import copy
 import random
