@@ -14,8 +14,12 @@ double inner(const double* a, const double* b, int64_t count) {
   return total;
 }
 
+struct Extremes {
+  double low, high;
+};
+
 // The least and the largest of zero and the values.
-std::pair<double, double> extremes(const double* values, int64_t count) {
+Extremes extremes(const double* values, int64_t count) {
   double low = 0, high = 0;
 #pragma omp simd reduction(min : low) reduction(max : high) simdlen(8)
   for (int64_t i = 0; i < count; ++i) {

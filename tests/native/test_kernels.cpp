@@ -322,6 +322,27 @@ void test_every_narrow_logit(Dtype dtype, Random& random) {
   test_rank_logits("every 16-bit number", logits, 32, random);
 }
 
+// The lists seldom show a bound that is a little too low, so the first sample's are checked too.
+void check_bounds(const PrototypeExample& e, Metric metric, const cpu::PrototypeKernels& kernels,
+                  const cpu::Rounding& rounding, const Table<cpu::Word>& panels) {
+  const int64_t width = e.x.columns, columns = kernels.columns;
+  const Table<double> wide(2, width);
+  const Table<cpu::Word> words(1, rounding.depth());
+  cpu::widen_for(metric, {e.x[0], size_t(width)}, wide[0]);
+  const cpu::RoundedSample sample = rounding.sample(wide[0], e.kScale, wide[1], words[0]);
+  const cpu::RoundedSample* samples[] = {&sample};
+  const Table<float> bounds(panels.rows, columns), logits(panels.rows, columns);
+  for (int64_t i = 0; i < panels.rows; ++i) {
+    const std::vector<double> priors(e.prior[0] + i * columns, e.prior[0] + (i + 1) * columns);
+    kernels.bound(samples, 1, panels[i], rounding.depth(), priors.data(), nullptr, {bounds[i]});
+    for (int64_t j = 0; j < columns; ++j) {
+      logits[i][j] = e.logit(metric, 0, i * columns + j);
+      bounds[i][j] = std::min(logits[i][j], bounds[i][j]);
+    }
+  }
+  check("the lesser of bound and logit", bounds, exactly(logits));
+}
+
 void test_prototypes(const PrototypeExample& e, Metric metric, int64_t k) {
   const int64_t samples = e.x.rows, classes = e.prototypes.rows, width = e.x.columns;
   const Table<int64_t> listed(samples, std::min<int64_t>(classes, 9));
@@ -335,6 +356,7 @@ void test_prototypes(const PrototypeExample& e, Metric metric, int64_t k) {
     const cpu::Rounding rounding(kernels, metric, {centre[0], size_t(width)});
     const Table<cpu::Word> panels(classes / kernels.columns, rounding.panel_size(), 0, 0xffffffff);
     rounding.pack(e.prototypes.input(), panels.view(), team);
+    if (samples && width) check_bounds(e, metric, kernels, rounding, panels);
     const auto check_slots = [&](const cpu::Slots& slots, const Lists& expected, bool normalize) {
       check_ranking(expected, normalize, [&](const cpu::Ranking& out) {
         cpu::rank_prototypes({e.x.input(), e.prototypes.input(), metric, e.kScale, e.seen[0],
