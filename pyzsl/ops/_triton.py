@@ -85,6 +85,7 @@ def _reduce(problem: Problem, scale: float, reduction: "kernels.Reduction") -> N
     for rows, slots, wave in _forward_waves(problem):
         parts = kernels.distance_parts(problem, wave).parts
         reduction.add(_logits(rows, slots, wave, parts, scale))
+        del parts  # before the next wave's are allocated
 
 
 def distance(problem: Problem, out: Tensor) -> None:

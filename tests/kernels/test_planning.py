@@ -81,9 +81,17 @@ def rank(problem):
     _triton.rank_counterfactuals(problem, seen, 1.0, Ranking.empty(problem.x, 10, True))
 
 
-@pytest.mark.parametrize("shape", [(1, 5 * 10**6, 256, 128), (3000, 3000, 1024, 1024)], ids=str)
-def test_gate_scratch_is_bounded(shape):
-    problem = make_problem(*shape)
+@pytest.mark.parametrize(
+    ("shape", "metric"),
+    [
+        ((1, 5 * 10**6, 256, 128), "sqeuclidean"),
+        ((3000, 3000, 1024, 1024), "sqeuclidean"),
+        ((1, 2 * 10**6, 256, 128), "cosine"),
+    ],
+    ids=str,
+)
+def test_gate_scratch_is_bounded(shape, metric):
+    problem = make_problem(*shape)._replace(metric=metric)
     with PeakMemory() as memory:
         rank(problem)
     assert 2**20 < memory.peak < _triton._FORWARD_BYTES + 2**21
