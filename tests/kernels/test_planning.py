@@ -29,6 +29,7 @@ def launches(monkeypatch):
 
     for name in (
         "distance",
+        "cosine",
         "output_gradient",
         "hidden_gradient",
         "weight_gradient",
