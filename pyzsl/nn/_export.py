@@ -147,7 +147,8 @@ def _functional(program: "ExportedProgram") -> "ExportedProgram":
         or (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable)
     }
     if None in targets.values():
-        return program.run_decompositions({})
+        decomposed: ExportedProgram = program.run_decompositions({})
+        return decomposed
     for node, target in targets.items():
         node.target = target
     return program

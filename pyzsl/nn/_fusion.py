@@ -1,6 +1,5 @@
 """Splits a graph into what reads the sample, what reads the class, and steps on each pair."""
 
-from collections.abc import Callable
 from functools import reduce
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from pyzsl.nn._affine import SPLITS, Affine, Matrix, composed, exact, factors
 from pyzsl.nn._graph import ROWS, Graph, Node, in_order, own_copy, program_of
-from pyzsl.nn._plan import Linear, Plan, Step
+from pyzsl.nn._plan import Branch, Linear, Plan, Step
 from pyzsl.nn._program import Here
 from pyzsl.nn._spellings import for_fusion
 from pyzsl.ops._activations import ACTIVATIONS
@@ -117,7 +116,7 @@ class _Fuser:
         if len(gain.reads) != 1:
             return None
         self._compute(row, node)
-        self._apply("multiply", *gain.reads, gain)
+        self._apply("multiply", gain.reads.pop(), gain)
         return self._now_holds(node)
 
     def _normalized(self, node: Node, form: Affine) -> Affine | None:
@@ -184,7 +183,7 @@ class _Fuser:
         node = reduce(lambda total, part: total.then("add.Tensor", part), parts)
         return node.then("add.Tensor", self._stored(term.bias)) if term.bias.any() else node
 
-    def branch(self, side: str) -> Callable[[Tensor], Tensor]:
+    def branch(self, side: str) -> Branch:
         given = self.graph.z if side == "sample" else self.graph.attributes
         # A side that the generator ignores still has a row, which nothing reads.
         terms = self.terms[side] or [Affine({}, exact(0.0).repeat(1))]

@@ -22,6 +22,9 @@ class Linear(NamedTuple):
         return f"Linear({self.weight.shape[1]}, {self.weight.shape[0]})"
 
 
+Branch = Linear | Callable[[Tensor], Tensor]
+
+
 class Step(NamedTuple):
     """One operation on a pair's row.
 
@@ -77,8 +80,8 @@ class Plan:
     # "layers", "module", "generator" or "prototypes": the way in which the gate was made.
     source: str
     # A fused plan gives each sample and each class a row of terms, and runs `steps` on each pair.
-    sample_branch: Callable[[Tensor], Tensor] | None = None
-    class_branch: Callable[[Tensor], Tensor] | None = None
+    sample_branch: Branch | None = None
+    class_branch: Branch | None = None
     steps: tuple[Step, ...] = ()
     # Any other calls this on rows of latents and attributes.
     body: Callable[[Tensor, Tensor], Tensor] | None = None
@@ -140,7 +143,7 @@ class Plan:
         )
 
 
-def _terms(branch: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+def _terms(branch: Branch, inputs: Tensor) -> Tensor:
     # In float64, an offset of the inputs cancels against the bias without loss.
     exact = isinstance(branch, Linear) and not inputs.is_mps
     return branch(inputs.double() if exact else inputs).float()

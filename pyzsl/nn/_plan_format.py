@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn._copied import Copied, copy_of, tensors_of
-from pyzsl.nn._plan import Linear, Plan, Step
+from pyzsl.nn._plan import Branch, Linear, Plan, Step
 from pyzsl.nn._program import DTYPES, Call, Program
 from pyzsl.ops import _checks
 from pyzsl.ops._activations import ACTIVATIONS, HIDDEN_ACTIVATIONS
@@ -185,7 +185,7 @@ class _Reader:
 
     def branch(
         self, name: str, fields: Any, shape: tuple[int, ...] | None
-    ) -> tuple[Callable[[Tensor], Tensor] | None, int | None]:
+    ) -> tuple[Branch | None, int | None]:
         """The branch, and how many terms it gives if that is known."""
         inputs = None if shape is None else prod(shape)
         if fields is None:

@@ -50,7 +50,7 @@ def plainly(node: Node, device: torch.device) -> Any:
         return respelt("expand.default", first, list(shape))
     if (kind := name.removeprefix("new_").removesuffix("_like")) in _FILLED:
         assert shape is not None
-        value = args[-1] if kind == "full" else _FILLED[kind]
+        value: Any = args[-1] if kind == "full" else _FILLED[kind]
         if not any(isinstance(size, Rows) for size in [*shape, value]):
             return torch.full(shape, value, dtype=node.dtype, device=device)
         return respelt("full.default", list(shape), value, dtype=node.dtype, device=Here())

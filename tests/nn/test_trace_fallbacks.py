@@ -80,9 +80,16 @@ def test_a_program_follows_autocast_and_compiles_whole(decoder):
     z, attributes = case.latents(5), case.attributes(5)
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         assert torch.equal(plan.body(z, attributes), case.module(z, attributes).flatten(1))
-    compiled = torch.compile(
-        lambda *given: plan(*given), fullgraph=True, backend="eager", dynamic=True
-    )
+
+    class Holder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.plan = plan
+
+        def forward(self, z, attributes):
+            return self.plan(z, attributes)
+
+    compiled = torch.compile(Holder(), fullgraph=True, backend="eager", dynamic=True)
     assert torch.equal(compiled(z, attributes), plan(z, attributes))
 
 
