@@ -88,7 +88,7 @@ class Copied:
 
     module: nn.Module
     width: int
-    most_rows: int  # in one call: 1 if a class's output depends on the classes beside it
+    most_rows: int  # in one call: 1 if a class's output can depend on the classes beside it
     least_rows: int = 1  # 2 if the module fails on a single row, as after `squeeze()`
     dtype: torch.dtype = torch.float32  # in which it computes
 

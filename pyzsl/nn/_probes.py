@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyzsl.nn._copied import Copied
+from pyzsl.nn._decisions import Decisions
 from pyzsl.nn._graph import Graph
 from pyzsl.nn._plan import Plan
 
@@ -30,6 +31,10 @@ class Probe(NamedTuple):
 
     def rows(self, index: Tensor | slice) -> "Probe":
         return Probe(self.z[index], self.attributes[index])
+
+    def copied(self, dtype: torch.dtype) -> "Probe":
+        """For a module to write to. Indices keep their dtype."""
+        return Probe(*(x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for x in self))
 
     def cycled(self, count: int) -> "Probe":
         return self.rows(torch.arange(count, device=self.z.device) % len(self.z))
@@ -86,8 +91,7 @@ class OutputError(ValueError):
 
 def output_of(module: nn.Module, probe: Probe, dtype: torch.dtype) -> Tensor:
     """[N, D] in float32."""
-    given = [x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for x in probe]
-    output = module(*given)
+    output = module(*probe.copied(dtype))
     if not isinstance(output, Tensor):
         found = f"a {type(output).__name__}"
     elif not output.is_floating_point():
@@ -169,6 +173,15 @@ class Subject:
             self.probes[0].cycled(3 * _ROWS), slice(_ROWS), self.outputs[0], _GROSS
         )
 
+    def _decides_on_classes(self) -> bool:
+        for probe in self.probes:
+            z, attributes = probe.copied(self.dtype)
+            with suppress(Exception), Decisions(attributes) as decisions:
+                self.module(z, attributes)
+            if decisions.on_the_class:
+                return True
+        return False
+
     def _mixes_classes(self, least_rows: int) -> bool:
         """Whether a class's output depends on the other classes, or on how many there are."""
         classes = _joined(*self.probes[:2], self.probes[-1]).attributes
@@ -192,7 +205,8 @@ class Subject:
         """A way to call `module`, which is another copy. None if it insists on a batch size."""
         for least_rows in (1, 2):
             if self.tried(self.probes[0].cycled(least_rows)) is not None:
-                most_rows = 1 if self._mixes_classes(least_rows) else _MOST_ROWS
+                alone = self._decides_on_classes() or self._mixes_classes(least_rows)
+                most_rows = 1 if alone else _MOST_ROWS
                 return Copied(module, self.outputs[0].shape[1], most_rows, least_rows, self.dtype)
         return None
 

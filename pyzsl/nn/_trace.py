@@ -44,7 +44,7 @@ def trace(module: nn.Module, example_z: Tensor, attributes: Tensor) -> Plan:
         if body is None:
             raise ValueError("generator must take any number of rows, but fails on one and on two")
         if body.most_rows == 1:
-            reason += ", and since the rows of a call affect each other it gets one pair at a time"
+            reason += "; it gets one pair at a time, since its rows can affect each other"
         return _shaped(Plan("module", body=body, reason=reason), subject.probes[0])
 
 

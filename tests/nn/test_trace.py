@@ -62,7 +62,7 @@ def test_published_generators_fuse(name):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(s, marks=pytest.mark.extended) for s in range(12, 100))]
+    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.extended) for s in range(8, 100))]
 )
 def test_random_stacks_fuse(seed):
     fused_plan(generators.random_stack(seed))

@@ -128,6 +128,12 @@ def hidden_branch(m, z, a):
     return m.plain(z.sign() if large else z, a)
 
 
+def guarded(m, z, a):
+    assert a.abs().max() < 1e9
+    output = m.plain(z, a)
+    return output.nan_to_num() if output.isnan().any() else output
+
+
 def assigned_data(m, z, a):
     z.data = z.data.clamp(-1e6, 1e6)
     return m.plain(z, a)
@@ -147,6 +153,17 @@ COPIED = {
     ),
     "a branch on classes yet to come": (
         lambda m, z, a: m.plain(z, a / 2 if a.abs().max() > 100 else a),
+        "one pair at a time",
+        False,
+    ),
+    "a branch that no probe takes": (
+        lambda m, z, a: m.last((h := m.joined(z, a)) / (2 if h.max() > 1e9 else 1)),
+        "one pair at a time",
+        False,
+    ),
+    "guards": (guarded, "branches on the data", True),
+    "classes mixed in NumPy": (
+        lambda m, z, a: m.plain(z, a / max(100, a.numpy().max())),
         "one pair at a time",
         False,
     ),
