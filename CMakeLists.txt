@@ -18,6 +18,7 @@ add_library(pyzsl_cpu STATIC
   csrc/cpu/dispatch.cpp
   csrc/cpu/forward.cpp
   csrc/cpu/generator.cpp
+  csrc/cpu/network.cpp
   csrc/cpu/panels.cpp
   csrc/cpu/prototypes.cpp
   csrc/cpu/reduce.cpp

@@ -7,7 +7,7 @@ from torch import Tensor
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._scan import Scan
 from pyzsl.ops._problem import Problem
-from pyzsl.ops._search import Search
+from pyzsl.ops._search import LayerFields, Search, StepFields
 
 MOST_ROUNDED_WIDTH: int
 
@@ -16,19 +16,21 @@ def instruction_set() -> str: ...
 def set_instruction_set(name: str, /) -> None: ...
 def packed_size(weight: Tensor, /) -> int: ...
 def pack_weight(weight: Tensor, out: Tensor, threads: int, /) -> None: ...
-def panels_size(instruction_set: str, precision: str, outputs: int, hidden: int, /) -> int: ...
-def pack_panels(
-    instruction_set: str, precision: str, weight: Tensor, bias: Tensor, out: Tensor, threads: int, /
-) -> None: ...
+
+class Network:
+    def __init__(
+        self,
+        instruction_set: str,
+        precision: str,
+        steps: Sequence[StepFields],
+        head: LayerFields | None,
+        activation: str,
+        threads: int,
+        /,
+    ) -> None: ...
+
 def search(
-    instruction_set: str,
-    precision: str,
-    packed: Tensor,
-    search: Search,
-    best_logits: Tensor,
-    best_classes: Tensor,
-    threads: int,
-    /,
+    network: Network, search: Search, best_logits: Tensor, best_classes: Tensor, threads: int, /
 ) -> None: ...
 def distance(problem: Problem, out: Tensor, threads: int, /) -> None: ...
 def distance_backward(

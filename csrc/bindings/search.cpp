@@ -6,51 +6,88 @@
 namespace pyzsl::cpu {
 namespace {
 
-Search search_of(py::handle source) {
+using Name = const std::string&;
+
+Layer layer_of(const SearchKernels& kernels, py::handle weight, py::handle bias, int threads) {
+  const auto rows = Tensor(weight, "weight", kAny, kAny).view<const float>();
+  const float* biases = vector_of<const float>(bias, "bias", rows.rows);
+  std::optional<Layer> layer;
+  run(threads, [&](Team& team) { layer.emplace(kernels, rows, biases, team); });
+  return std::move(*layer);
+}
+
+Step step_of(const SearchKernels& kernels, py::handle given, int threads) {
+  using enum Step::Operation;
+  using enum Step::Source;
+  const auto name = given.attr("operation").cast<std::string>();
+  Step step{activate, given.attr("width").cast<int64_t>()};
+  step.parameter = given.attr("parameter").cast<float>();
+  if (name == "linear") {
+    step.operation = linear;
+    step.layer.emplace(layer_of(kernels, given.attr("weight"), given.attr("values"), threads));
+  } else if (name == "normalize") {
+    step.operation = normalize;
+  } else if (name == "load" || name == "add" || name == "multiply") {
+    const auto source = given.attr("source").cast<std::string>();
+    step.operation = name == "load" ? load : name == "add" ? add : multiply;
+    step.source = source == "sample" ? sample : source == "class" ? klass : constant;
+    step.start = given.attr("start").cast<int64_t>();
+    if (step.source == constant) {
+      const float* values = vector_of<const float>(given.attr("values"), "values", step.width);
+      step.values.assign(values, values + std::max<int64_t>(step.width, 0));
+    }
+  } else {
+    step.activation = activation_named(name);
+  }
+  return step;
+}
+
+Network network_of(Name set, Name precision, const py::sequence& given, py::handle head,
+                   Name activation, int threads) {
+  const SearchKernels& kernels = search_kernels_for(set, precision);
+  std::vector<Step> steps;
+  for (const py::handle step : given) steps.push_back(step_of(kernels, step, threads));
+  std::optional<Layer> last;
+  if (!head.is_none()) {
+    last.emplace(layer_of(kernels, head.attr("weight"), head.attr("bias"), threads));
+  }
+  return {kernels, std::move(steps), std::move(last), activation_named(activation)};
+}
+
+Search search_of(py::handle source, const Network& network) {
   const auto field = [&](const char* name, int64_t rows, int64_t columns) {
     return Tensor(source.attr(name), name, rows, columns);
   };
   Search s{};
-  s.class_hidden = field("class_hidden", kAny, kAny).matrix();
-  s.x = field("x", kAny, kAny).view<const float>();
-  const int64_t samples = s.x.rows, classes = s.class_hidden.rows;
-  s.sample_hidden = field("sample_hidden", samples, s.class_hidden.columns).view<const float>();
+  s.x = field("x", kAny, network.outputs()).view<const float>();
+  s.class_terms = field("class_terms", kAny, kAny).view<const float>();
+  const int64_t samples = s.x.rows, classes = s.class_terms.rows;
+  s.sample_terms = field("sample_terms", samples, kAny).view<const float>();
+  if (s.sample_terms.columns < network.reach(Step::Source::sample) ||
+      s.class_terms.columns < network.reach(Step::Source::klass)) {
+    throw py::value_error("the terms have fewer columns than the plan reads");
+  }
   s.seen = field("seen", 1, classes).view<const uint8_t>().data;
+  s.scale = source.attr("scale").cast<float>();
+  s.metric = metric_named(source.attr("metric").cast<std::string>());
+  s.prior = optional_view<const float>(source.attr("prior"), "prior", 1, classes).data;
   s.present = optional_view<const uint8_t>(source.attr("present"), "present", 1, classes).data;
   s.first = slots_of(source.attr("first"), samples, source.attr("first").is_none() ? 0 : classes);
   s.rest = slots_of(source.attr("rest"), samples, classes);
   s.floor = optional_view<const float>(source.attr("floor"), "floor", 2, samples);
-  s.activation = activation_named(source.attr("activation").cast<std::string>());
-  s.negative_slope = source.attr("negative_slope").cast<float>();
-  s.scale = source.attr("scale").cast<float>();
   return s;
 }
 
 }  // namespace
 
 void bind_search(py::module_& m) {
-  using Name = const std::string&;
+  py::class_<Network>(m, "Network").def(py::init(&network_of));
 
-  m.def("panels_size", [](Name set, Name precision, int64_t outputs, int64_t hidden) {
-    return Panels(search_kernels_for(set, precision), outputs, hidden).size();
-  });
-
-  m.def("pack_panels", [](Name set, Name precision, py::handle weight, py::handle bias,
-                          py::handle out, int threads) {
-    const auto rows = Tensor(weight, "weight", kAny, kAny).view<const float>();
-    const Panels panels(search_kernels_for(set, precision), rows.rows, rows.columns);
-    const float* biases = vector_of<const float>(bias, "bias", rows.rows);
-    Word* words = vector_of<Word>(out, "out", panels.size());
-    run(threads, [&](Team& team) { panels.pack(rows, biases, words, team); });
-  });
-
-  m.def("search", [](Name set, Name precision, py::handle packed, py::handle source,
-                     py::handle best_logits, py::handle best_classes, int threads) {
-    Search s = search_of(source);
-    const Panels panels(search_kernels_for(set, precision), s.x.columns, s.class_hidden.columns);
-    s.packed = vector_of<const Word>(packed, "packed", panels.size());
+  m.def("search", [](const Network& network, py::handle source, py::handle best_logits,
+                     py::handle best_classes, int threads) {
+    const Search s = search_of(source, network);
     const Ranking ranking = ranking_of(best_logits, best_classes, py::none(), s.x.rows);
-    run(threads, [&](Team& team) { search(s, panels, ranking, team); });
+    run(threads, [&](Team& team) { search(s, network, ranking, team); });
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cfloat>
+#include <cmath>
 #include <mutex>
 #include <utility>
 
@@ -19,29 +20,32 @@ constexpr int64_t kBatchStrips = 2;
 // Multiply-adds in a task, if none is pruned.
 constexpr int64_t kMostTaskWork = 1 << 27;
 
-// One thread's trials. The live ones come first in `trials`, and the rest are free.
+// One thread's memory. Its live trials come first, and the rest are free.
 struct alignas(64) Pool {
-  Buffer<char> memory;
+  std::optional<Trials> trials;
+  std::optional<Body> body;
   Buffer<float> scratch;
-  std::vector<Trial*> trials;
   std::vector<Pair> pairs;
 };
 
 class Searcher {
  public:
-  Searcher(const Search& search, const Panels& panels, const Ranking& out, Team& team)
+  Searcher(const Search& search, const Network& network, const Ranking& out, Team& team)
       : s_(search),
-        panels_(panels),
-        kernels_(panels.kernels()),
+        network_(network),
+        head_(network.head()),
+        kernels_(network.kernels()),
+        slope_(network.leaky_sum()),
         team_(team),
-        all_{search.x.rows, search.class_hidden.rows},
+        all_{search.x.rows, search.class_terms.rows},
         one_lane_(Slots{all_.samples, 0}, team),
         ranking_(kernels_for(Dtype::float32), all_, search.seen, one_lane_, out),
-        limits_(2 * all_.samples),
-        // An odd number of cache lines spreads the rows over the cache's sets.
-        trial_bytes_(sizeof(Trial) * (1 + round_up(ceil_div(panels.depth(), 16), 2))),
+        floors_(2 * all_.samples),
+        inverse_scale_(1.0 / search.scale),
+        depth_(head_ ? head_->depth() : 0),
         capacity_(
-            round_up(std::clamp(kPoolBytes / trial_bytes_, kLeastPool, kMostPool), kernels_.rows)),
+            round_up(std::clamp(kPoolBytes / Trials::bytes_each(depth_), kLeastPool, kMostPool),
+                     kernels_.rows)),
         pools_(team.size()) {
     for (int64_t sample = 0; sample < all_.samples; ++sample) {
       for (const bool seen : {true, false}) {
@@ -67,17 +71,25 @@ class Searcher {
   }
 
  private:
-  // Rounded up, since a farther class may get the same logit and win by its lower index.
   void tighten(int64_t sample, bool seen) {
-    const float floor = ranking_.floor(sample, 0, seen);
-    const float limit = (FLT_MIN - floor) / s_.scale * (1 + 4 * FLT_EPSILON);
-    limits_[2 * sample + seen].store(limit, std::memory_order_relaxed);
+    floors_[2 * sample + seen].store(ranking_.floor(sample, 0, seen), std::memory_order_relaxed);
+  }
+
+  float prior(int64_t klass) const { return s_.prior ? s_.prior[klass] : 0; }
+
+  // Rounded up, since a farther class may get the same logit and win by its lower index.
+  float limit(const Pair& pair) const {
+    const double own = prior(pair.klass);
+    const double floor =
+        floors_[2 * pair.sample + !!s_.seen[pair.klass]].load(std::memory_order_relaxed);
+    const double slack = FLT_MIN + 4 * FLT_EPSILON * (std::abs(own) + std::abs(floor));
+    return (own - floor + slack) * inverse_scale_;
   }
 
   void visit(const Slots& slots) {
     const Wave whole{{0, slots.samples}, {0, slots.count}};
     if (whole.size() == 0) return;
-    const int64_t work = (s_.class_hidden.columns + 1) * (s_.x.columns + 1);
+    const int64_t work = network_.work();
     const int64_t most = std::clamp(kMostTaskWork / work, capacity_, 8 * capacity_);
     const int64_t even = round_up(ceil_div(whole.size(), most), team_.size());
     const int64_t size =
@@ -91,38 +103,52 @@ class Searcher {
 
   // Listed classes lie anywhere in memory, where the hardware cannot foresee them.
   void prefetch(int64_t klass) const {
-    const int64_t count = std::min<int64_t>(s_.class_hidden.columns, 256);
-    for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(s_.class_hidden.at(klass, i).data);
+    const int64_t count = std::min<int64_t>(s_.class_terms.columns, 256);
+    for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(s_.class_terms[klass] + i);
+  }
+
+  bool is_passed_over(const Pair& pair) const {
+    return (s_.present && !s_.present[pair.klass]) || prior(pair.klass) == -INFINITY ||
+           (!tried_.empty() && tried_[pair.klass * all_.samples + pair.sample]);
   }
 
   void try_pairs(Pool& pool, bool listed) {
-    const int64_t hidden = s_.class_hidden.columns, batch = kBatchStrips * kernels_.rows;
-    if (pool.trials.empty()) {
-      char* memory = pool.memory.reserve((capacity_ + batch) * trial_bytes_);
-      for (int64_t i = 0; i < capacity_ + batch; ++i) {
-        pool.trials.push_back(new (memory + i * trial_bytes_) Trial);
-      }
+    const int64_t hidden = network_.hidden(), batch = kBatchStrips * kernels_.rows;
+    if (!pool.trials) {
+      pool.trials.emplace(capacity_ + batch, depth_);
       pool.scratch.reserve(round_up(hidden, 64));
+      if (!slope_) pool.body.emplace(network_, s_.sample_terms, s_.class_terms);
     }
-    Trial** trials = pool.trials.data();
+    Trial** trials = pool.trials->data();
     int live = 0, fresh = 0;
     const auto start_fresh = [&] {
       live += advance(trials + live, fresh, 0);
       fresh = 0;
     };
-    for (const Pair& pair : pool.pairs) {
-      if (s_.present && !s_.present[pair.klass]) continue;
-      if (!tried_.empty() && tried_[pair.klass * all_.samples + pair.sample]) continue;
-      if (listed && &pair != &pool.pairs.back()) prefetch((&pair)[1].klass);
+    std::erase_if(pool.pairs, [&](const Pair& pair) { return is_passed_over(pair); });
+    const std::span<const Pair> pairs = pool.pairs;
+    std::span<const float* const> rows;
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      const Pair& pair = pairs[i];
       Trial& trial = *trials[live + fresh];
-      trial.x = s_.x[pair.sample];
-      trial.sample = pair.sample;
-      trial.klass = pair.klass;
-      trial.distance = 0;
-      trial.limit =
-          limits_[2 * pair.sample + !!s_.seen[pair.klass]].load(std::memory_order_relaxed);
-      kernels_.encode(s_.sample_hidden[pair.sample], s_.class_hidden.at(pair.klass, 0), hidden,
-                      s_.negative_slope, pool.scratch.data(), trial);
+      trial = {
+          .x = s_.x[pair.sample], .sample = pair.sample, .klass = pair.klass, .limit = limit(pair)};
+      if (slope_) {
+        if (listed && i + 1 < pairs.size()) prefetch(pairs[i + 1].klass);
+        kernels_.encode(s_.sample_terms[pair.sample], s_.class_terms[pair.klass], hidden, *slope_,
+                        pool.scratch.data(), trial);
+      } else {
+        if (rows.empty()) {
+          rows = pool.body->run(
+              pairs.subspan(i, std::min<size_t>(Body::kMostPairs, pairs.size() - i)));
+        }
+        if (head_) {
+          pool.body->encode(rows.front(), hidden, trial);
+        } else {
+          kernels_.compare(rows.front(), hidden, s_.metric, trial);
+        }
+        rows = rows.subspan(1);
+      }
       if (++fresh == batch) start_fresh();
       if (live >= capacity_) finish(trials, std::exchange(live, 0));
     }
@@ -130,43 +156,49 @@ class Searcher {
     finish(trials, live);
   }
 
+  int64_t panels() const { return head_ ? head_->panels() : 0; }
+
   int advance(Trial** trials, int count, int64_t panel) const {
-    if (panel >= panels_.count()) return count;
-    return kernels_.advance(trials, count, panels_.at(s_.packed, panel), s_.activation);
+    if (panel >= panels()) return count;
+    return kernels_.advance(trials, count, head_->panel(panel), network_.activation(), s_.metric);
   }
 
   // Takes trials that have passed the first panel through the others.
   void finish(Trial** trials, int live) {
-    for (int64_t panel = 1; panel < panels_.count() && live; ++panel) {
-      live = advance(trials, live, panel);
-    }
+    for (int64_t panel = 1; panel < panels() && live; ++panel) live = advance(trials, live, panel);
     if (!live) return;
     const std::lock_guard lock(mutex_);
     for (const Trial* trial : std::span(trials, live)) {
-      const float logit = -s_.scale * trial->distance;
+      float distance = trial->distance;
+      if (s_.metric == Metric::cosine) distance /= std::max(std::sqrt(trial->length), kLeastLength);
+      if (distance > trial->limit) continue;
+      const float logit = -s_.scale * distance + prior(trial->klass);
       ranking_.add(trial->sample, 0, {trial->klass, 1}, &logit);
       tighten(trial->sample, s_.seen[trial->klass]);
     }
   }
 
   const Search& s_;
-  const Panels& panels_;
+  const Network& network_;
+  const std::optional<Layer>& head_;
   const SearchKernels& kernels_;
+  const std::optional<float> slope_;
   Team& team_;
   const Slots all_;
   const Lanes one_lane_;
   RunningRanking ranking_;  // under mutex_
   std::mutex mutex_;
-  std::vector<std::atomic<float>> limits_;
+  std::vector<std::atomic<float>> floors_;
   std::vector<bool> tried_;  // [C, B]
-  const int64_t trial_bytes_, capacity_;
+  const double inverse_scale_;
+  const int64_t depth_, capacity_;
   std::vector<Pool> pools_;
 };
 
 }  // namespace
 
-void search(const Search& search, const Panels& panels, const Ranking& out, Team& team) {
-  Searcher(search, panels, out, team).run();
+void search(const Search& search, const Network& network, const Ranking& out, Team& team) {
+  Searcher(search, network, out, team).run();
 }
 
 }  // namespace pyzsl::cpu

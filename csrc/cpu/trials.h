@@ -3,6 +3,7 @@
 
 #include "common/activation.h"
 #include "common/matrix.h"
+#include "common/metric.h"
 
 namespace pyzsl::cpu {
 
@@ -13,8 +14,10 @@ using Word = uint32_t;
 struct alignas(64) Trial {
   const float* x;
   int64_t sample, klass;
-  float distance, limit;  // the partial sum, and what it must not pass
-  float low, step;        // an integer q in the row stands for low + step * q
+  float distance = 0, limit;  // the partial sum, and what the distance must not pass
+  float low = 0, step = 0;    // an integer q in the row stands for low + step * q
+  // For a similarity the sum is of -x * output. These are the squared lengths of both so far.
+  float x_length = 0, length = 0;
 
   PYZSL_INLINE Word* hidden() { return reinterpret_cast<Word*>(this + 1); }
 };
@@ -31,13 +34,25 @@ struct SearchKernels {
   int rows, columns;
   int per_word, spacing;  // a word holds numbers that lie `spacing` apart in depth
 
-  // `scratch` has room for `count` numbers, rounded up to 64.
-  void (*encode)(const float* sample, Run klass, int count, float slope, float* scratch,
+  // The row leaky_relu(sample + klass). `scratch` has room for `count` numbers, rounded up to 64.
+  void (*encode)(const float* sample, const float* klass, int count, float slope, float* scratch,
                  Trial& out);
 
-  // Adds the panel's part of each distance. Moves the trials that are within their limits, or NaN,
-  // to the front, and returns their number.
-  int (*advance)(Trial** trials, int count, const Panel& panel, Activation activation);
+  // Adds the panel's part of each sum. Moves the trials that can still end within their limits,
+  // or are NaN, to the front, and returns their number. For the cosine, x has length 1 or 0.
+  int (*advance)(Trial** trials, int count, const Panel& panel, Activation activation,
+                 Metric metric);
+
+  // Adds to the sums what `advance` would, for outputs that are already known.
+  void (*compare)(const float* outputs, int count, Metric metric, Trial& trial);
+
+  // Writes the panel's outputs to a row for each trial. Rows have room for whole panels.
+  void (*project)(Trial* const* trials, int count, const Panel& panel, View<float> out);
+
+  // The other steps of a plan. `out` may be `row`.
+  void (*combine)(const float* row, const float* operand, int count, bool multiply, float* out);
+  void (*activate)(const float* row, int count, Activation activation, float parameter, float* out);
+  void (*normalize)(const float* row, int count, float eps, float* out);
 };
 
 }  // namespace pyzsl::cpu

@@ -2,6 +2,7 @@
 
 from pyzsl.nn._gate import CounterfactualGate
 from pyzsl.nn._networks import Critic, Encoder, Feedback, Generator, SemanticDecoder
+from pyzsl.nn._plan import Plan
 from pyzsl.nn._sharded import ShardedGate
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Encoder",
     "Feedback",
     "Generator",
+    "Plan",
     "SemanticDecoder",
     "ShardedGate",
 ]

@@ -1,11 +1,15 @@
 """Checks what a user gives the gate, and converts it."""
 
+from math import inf, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyzsl.nn._plan import Plan
 from pyzsl.ops import _checks
+
+_TILE = 1024
 
 
 def flags(values: Any, other: str, classes: Tensor) -> Tensor:
@@ -18,13 +22,60 @@ def flags(values: Any, other: str, classes: Tensor) -> Tensor:
     return seen
 
 
-def classes(values: Any, seen: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-    """These may share the caller's memory, until a `Catalogue` copies them."""
-    attributes = torch.as_tensor(values).detach()
-    if not attributes.is_complex():
-        attributes = attributes.to(device, torch.float32)
-    _checks.tensor("attributes", attributes, "C, A")
-    return attributes, flags(seen, "attributes", attributes)
+def rows(name: str, values: Any, device: torch.device) -> Tensor:
+    """[C, A] in float32. They may share the caller's memory, until a `Catalogue` copies them."""
+    found: Tensor = torch.as_tensor(values).detach()
+    if not found.is_complex():
+        found = found.to(device, torch.float32)
+    _checks.tensor(name, found, "C, A")
+    return found
+
+
+def rows_for(plan: Plan, values: Any, device: torch.device) -> Tensor:
+    """Likewise, from classes in the shape and dtype that the plan's generator takes."""
+    shape = plan.attribute_shape
+    if shape is None:
+        return rows("attributes", values, device)
+    given = torch.as_tensor(values).detach()
+    if given.dim() == 0 or given.shape[1:] != shape:
+        expected = ", ".join(map(str, ["C", *shape]))
+        raise ValueError(f"attributes must have shape [{expected}], not {list(given.shape)}")
+    found = rows("attributes", given.reshape(len(given), prod(shape)), device)
+    integers = not plan.attribute_dtype.is_floating_point
+    if integers and not (plan.as_given(found).cpu().double() == given.cpu().double()).all():
+        raise ValueError(
+            f"attributes must be integers of up to {1 << 24:,} that fit {plan.attribute_dtype}"
+        )
+    return found
+
+
+def prior(values: Any, classes: Tensor) -> Tensor | None:
+    """One logit, or one for each of the `classes`."""
+    if values is None:
+        return None
+    found: Tensor = torch.as_tensor(values).detach()
+    if not found.is_complex():
+        found = found.to(classes.device, torch.float32)
+    found = found.expand(len(classes)) if found.dim() == 0 else found
+    _checks.tensor("prior", found, "C")
+    _checks.sizes("prior", len(found), "entries", "seen", len(classes), "the number of classes")
+    if not found.is_meta and len(wrong := (~(found < inf)).nonzero()):
+        raise ValueError(
+            f"prior must be finite or -inf, but entry {int(wrong[0])} is {float(found[wrong[0]])}"
+        )
+    return found
+
+
+def allowed(values: Any, x: Tensor, device: torch.device, count: int | None) -> Tensor:
+    """A mask of `count` classes, for all samples or with a row for each."""
+    mask: Tensor = torch.as_tensor(values).to(device)
+    _checks.tensor("allowed", mask, "B, C" if mask.dim() > 1 else "C", (torch.bool,))
+    if count is not None:
+        meaning = "the number of classes, with any that were removed"
+        _checks.sizes("allowed", mask.shape[-1], "classes", "the gate", count, meaning)
+    if mask.dim() == 2:
+        _checks.sizes("allowed", len(mask), "rows", "x", len(x), "the batch size")
+    return mask
 
 
 def finite(attributes: Tensor, largest: Tensor | None, present: Tensor | None = None) -> None:
@@ -44,6 +95,20 @@ def finite(attributes: Tensor, largest: Tensor | None, present: Tensor | None = 
             "attributes must be finite in float32, and so must the layers' sums of them, but "
             f"row {row} has {float(attributes[row, column]):g} in column {column}"
         )
+
+
+def finite_terms(plan: Plan, attributes: Tensor, present: Tensor | None) -> None:
+    """One class that the generator turns into NaN would spoil the answer for every sample."""
+    if attributes.is_meta:
+        return
+    every = torch.arange(len(attributes), device=attributes.device)
+    for classes in (every if present is None else every[present]).split(_TILE):
+        if len(classes) == 0:
+            continue
+        if len(wrong := classes[~plan.class_terms(attributes[classes]).isfinite().all(1)]):
+            raise ValueError(
+                f"the generator makes NaN or infinity of row {int(wrong[0])} of attributes"
+            )
 
 
 def indices(name: str, values: Any, present: Tensor) -> Tensor:

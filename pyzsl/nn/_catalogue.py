@@ -58,11 +58,8 @@ class Catalogue:
         unread: tuple[int, ...] = (),
     ) -> "Catalogue":
         """Copies its arguments."""
-        prints, seen, present = (
-            fingerprints(attributes, unread, prior),
-            seen.clone(),
-            present.clone(),
-        )
+        prints = fingerprints(attributes, unread, prior)
+        seen, present = seen.clone(), present.clone()
         return cls(
             Growing.of(attributes),
             Growing.of(torch.as_tensor(prints, device=seen.device)),
@@ -110,10 +107,8 @@ class Catalogue:
         )._with_twins()
 
     def extended(self, attributes: Tensor, seen: Tensor, prior: Tensor | None) -> "Catalogue":
-        prints, (more_seen, more_unseen) = (
-            fingerprints(attributes, self._unread, prior),
-            _sides(seen),
-        )
+        prints = fingerprints(attributes, self._unread, prior)
+        more_seen, more_unseen = _sides(seen)
         if prior is not None or self.prior is not None:
             parts = (self.prior, len(self)), (prior, len(seen))
             prior = torch.cat([attributes.new_zeros(n) if p is None else p for p, n in parts])

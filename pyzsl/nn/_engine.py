@@ -1,6 +1,8 @@
 """What a gate needs of a generator, whatever its form."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from math import inf
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.ops._merge import merge, renumbered
 from pyzsl.ops._problem import Ranking
+from pyzsl.ops._torch_reduce import Block, rank
 
 Generate = Callable[[Tensor, Tensor], Tensor]
 Rank = Callable[["Query"], Ranking]
@@ -62,10 +65,7 @@ class Query(NamedTuple):
         """
         found = rough(self if self.k > 1 else self._replace(k=2))
         near = (found.logits > least.square().mul_(-self.scale).unsqueeze(1)).sum((0, 2))
-        if self.k == 1:
-            logits, classes = (field[..., :1].contiguous() for field in found[:2])
-            found = Ranking(logits, classes, found.normalizer)
-        return self.either((near > 1) | doubtful, careful, lambda _: found)
+        return self.either((near > 1) | doubtful, careful, lambda _: cut(found, self.k))
 
     def _either_in_a_graph(self, doubtful: Tensor, careful: Rank, usual: Rank) -> Ranking:
         first = usual(self)
@@ -110,6 +110,32 @@ def over_tiles(tiles: Iterable[Tile], rank: Callable[[Tile, Ranking | None], Ran
 
 def rank_logits(logits: Tensor, seen: Tensor, k: int, normalize: bool = False) -> Ranking:
     return Ranking(*torch.ops.pyzsl.rank_logits("auto", logits, seen, k, normalize))
+
+
+def rank_distances(query: Query, distances: Tensor, tile: Tile, listed: Tensor | None) -> Ranking:
+    """They are to each of the tile's classes, or to those `listed`, which rise. It changes them."""
+    logits = distances.mul_(-query.scale)
+    if tile.prior is not None:
+        logits += tile.prior if listed is None else tile.prior[listed]
+    if listed is None:
+        return rank_logits(logits, tile.seen, query.k, query.normalize)
+    out = Ranking.empty(query.x, query.k, query.normalize)
+    rank([Block(slice(None), listed, logits.masked_fill_(listed < 0, -inf))], tile.seen, out)
+    return out
+
+
+def cut(ranking: Ranking, k: int) -> Ranking:
+    """The first k of each list."""
+    logits, classes = (field[..., :k].contiguous() for field in ranking[:2])
+    return Ranking(logits, classes, ranking.normalizer)
+
+
+def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[object]:
+    """Turns bfloat16 autocast on or off. It leaves no trace in a graph if it is off already."""
+    kind = "cpu" if device.type == "meta" else device.type
+    if enabled or torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, torch.bfloat16, enabled=enabled)
+    return nullcontext()
 
 
 def check_width(x: Tensor, width: int) -> None:

@@ -1,32 +1,26 @@
 """The gate as a module, for anyone's generator."""
 
-import os
-from collections.abc import Callable, Mapping
-from copy import copy
-from threading import RLock
 from typing import Any, Generic, Self, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from pyzsl.nn import _arguments as arguments
-from pyzsl.nn import _saving as saving
+from pyzsl.nn import _gate_operator as gate_operator
+from pyzsl.nn import _sources as sources
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Generate
 from pyzsl.nn._fitted_margin import FittedMargin
 from pyzsl.nn._layers import Layers, device_of
-from pyzsl.nn._settings import OF_GENERATOR, OF_LAYERS, PRECISIONS, Settings
+from pyzsl.nn._module import SnapshotModule
+from pyzsl.nn._plan import Plan
+from pyzsl.nn._settings import PRECISIONS, SOURCES_WITH, Settings
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.ops import GateOutput, _checks
 
 __all__ = ["PRECISIONS", "CounterfactualGate"]
 
 T = TypeVar("T")
-
-# A gate's writers take turns. The locks are kept here, so that no copy, pickle or fork has one.
-_locks: WeakKeyDictionary[nn.Module, RLock] = WeakKeyDictionary()
-os.register_at_fork(after_in_child=_locks.clear)
 
 
 class _Setting(Generic[T]):
@@ -36,9 +30,9 @@ class _Setting(Generic[T]):
         self._name = name
 
     def _check(self, snapshot: Snapshot) -> None:
-        if self._name in (OF_GENERATOR if snapshot.fused else OF_LAYERS):
-            made = "from layers" if snapshot.fused else "by from_generator"
-            raise AttributeError(f"a gate made {made} has no {self._name}")
+        source = snapshot.plan.source
+        if source not in SOURCES_WITH.get(self._name, sources.MADE):
+            raise AttributeError(f"a gate made {sources.MADE[source]} has no {self._name}")
 
     def __get__(self, gate: "CounterfactualGate", owner: type | None = None) -> T:
         if gate is None:
@@ -53,11 +47,12 @@ class _Setting(Generic[T]):
         gate._change(lambda old: old.with_settings(**{self._name: value}))
 
 
-class CounterfactualGate(nn.Module):
+class CounterfactualGate(SnapshotModule):
     """Labels samples among seen and unseen classes by their nearest counterfactuals.
 
     It is for inference: it copies the layers' values, and prepares the class terms and the packed
-    weights once. Inside a training loop, call `pyzsl.ops`.
+    weights once. Inside a training loop, call `pyzsl.ops`. For other generators there are
+    `from_module`, `from_prototypes` and `from_generator`.
 
     Args:
         fc1: the first layer of a generator `activation(fc2(leaky_relu(fc1(cat(z, a)))))`.
@@ -65,10 +60,12 @@ class CounterfactualGate(nn.Module):
         attributes: [C, A], a row for each class.
         seen: bool [C].
         attributes_first: whether `fc1` reads `cat(a, z)` instead.
-        activation: "sigmoid", "identity" or "relu".
+        activation: "sigmoid", "identity", "relu" or "tanh".
         negative_slope: of the leaky ReLU.
         k: the length of each side's list.
-        scale: logits are `-scale * distance`.
+        metric: "sqeuclidean", "cosine" or "dot".
+        scale: logits are `-scale` times the squared distance, or `scale` times the similarity.
+        prior: [C], added to each class's logit.
         margin: a sample is seen when its log-odds exceed this.
         precision: of the product with `fc2`: "float32", "bfloat16", or "int8", whose finalists
             are scored again in float32. Where one cannot tell the classes apart, float32 runs.
@@ -82,6 +79,7 @@ class CounterfactualGate(nn.Module):
     k = _Setting[int]()
     scale = _Setting[float]()
     margin = _Setting[float]()
+    metric = _Setting[str]()
     precision = _Setting[str]()
     activation = _Setting[str]()
     negative_slope = _Setting[float]()
@@ -89,11 +87,6 @@ class CounterfactualGate(nn.Module):
     memory_budget = _Setting[float]()
     latent_size = _Setting[int | None]()
     tile_size = _Setting[int]()
-
-    # A call reads this once, and a change replaces it in one step.
-    _snapshot: Snapshot
-    # Whether a state may lack some keys. Only the gate's own `load_state_dict` is told.
-    _loads_parts = False
 
     def __init__(
         self,
@@ -108,17 +101,90 @@ class CounterfactualGate(nn.Module):
         k: int = 10,
         scale: float = 1.0,
         margin: float = 0.0,
+        metric: str = "sqeuclidean",
+        prior: Tensor | None = None,
         precision: str = "float32",
         prune: bool = True,
         memory_budget: float = 1 << 30,
     ) -> None:
         settings = Settings(
             k, scale, margin, precision, memory_budget, activation, negative_slope,
-            attributes_first, prune,
+            attributes_first, prune, metric=metric,
         )  # fmt: skip
-        attributes, seen = arguments.classes(attributes, seen, device_of("fc2", fc2))
+        attributes = arguments.rows("attributes", attributes, device_of("fc2", fc2))
         layers = Layers.of(fc1, fc2, attributes, bool(attributes_first))
-        self._start(settings, layers, attributes, seen)
+        super().__init__(_first(settings, layers, attributes, seen, prior))
+
+    @classmethod
+    def _holding(cls, snapshot: Snapshot) -> Self:
+        gate = cls.__new__(cls)
+        SnapshotModule.__init__(gate, snapshot)
+        return gate
+
+    @classmethod
+    def from_module(
+        cls,
+        generator: nn.Module,
+        attributes: Tensor,
+        seen: Tensor,
+        example_z: Tensor,
+        *,
+        k: int = 10,
+        scale: float = 1.0,
+        margin: float = 0.0,
+        metric: str = "sqeuclidean",
+        prior: Tensor | None = None,
+        precision: str = "float32",
+        prune: bool = True,
+        tile_size: int = 1024,
+        memory_budget: float = 1 << 30,
+    ) -> Self:
+        """A gate for your own generator, on the device of `attributes`.
+
+        The module is read into a `plan`, which is checked against it and holds copies of its
+        weights. Print `gate.plan` to see whether it runs on the fused kernels, or why not.
+
+        Args:
+            generator: called as `generator(z, a)`, with a row of each for every sample.
+            attributes: [C, ...], each class as the module takes it. Integers suit an embedding.
+            example_z: [N, ...], a few latents like those that will be gated.
+            tile_size: the most rows in a call of a generator that is not fused.
+        """
+        settings = Settings(
+            k, scale, margin, precision, memory_budget, prune=prune, tile_size=tile_size,
+            metric=metric,
+        ).checked()  # fmt: skip
+        given = torch.as_tensor(attributes).detach()
+        plan = sources.plan_of_module(generator, example_z, given)
+        rows = arguments.rows_for(plan, given, given.device)
+        return cls._holding(_first(settings, plan, rows, seen, prior))
+
+    @classmethod
+    def from_prototypes(
+        cls,
+        table: Tensor,
+        seen: Tensor,
+        *,
+        k: int = 10,
+        scale: float = 1.0,
+        margin: float = 0.0,
+        metric: str = "sqeuclidean",
+        prior: Tensor | None = None,
+        precision: str = "float32",
+        prune: bool = True,
+        memory_budget: float = 1 << 30,
+    ) -> Self:
+        """A gate without a generator, on the device of `table`. Call it as `gate(x)`.
+
+        Args:
+            table: [C, D], an embedding for each class. It becomes the gate's `attributes`.
+            metric: "cosine" suits CLIP's text vectors, and "dot" the weight of a linear head,
+                with its bias as the `prior`.
+        """
+        settings = Settings(k, scale, margin, precision, memory_budget, prune=prune, metric=metric)
+        rows = arguments.rows("table", table, torch.as_tensor(table).device)
+        plan = sources.plan_of_prototypes(rows.shape[1])
+        return cls._holding(_first(settings, plan, rows, seen, prior))
 
     @classmethod
     def from_generator(
@@ -130,12 +196,14 @@ class CounterfactualGate(nn.Module):
         k: int = 10,
         scale: float = 1.0,
         margin: float = 0.0,
+        metric: str = "sqeuclidean",
+        prior: Tensor | None = None,
         precision: str = "float32",
         latent_size: int | None = None,
         tile_size: int = 1024,
         memory_budget: float = 1 << 30,
     ) -> Self:
-        """A gate for a generator of any form, on the device of `attributes`.
+        """A gate that calls any function, tile by tile, on the device of `attributes`.
 
         Args:
             generate: takes latents [N, ...] and attributes [N, A], and returns samples [N, ...].
@@ -148,35 +216,37 @@ class CounterfactualGate(nn.Module):
         if not callable(generate):
             raise TypeError(f"generate must be callable, not {type(generate).__name__}")
         settings = Settings(
-            k, scale, margin, precision, memory_budget, latent_size=latent_size, tile_size=tile_size
-        )
-        gate, device = cls.__new__(cls), torch.as_tensor(attributes).device
-        gate._start(settings, generate, *arguments.classes(attributes, seen, device))
-        return gate
+            k, scale, margin, precision, memory_budget, latent_size=latent_size,
+            tile_size=tile_size, metric=metric,
+        )  # fmt: skip
+        rows = arguments.rows("attributes", attributes, torch.as_tensor(attributes).device)
+        return cls._holding(_first(settings, sources.plan_of_callable(generate), rows, seen, prior))
 
-    def _start(
-        self, settings: Settings, generator: Layers | Generate, attributes: Tensor, seen: Tensor
-    ) -> None:
-        super().__init__()
-        catalogue = Catalogue.of(attributes, seen, torch.ones_like(seen))
-        self._snapshot = Snapshot.of(
-            settings, generator, catalogue, attributes.new_empty(0)
-        ).checked()
-
-    def _change(self, change: Callable[[Snapshot], Snapshot]) -> Snapshot:
-        """Replaces the snapshot with `change(snapshot)`, and returns that."""
-
-        def swap() -> Snapshot:
-            self.__dict__["_snapshot"] = new = change(self._snapshot)
-            return new
-
-        # On one line, so that not even a debugger can stop between the work and the release.
-        with _locks.setdefault(self, RLock()): return swap()  # fmt: skip  # noqa: E701
+    @property
+    def plan(self) -> Plan:
+        """How the generator is computed. Print it to see the path that it takes."""
+        return self._snapshot.plan
 
     @property
     def attributes(self) -> Tensor:
-        """[C, A]. Like `seen` and `present`, it is for reading."""
-        return self._snapshot.catalogue.attributes
+        """A row for each class. Like `seen` and `present`, it is for reading."""
+        snapshot = self._snapshot
+        return snapshot.plan.as_given(snapshot.catalogue.attributes)
+
+    @property
+    def prior(self) -> Tensor | None:
+        """[C], or None for none. To change it, assign another."""
+        prior = self._snapshot.catalogue.prior
+        return None if prior is None else prior.clone()
+
+    @prior.setter
+    def prior(self, prior: Tensor | None) -> None:
+        self._change(lambda old: old.with_prior(prior))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A module would register a parameter, such as a linear head's bias, as its own.
+        plain = name == "prior" and isinstance(value, Tensor)
+        super().__setattr__(name, value.detach() if plain else value)
 
     @property
     def seen(self) -> Tensor:
@@ -192,19 +262,35 @@ class CounterfactualGate(nn.Module):
         """It cannot be assigned, since it has decided how `fc1` was split."""
         return self._snapshot.settings.attributes_first
 
-    def refresh(self, fc1: nn.Linear | None = None, fc2: nn.Linear | None = None) -> None:
-        """Copies the layers again after more training, and rebuilds all that follows from them.
+    def refresh(
+        self, *given: Any, fc1: nn.Linear | None = None, fc2: nn.Linear | None = None
+    ) -> None:
+        """Reads the generator again after more training, and rebuilds all that follows from it.
 
-        A gate from `from_generator` takes no layers.
+        Give what the gate was made of: `refresh(fc1, fc2)`, `refresh(generator)` with or without
+        an `example_z`, or `refresh(table)`. After `from_generator`, give nothing.
         """
-        self._change(lambda old: old.refreshed(fc1, fc2))
+        given += tuple(layer for layer in (fc1, fc2) if layer is not None)
 
-    def forward(self, x: Tensor, z: Tensor | None = None, *, normalize: bool = False) -> GateOutput:
+        def refreshed(old: Snapshot) -> Snapshot:
+            return old.refreshed(*sources.read_again(old.plan, old.catalogue, old.settings, given))
+
+        self._change(refreshed)
+
+    def forward(
+        self,
+        x: Tensor,
+        z: Tensor | None = None,
+        *,
+        normalize: bool = False,
+        allowed: Tensor | None = None,
+    ) -> GateOutput:
         """Gates the samples `x` [B, D], whose latents are `z` [B, Z].
 
-        Without `z`, each class has one prototype, generated at z = 0.
+        Without `z`, each class has one prototype, generated at z = 0. `allowed` is bool [C] or
+        [B, C]: this call then answers as if the other classes had been removed.
         """
-        return self._snapshot.answer(x, z, bool(normalize))
+        return gate_operator.answer(self._snapshot, self._handle, x, z, bool(normalize), allowed)
 
     def fit_margin(self, x: Tensor, z: Tensor | None, labels: Tensor) -> float:
         """Sets and returns the margin that suits these labelled samples of both sides best.
@@ -222,9 +308,14 @@ class CounterfactualGate(nn.Module):
 
         return self._change(fitted).settings.margin
 
-    def add_classes(self, attributes: Tensor, seen: Tensor | bool) -> Tensor:
-        """Appends classes, and returns their indices. `seen` is one flag, or one for each."""
-        new = self._change(lambda old: old.with_classes(attributes, seen))
+    def add_classes(
+        self, attributes: Tensor, seen: Tensor | bool, *, prior: Tensor | float | None = None
+    ) -> Tensor:
+        """Appends classes, and returns their indices.
+
+        `seen` is one flag, or one for each. So is `prior`, which is otherwise zero.
+        """
+        new = self._change(lambda old: old.with_classes(attributes, seen, prior))
         end = len(new.catalogue)
         return torch.arange(end - len(attributes), end, device=new.device)
 
@@ -237,14 +328,19 @@ class CounterfactualGate(nn.Module):
         self._change(lambda old: old.with_seen(indices, seen))
 
     def fit_shortlist(
-        self, z_examples: Tensor, size: int = 128, *, centres: int = 16, components: int = 48
+        self,
+        z_examples: Tensor | None = None,
+        size: int = 128,
+        *,
+        centres: int = 16,
+        components: int = 48,
     ) -> None:
         """Opts in to approximate search: a sample then tries only its `size` likeliest classes.
 
         They are half seen and half unseen. `shortlist_agreement` measures what that costs.
 
         Args:
-            z_examples: [N, Z], latents like those that will be gated.
+            z_examples: [N, Z], latents like those that will be gated. Prototypes need none.
             centres: the latents at which each class gets a prototype, by k-means.
             components: the numbers that stand for a class's prototypes in the search.
         """
@@ -254,97 +350,30 @@ class CounterfactualGate(nn.Module):
         """Goes back to trying every class."""
         self._change(Snapshot.without_shortlist)
 
-    def shortlist_agreement(self, x: Tensor, z: Tensor) -> float:
+    def shortlist_agreement(self, x: Tensor, z: Tensor | None = None) -> float:
         """The share of these samples that get the same label with the shortlist as without it."""
         snapshot = self._snapshot
         if snapshot.shortlist() is None:
             raise RuntimeError("the gate has no shortlist; call fit_shortlist first")
-        snapshot.check_latents("z", z)
+        if snapshot.plan.source != "prototypes":
+            snapshot.latents("z", z)
         full = snapshot.without_shortlist().answer(x, z)
         return float((snapshot.answer(x, z).label == full.label).double().mean())
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + k: v for k, v in saving.state_of(self._snapshot).items()})
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """As for any module, but a state that is refused leaves the gate as it was."""
-        results = []
-
-        def loaded(old: Snapshot) -> Snapshot:
-            draft = copy(self)
-            draft._loads_parts = True
-            results.append(nn.Module.load_state_dict(draft, state_dict, strict, assign))
-            return draft._snapshot
-
-        self._change(loaded)
-        return results[0]
-
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool,
-        missing: list[str], unexpected: list[str], errors: list[str],
-    ) -> None:  # fmt: skip
-        others: list[str] = []
-        super()._load_from_state_dict(state, prefix, metadata, strict, missing, others, errors)
-        names = [*saving.tensors_of(self._snapshot), saving.EXTRA]
-        given = {name: state[prefix + name] for name in names if prefix + name in state}
-        absent = [prefix + name for name in names if name not in given]
-        missing += absent
-        unexpected += [key for key in others if key.removeprefix(prefix) not in names]
-
-        def loaded(old: Snapshot) -> Snapshot:
-            if not old.fused and any(prefix + name in state for name in Layers._fields):
-                raise ValueError("it holds layers, and this gate was made by from_generator")
-            if absent and not self._loads_parts:
-                raise ValueError(f"it lacks {', '.join(absent)}")
-            whole = saving.state_of(old) | given if absent else given
-            return saving.loaded(old, whole, metadata.get("assign_to_params_buffers", False))
-
-        try:
-            if given:
-                self._change(loaded)
-        except (TypeError, ValueError) as error:
-            errors.append(
-                f"the state of the gate {prefix[:-1]!r} is refused: {error}"
-                if prefix
-                else str(error)
-            )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follows a change of device. A cast is not followed: `precision` sets the arithmetic."""
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-
-        def moved(old: Snapshot) -> Snapshot:
-            device = fn(old.centres.new_zeros(1)).device
-            return old if device == old.device else saving.on_device(old, device)
-
-        self._change(moved)
-        return self
-
-    def __copy__(self) -> Self:
-        other = type(self).__new__(type(self))
-        # Hooks and children are in dicts and sets, which the two gates must not share.
-        own = self.__dict__.copy().items()
-        other.__dict__.update({k: copy(v) if isinstance(v, (dict, set)) else v for k, v in own})
-        other.__dict__.pop("_compiled_call_impl", None)  # it would call this gate
-        return other
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_snapshot": saving.pickled(state["_snapshot"])}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if "_snapshot" in state else saving.migrated(state)
-        snapshot = saving.unpickled(state["_snapshot"])
-        super().__setstate__(state | {"_snapshot": snapshot})  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         snapshot = self._snapshot
         settings = snapshot.settings
         shortlist = f", shortlist={settings.shortlist_size}" if len(snapshot.centres) else ""
+        metric = "" if settings.metric == "sqeuclidean" else f", metric={settings.metric!r}"
         return (
             f"classes={sum(snapshot.catalogue.sides)}, k={settings.k}, scale={settings.scale:g}, "
-            f"margin={settings.margin:g}, precision={settings.precision!r}{shortlist}"
+            f"margin={settings.margin:g}, precision={settings.precision!r}{metric}{shortlist}"
         )
+
+
+def _first(
+    settings: Settings, generator: Layers | Plan, attributes: Tensor, seen: Any, prior: Any
+) -> Snapshot:
+    seen = arguments.flags(seen, "attributes", attributes)
+    catalogue = Catalogue.of(attributes, seen, torch.ones_like(seen), arguments.prior(prior, seen))
+    return Snapshot.of(settings, generator, catalogue, attributes.new_empty(0)).checked()

@@ -9,6 +9,8 @@ generated at the sample's own latent, and their mean shift from the centre is ta
 
 The components describe the bulk of the classes. Among classes that lie far from it they are blind,
 and the scores cancel, so the index tells which samples have gone there.
+
+For the cosine all of this is done at length 1, where the squared distance is 2 - 2 cos.
 """
 
 from functools import partial
@@ -17,12 +19,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot
 
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
 from pyzsl.nn._resolution import spacing, widest
 from pyzsl.nn._tables import Table
+from pyzsl.ops._metrics import unit
 
 # Classes that the components are fitted on, for each component.
 _CLASSES_PER_COMPONENT = 8
@@ -39,6 +42,12 @@ _FAR = 64
 _OUTSIDE = 8
 # A class's components are cut to this, so that their squares stay finite.
 _LARGEST = 1e17
+# Each metric's -distance, as so many times x · prototype less so many times |prototype|².
+_WEIGHTS = {"sqeuclidean": (2, 1), "cosine": (1, 0.5), "dot": (1, 0)}
+
+
+def _as_compared(generate: Generate, metric: str) -> Generate:
+    return (lambda z, attributes: unit(generate(z, attributes))) if metric == "cosine" else generate
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
@@ -116,18 +125,22 @@ class _Components(NamedTuple):
         found = found.nan_to_num_(0).clamp_(-_LARGEST, _LARGEST)
         return torch.cat([found, (found @ self.grams * found).sum(2).T], dim=1)
 
-    def queries(self, generate: Generate, x: Tensor, z: Tensor) -> Tensor:
+    def queries(self, generate: Generate, x: Tensor, z: Tensor, metric: str) -> Tensor:
         """Their products with a class's row are -distance, up to a constant for each sample."""
-        count = self.centres.shape[0]
-        x = x - generate(z, self.anchors).mean(1)
-        if count == 1:
-            return pad(2 * (x - self.anchored) @ self.basis[0], (0, 1), value=-1)
-        points = z.flatten(1).float(), self.centres.flatten(1)
-        centre = torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
-        x = x - self.anchored.index_select(0, centre)
-        found = torch.bmm(x.unsqueeze(1), self.basis.index_select(0, centre)).squeeze(1)
-        chosen = centre[:, None] == torch.arange(count, device=x.device)
-        return torch.cat([2 * found, -chosen.float()], dim=1)
+        count, centre = self.centres.shape[0], None
+        if count > 1:
+            points = z.flatten(1).float(), self.centres.flatten(1)
+            centre = torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+        if metric != "dot":  # in which a shift of all classes is a constant
+            x = (unit(x) if metric == "cosine" else x) - generate(z, self.anchors).mean(1)
+            x = x - (self.anchored if centre is None else self.anchored.index_select(0, centre))
+        if centre is None:
+            found, chosen = x @ self.basis[0], x.new_ones(x.shape[0], 1)
+        else:
+            found = torch.bmm(x.unsqueeze(1), self.basis.index_select(0, centre)).squeeze(1)
+            chosen = (centre[:, None] == torch.arange(count, device=x.device)).float()
+        of_product, of_length = _WEIGHTS[metric]
+        return torch.cat([of_product * found, -of_length * chosen], dim=1)
 
     def are_far(self, rows: Tensor) -> Tensor:
         return rows[..., self.basis.shape[2]] > self.far
@@ -136,17 +149,25 @@ class _Components(NamedTuple):
 class Index(NamedTuple):
     components: _Components
     table: Table
-    any_far: bool
+    metric: str
+    any_far: bool = False
 
     @classmethod
     def of(
-        cls, generate: Generate, catalogue: Catalogue, centres: Tensor, count: int, fitted: int
+        cls,
+        generate: Generate,
+        catalogue: Catalogue,
+        centres: Tensor,
+        count: int,
+        fitted: int,
+        metric: str,
     ) -> "Index":
         """Its components are fitted on the first `fitted` classes, and serve later ones too."""
+        generate = _as_compared(generate, metric)
         sample = catalogue.sample_of_first(_CLASSES_PER_COMPONENT * count, fitted)
         components = _Components.of(generate, centres, sample, count)
         table = Table.of(partial(components.rows, generate), catalogue.attributes, inf)
-        return cls(components, table, False)._noting_far(0)
+        return cls(components, table, metric)._noting_far(0)
 
     @property
     def rows(self) -> Tensor:
@@ -158,12 +179,13 @@ class Index(NamedTuple):
         return self._replace(any_far=found)
 
     def extended(self, generate: Generate, attributes: Tensor) -> "Index":
-        table = self.table.extended(partial(self.components.rows, generate), attributes)
+        form = partial(self.components.rows, _as_compared(generate, self.metric))
+        table = self.table.extended(form, attributes)
         return self._replace(table=table)._noting_far(self.rows.shape[0])
 
     def fits(self, generate: Generate) -> bool:
         """Whether the generator still gives the anchors that it gave."""
-        own = self.components
+        own, generate = self.components, _as_compared(generate, self.metric)
         return torch.equal(own.anchored, own.means - generate(own.centres, own.anchors).mean(1))
 
     def astray(self, candidates: Tensor) -> Tensor:
@@ -183,13 +205,16 @@ class Index(NamedTuple):
         unseen_count = min(catalogue.sides[1], size - seen_count)
         check_width(x, self.components.means.shape[1])
         k = max(seen_count, unseen_count, 1)
-        queries = self.components.queries(generate, x, query.z).nan_to_num(0, 0, 0)
+        generate = _as_compared(generate, self.metric)
+        queries = self.components.queries(generate, x, query.z, self.metric).nan_to_num(0, 0, 0)
         step = max(_LEAST_STEP, _BLOCK // max(1, x.shape[0]))
 
         def tile(start: int) -> Tile:
             part = slice(start, min(start + step, rows.shape[0]))
             classes = torch.arange(start, part.stop, device=x.device) if start else None
             scores = queries @ rows[part].T
+            if catalogue.prior is not None:
+                scores += catalogue.prior[part] / query.scale
             if not catalogue.whole:
                 scores += torch.where(catalogue.present[part], 0, -inf)
             return Tile(classes, scores, catalogue.seen[part])

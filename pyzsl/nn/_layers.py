@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from pyzsl.nn._plan import Linear, Plan, Step
+from pyzsl.nn._runner import only_activation
 from pyzsl.ops import _checks
 
 # Sizes of the inputs on which a layer must agree with its copy. All but the last suit float16.
@@ -40,6 +42,34 @@ class Layers(NamedTuple):
             latent_weight, attribute_weight = joint.split([inputs - width, width], dim=1)
         values = latent_weight, attribute_weight, hidden_bias, weight, bias
         return cls(*(copy(value, attributes.device) for value in values))
+
+    @classmethod
+    def within(cls, plan: Plan) -> "Layers | None":
+        """Those of a plan that has just this form, with a leaky ReLU or a ReLU between them."""
+        sample, klass, step = plan.sample_branch, plan.class_branch, only_activation(plan)
+        if not (isinstance(sample, Linear) and isinstance(klass, Linear) and plan.head and step):
+            return None
+        widths = len(sample.bias), len(klass.bias)
+        if step.operation not in ("leaky_relu", "relu") or widths != (step.width, step.width):
+            return None
+        return cls(sample.weight, klass.weight, sample.bias + klass.bias, *plan.head)
+
+    def plan(self, activation: str, negative_slope: float) -> Plan:
+        hidden, latents = self.latent_weight.shape
+        steps = (
+            Step("load", hidden, "sample"),
+            Step("add", hidden, "class"),
+            Step("leaky_relu", hidden, parameter=negative_slope),
+        )
+        return Plan(
+            "layers",
+            Linear(self.latent_weight, self.hidden_bias),
+            Linear(self.attribute_weight, torch.zeros_like(self.hidden_bias)),
+            steps,
+            head=Linear(self.weight, self.bias),
+            activation=activation,
+            latent_shape=(latents,),
+        )
 
     def check_finite(self) -> None:
         for name, tensors in (("fc1", self[:3]), ("fc2", self[3:])):
@@ -154,7 +184,7 @@ def _affine_map(name: str, layer: nn.Linear | None) -> tuple[Tensor, Tensor]:
     if not affine:
         raise ValueError(
             f"{name} must compute x @ weight.T + bias, but calling this {type(layer).__name__} "
-            "does not, owing to its hooks or its forward; use CounterfactualGate.from_generator"
+            "does not, owing to its hooks or its forward; use CounterfactualGate.from_module"
         )
     return weight, bias
 

@@ -2,35 +2,43 @@
 
 Beside the tensors, `_extra_state` is a float64 vector: a version, and then the settings that decide
 the answer. Version 1 has six numbers and does not name its version. A `FittedMargin` follows the
-settings, if the gate has one.
+settings, if the gate has one. The plan of a module is JSON in the bytes of `plan`, and its tensors
+are named `plan.*`.
 """
 
+import json
+import pickle
 from collections.abc import Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._catalogue import Catalogue
-from pyzsl.nn._engine import Generate
+from pyzsl.nn._copied import Copied
 from pyzsl.nn._fitted_margin import FittedMargin
 from pyzsl.nn._layers import Layers, copy
+from pyzsl.nn._plan import Plan
+from pyzsl.nn._plan_format import flattened, unflattened
 from pyzsl.nn._settings import Settings
 from pyzsl.nn._snapshot import Snapshot
+from pyzsl.nn._sources import MADE, plan_of_callable, plan_of_prototypes
 from pyzsl.ops import _checks
 
-EXTRA = "_extra_state"
-_VERSION = 2
+EXTRA, _PLAN = "_extra_state", "plan"
+_VERSION = 3
 _FIRST = "k", "scale", "margin", "shortlist_size", "shortlist_components", "shortlist_classes"
-_FIELDS: dict[float, tuple[str, ...]] = {
-    1: _FIRST,
-    2: (*_FIRST, "precision", "activation", "negative_slope", "attributes_first", "latent_size"),
-}
+_SECOND = *_FIRST, "precision", "activation", "negative_slope", "attributes_first", "latent_size"
+_FIELDS: dict[float, tuple[str, ...]] = {1: _FIRST, 2: _SECOND, 3: (*_SECOND, "metric", "source")}
 _REAL = "scale", "margin", "negative_slope"
 # A name is saved as its place here, so new ones go at the end.
 _NAMES = {
     "precision": ("float32", "bfloat16", "int8"),
-    "activation": ("sigmoid", "identity", "relu"),
+    "activation": ("sigmoid", "identity", "relu", "tanh"),
+    "metric": ("sqeuclidean", "cosine", "dot"),
+    "source": tuple(MADE),
 }
 _CLASSES = "attributes", "seen", "present", "centres"
 # The attributes in which a pickle of version 1 has its settings.
@@ -49,53 +57,95 @@ _PICKLED_FIRST = {
 
 
 def tensors_of(snapshot: Snapshot) -> dict[str, Tensor]:
-    """Its own tensors, which nobody may write to."""
+    """Its own tensors, which nobody may write to. An empty `prior` stands for none."""
     catalogue, generator = snapshot.catalogue, snapshot.generator
     columns = catalogue.attributes, catalogue.seen, catalogue.present, snapshot.centres
-    layers = generator._asdict() if isinstance(generator, Layers) else {}
-    return dict(zip(_CLASSES, columns, strict=True)) | layers
+    prior = snapshot.centres.new_empty(0) if catalogue.prior is None else catalogue.prior
+    tensors = dict(zip(_CLASSES, columns, strict=True)) | {"prior": prior}
+    if isinstance(generator, Layers):
+        return tensors | generator._asdict()
+    if generator.source != "module":
+        return tensors
+    description, own = flattened(generator)
+    text = torch.frombuffer(bytearray(json.dumps(description).encode()), dtype=torch.uint8)
+    return tensors | {_PLAN: text} | {f"{_PLAN}.{name}": t for name, t in own.items()}
 
 
-def _function_of(snapshot: Snapshot) -> Generate | None:
-    return None if isinstance(snapshot.generator, Layers) else snapshot.generator
+def _in_plan(name: str) -> bool:
+    return name.partition(".")[0] == _PLAN
+
+
+def names_wanted(snapshot: Snapshot, state: Mapping[str, Any]) -> list[str]:
+    """The keys that a whole `state` for this gate has, as far as it tells."""
+    names = [*tensors_of(snapshot), EXTRA]
+    if _PLAN in names and _PLAN in state:  # a saved plan may have other tensors
+        names = [name for name in names if not _in_plan(name)] + list(filter(_in_plan, state))
+    extra = state.get(EXTRA)
+    older = isinstance(extra, Tensor) and extra.dim() == 1 and _split(extra)[0] < 3
+    if older and "prior" not in state:
+        names.remove("prior")
+    return names
+
+
+def _code_of(snapshot: Snapshot) -> Any:
+    """What the gate calls, if that is no data: a function, or a module that cannot be read."""
+    plan = snapshot.plan
+    return plan.body if plan.source == "generator" or isinstance(plan.body, Copied) else None
+
+
+def _generator(
+    source: str, code: Any, tensors: Mapping[str, Tensor], device: torch.device
+) -> Layers | Plan:
+    if source == "layers":
+        return Layers(*(copy(tensors[name], device) for name in Layers._fields))
+    if source == "generator":
+        return plan_of_callable(code)
+    if source == "prototypes":
+        return plan_of_prototypes(tensors["attributes"].shape[1])
+    _checks.tensor(_PLAN, tensors[_PLAN], "N", (torch.uint8,))
+    description, prefix = json.loads(tensors[_PLAN].numpy(force=True).tobytes()), f"{_PLAN}."
+    own = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    return unflattened(description, own, device, code)
 
 
 def _assembled(
-    settings: Settings,
-    function: Generate | None,
-    tensors: Mapping[str, Tensor],
-    device: torch.device,
+    settings: Settings, source: str, code: Any, tensors: Mapping[str, Tensor], device: torch.device
 ) -> Snapshot:
     seen, present = (tensors[name].to(device, torch.bool) for name in ("seen", "present"))
-    catalogue = Catalogue.of(
-        tensors["attributes"].detach().to(device, torch.float32), seen, present
-    )
-    generator: Layers | Generate | None = function
-    if generator is None:
-        generator = Layers(*(copy(tensors[name], device) for name in Layers._fields))
+    prior = tensors.get("prior")
+    prior = None if prior is None or prior.numel() == 0 else arguments.prior(prior, seen)
+    attributes = tensors["attributes"].detach().to(device, torch.float32)
+    catalogue = Catalogue.of(attributes, seen, present, prior)
+    generator = _generator(source, code, tensors, device)
     return Snapshot.of(settings, generator, catalogue, copy(tensors["centres"], device))
 
 
 def on_device(snapshot: Snapshot, device: torch.device) -> Snapshot:
     tensors = tensors_of(snapshot)
     if snapshot.device.type == "meta":  # `to_empty` gives a gate with no class present
-        tensors = {name: torch.zeros_like(t, device=device) for name, t in tensors.items()}
+        tensors |= {n: torch.zeros_like(t, device=device) for n, t in tensors.items() if t.is_meta}
         tensors["centres"] = tensors["centres"][:0]
-    return _assembled(snapshot.settings, _function_of(snapshot), tensors, device)
+    return _assembled(snapshot.settings, snapshot.plan.source, _code_of(snapshot), tensors, device)
 
 
-def _encoded(settings: Settings) -> Tensor:
-    values = settings._asdict()
+def _encoded(snapshot: Snapshot) -> Tensor:
+    settings = snapshot.settings
+    values = settings._asdict() | {"source": snapshot.plan.source}
     values |= {name: names.index(values[name]) for name, names in _NAMES.items()}
     numbers = [-1 if values[name] is None else values[name] for name in _FIELDS[_VERSION]]
     numbers += settings.fitted_margin.numbers() if settings.fitted_margin else []
     return torch.tensor([_VERSION, *numbers], dtype=torch.float64, device="cpu")
 
 
+def _split(extra: Tensor) -> list[float]:
+    """The version, and then the numbers."""
+    return [1.0, *extra.tolist()] if len(extra) <= len(_FIRST) else extra.tolist()
+
+
 def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
     """The version, and the settings that it holds."""
     _checks.tensor(EXTRA, extra, "N")
-    version, *numbers = [1.0, *extra.tolist()] if len(extra) <= len(_FIRST) else extra.tolist()
+    version, *numbers = _split(extra)
     if version not in _FIELDS:
         raise ValueError(
             f"{EXTRA} is of version {version:g}, and this pyzsl reads up to {_VERSION}"
@@ -103,7 +153,8 @@ def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
     count = len(_FIELDS[version])
     if len(numbers) < count:
         raise ValueError(f"{EXTRA} has {len(numbers)} settings, not {count}")
-    values: dict[str, Any] = {"fitted_margin": FittedMargin.from_numbers(numbers[count:])}
+    fitted = FittedMargin.from_numbers(numbers[count:])
+    values: dict[str, Any] = {"fitted_margin": fitted, "metric": "sqeuclidean"}
     for name, number in zip(_FIELDS[version], numbers[:count], strict=True):
         if name in _REAL:
             values[name] = number
@@ -121,14 +172,15 @@ def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
 def state_of(snapshot: Snapshot) -> dict[str, Tensor]:
     """Copies, without their spare room."""
     tensors = {name: tensor.clone() for name, tensor in tensors_of(snapshot).items()}
-    return tensors | {EXTRA: _encoded(snapshot.settings)}
+    return tensors | {EXTRA: _encoded(snapshot)}
 
 
-def _check_shapes(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-    """The saved gate may have had other classes, and a shortlist or none."""
-    for name in own:
-        if not isinstance(state[name], Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(state[name]).__name__}")
+def _check_shapes(snapshot: Snapshot, state: Mapping[str, Any]) -> None:
+    """The saved gate may have had other classes and priors, another plan, and a shortlist."""
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    own = {n: t for n, t in tensors_of(snapshot).items() if n != "prior" and not _in_plan(n)}
     classes = state["attributes"].shape[:1]
     shapes = {name: tensor.shape for name, tensor in own.items()}
     shapes |= {
@@ -145,10 +197,23 @@ def _check_shapes(own: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
             )
 
 
+def check_source(snapshot: Snapshot, state: Mapping[str, Any]) -> None:
+    """Refuses the state, or the part of one, of a gate that was made in another way."""
+    own = source = snapshot.plan.source
+    if any(name in state for name in Layers._fields):
+        source = "layers"
+    elif EXTRA in state:
+        # Before version 3 there was one other way, and a part may have left the layers out.
+        source = _decoded(state[EXTRA])[1].get("source", own if own == "layers" else "generator")
+    if source != own:
+        raise ValueError(f"it is of a gate made {MADE[source]}, and this one was made {MADE[own]}")
+
+
 def loaded(snapshot: Snapshot, state: Mapping[str, Any], assign: bool) -> Snapshot:
     """With `assign` the result is on the state's device, and otherwise on the snapshot's."""
-    _check_shapes(tensors_of(snapshot), state)
+    _check_shapes(snapshot, state)
     version, values = _decoded(state[EXTRA])
+    values.pop("source", None)
     settings, classes = snapshot.settings._replace(**values), len(state["seen"])
     if len(state["centres"]):
         _checks.integer("the shortlist's size", settings.shortlist_size, 2, _checks.MAX_K)
@@ -157,7 +222,7 @@ def loaded(snapshot: Snapshot, state: Mapping[str, Any], assign: bool) -> Snapsh
         if not (state["centres"].is_meta or state["centres"].isfinite().all()):
             raise ValueError("centres must be finite, but holds NaN or infinity")
     device = state["seen"].device if assign else snapshot.device
-    made = _assembled(settings, _function_of(snapshot), state, device)
+    made = _assembled(settings, snapshot.plan.source, _code_of(snapshot), state, device)
     # Version 1 could be saved with a class that is not finite, and must open so that it can go.
     return made if version == 1 else made.checked()
 
@@ -166,18 +231,23 @@ def pickled(snapshot: Snapshot) -> dict[str, Any]:
     """Plain data, which names none of the gate's inner classes."""
     settings = snapshot.settings._asdict()
     fitted = settings.pop("fitted_margin")
+    tensors = {name: tensor.clone() for name, tensor in tensors_of(snapshot).items()}
     return {
         "settings": settings,
         "fitted_margin": fitted.numbers() if fitted else [],
-        "generate": _function_of(snapshot),
-        "tensors": {name: tensor.clone() for name, tensor in tensors_of(snapshot).items()},
+        "source": snapshot.plan.source,
+        "generate": _code_of(snapshot),
+        # A new process is sent a tensor's shared memory, which these copies would have freed by then.
+        "tensors": tensors if get_spawning_popen() is None else pickle.dumps(tensors),
     }
 
 
 def unpickled(saved: Mapping[str, Any]) -> Snapshot:
     tensors, fitted = saved["tensors"], FittedMargin.from_numbers(saved.get("fitted_margin", []))
+    tensors = pickle.loads(tensors) if isinstance(tensors, bytes) else tensors
     settings = Settings(**saved["settings"], fitted_margin=fitted)
-    return _assembled(settings, saved["generate"], tensors, tensors["seen"].device)
+    source = saved.get("source", "layers" if saved["generate"] is None else "generator")
+    return _assembled(settings, source, saved["generate"], tensors, tensors["seen"].device)
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,16 @@ from typing import NamedTuple
 
 from pyzsl.nn._fitted_margin import FittedMargin
 from pyzsl.ops import _checks
+from pyzsl.ops._metrics import METRICS
 
 PRECISIONS = ("float32", "bfloat16", "int8")
-# These apply to one kind of gate only.
-OF_LAYERS = ("activation", "negative_slope", "attributes_first", "prune")
-OF_GENERATOR = ("tile_size",)
+# These apply only to gates whose plans have one of these sources.
+SOURCES_WITH = {
+    "activation": ("layers",),
+    "negative_slope": ("layers",),
+    "prune": ("layers", "module", "prototypes"),
+    "tile_size": ("module", "generator"),
+}
 
 
 class Settings(NamedTuple):
@@ -28,9 +33,11 @@ class Settings(NamedTuple):
     shortlist_components: int = 0
     shortlist_classes: int = 0  # how many classes there were when its components were fitted
     fitted_margin: FittedMargin | None = None  # which `margin` then follows
+    metric: str = "sqeuclidean"
 
-    def checked(self, *, fused: bool) -> "Settings":
-        _checks.choice("precision", self.precision, PRECISIONS if fused else PRECISIONS[:2])
+    def checked(self) -> "Settings":
+        _checks.choice("precision", self.precision, PRECISIONS)
+        _checks.choice("metric", self.metric, METRICS)
         budget = _checks.number("memory_budget", self.memory_budget, 0, inf, "at least 0")
         latents = self.latent_size
         return self._replace(

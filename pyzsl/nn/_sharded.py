@@ -4,15 +4,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._duplicates import levelled
 from pyzsl.nn._gate import CounterfactualGate
 from pyzsl.nn._settings import Settings
 from pyzsl.ops import GateOutput, _checks
 from pyzsl.ops._gate import decide, padded
 from pyzsl.ops._merge import best_of, joined, renumbered
+from pyzsl.ops._metrics import METRICS
 from pyzsl.ops._problem import Ranking
 
-_SETTINGS = ("batch size", "k", "normalize", "scale", "margin")
+_SETTINGS = ("batch size", "k", "normalize", "scale", "margin", "metric")
 
 
 class ShardedGate(nn.Module):
@@ -63,7 +65,8 @@ class ShardedGate(nn.Module):
     def _agree(self, x: Tensor, settings: Settings, normalize: bool, length: int) -> int:
         """The longest of the processes' lists. Lists of unlike sizes would abort the process."""
         size = x.detach().double().nan_to_num(0, 0, 0).abs().sum()
-        own = [len(x), settings.k, normalize, settings.scale, settings.margin, length]
+        metric = METRICS.index(settings.metric)
+        own = [len(x), settings.k, normalize, settings.scale, settings.margin, metric, length]
         *columns, lengths, sizes = (
             self._gather(torch.cat([size.new_tensor(own), size[None]])).cpu().T
         )
@@ -88,12 +91,26 @@ class ShardedGate(nn.Module):
             for row in gathered
         ]
 
-    def forward(self, x: Tensor, z: Tensor | None = None, *, normalize: bool = False) -> GateOutput:
-        """As `CounterfactualGate`, with indices into the whole catalogue."""
+    def forward(
+        self,
+        x: Tensor,
+        z: Tensor | None = None,
+        *,
+        normalize: bool = False,
+        allowed: Tensor | None = None,
+    ) -> GateOutput:
+        """As `CounterfactualGate`, with indices and `allowed` over the whole catalogue."""
         snapshot = self.gate._snapshot
         catalogue, settings = snapshot.catalogue, snapshot.settings
         classes = self._classes(len(catalogue))
-        logits, local, normalizer = snapshot.rank(x, z, bool(normalize))
+        if allowed is not None:
+            allowed = arguments.allowed(allowed, x, classes.device, None)
+            if len(classes) and (last := int(classes[-1])) >= allowed.shape[-1]:
+                raise ValueError(
+                    f"allowed has {allowed.shape[-1]} classes but this process holds class {last}"
+                )
+            allowed = allowed[..., classes]
+        logits, local, normalizer = snapshot.rank(x, z, bool(normalize), allowed)
         length = self._agree(x, settings, bool(normalize), logits.shape[2])
         logits, local = padded(logits, local, length)
         own = renumbered(Ranking(logits, local, normalizer), classes)

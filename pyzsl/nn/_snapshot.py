@@ -1,22 +1,24 @@
 """All that a gate is at one moment. A change makes a new snapshot, and leaves this one whole."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._catalogue import Catalogue
-from pyzsl.nn._engine import Engine, Generate, Query
-from pyzsl.nn._fused import Fused
+from pyzsl.nn._engine import Engine, Query, autocast, check_width
 from pyzsl.nn._index import Index, k_means
 from pyzsl.nn._layers import Layers, copy
+from pyzsl.nn._plan import Linear, Plan
 from pyzsl.nn._prototypes import AtOrigin
 from pyzsl.nn._settings import Settings
-from pyzsl.nn._tiled import Tiled
+from pyzsl.nn._sources import engine_of
 from pyzsl.ops import GateOutput, _checks
 from pyzsl.ops._gate import decide
 from pyzsl.ops._problem import Ranking
@@ -28,11 +30,7 @@ _READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin"}
 @contextmanager
 def own_mode(device: torch.device) -> Iterator[None]:
     """The gate's `precision` decides how it multiplies, not the caller's autocast."""
-    kind = "cpu" if device.type == "meta" else device.type
-    plain = (
-        torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
-    )
-    with plain, torch.no_grad():
+    with autocast(device, False), torch.no_grad():
         yield
 
 
@@ -48,48 +46,44 @@ class _Cache:
 class Snapshot(NamedTuple):
     # What is saved.
     settings: Settings
-    generator: Layers | Generate
+    generator: Layers | Plan  # layers take their activations from the settings
     catalogue: Catalogue
     centres: Tensor  # the shortlist's latents; empty without one
     # What is prepared from that, for one machine.
+    plan: Plan
     largest_attributes: Tensor | None
     engine: Engine
     cache: _Cache
 
     @classmethod
     def of(
-        cls, settings: Settings, generator: Layers | Generate, catalogue: Catalogue, centres: Tensor
+        cls, settings: Settings, generator: Layers | Plan, catalogue: Catalogue, centres: Tensor
     ) -> "Snapshot":
-        settings = settings.checked(fused=isinstance(generator, Layers))
-        engine: Engine
+        settings = settings.checked()
         with own_mode(catalogue.seen.device):
             if isinstance(generator, Layers):
-                settings = settings._replace(latent_size=generator.latent_weight.shape[1])
-                if len(centres) and centres.shape[1:] != (settings.latent_size,):
-                    raise ValueError(
-                        f"fc1 takes {settings.latent_size} latents but the shortlist was fitted on "
-                        f"{centres[0].numel()}; call clear_shortlist first"
-                    )
-                largest = generator.largest_attributes()
-                catalogue = catalogue.ignoring(generator.unread_attributes())
-                engine = Fused(generator, catalogue, settings)
+                plan = generator.plan(settings.activation, settings.negative_slope)
             else:
-                largest, bfloat16 = None, settings.precision == "bfloat16"
-                engine = Tiled.of(generator, settings.tile_size, catalogue, bfloat16)
-        made = cls(settings, generator, catalogue, centres, largest, engine, _Cache())
-        if isinstance(generator, Layers):
+                plan = generator
+            if plan.latent_shape is not None:
+                settings = settings._replace(latent_size=prod(plan.latent_shape))
+                if len(centres) and centres.shape[1:] != plan.latent_shape:
+                    raise ValueError(
+                        f"the generator takes {settings.latent_size} latents but the shortlist was "
+                        f"fitted on {centres[0].numel()}; call clear_shortlist first"
+                    )
+            layers = Layers.within(plan)
+            largest = layers and layers.largest_attributes()
+            catalogue = catalogue.ignoring(layers.unread_attributes() if layers else ())
+            engine = engine_of(plan, catalogue, settings)
+        made = cls(settings, generator, catalogue, centres, plan, largest, engine, _Cache())
+        if plan.source != "generator":
             return made._indexed(settings.shortlist_classes)
         # A user's generator may be loaded, moved or unpickled after its gate, so it is asked again
-        # at first use, and any error comes then. A compiled call cannot ask, and takes the draft.
+        # at first use, and any error comes then. An export cannot ask, and takes the draft.
         with suppress(AttributeError, RuntimeError):
-            made.cache.draft = made._index(
-                Tiled.of(generator, settings.tile_size, catalogue, bfloat16)
-            )
+            made.cache.draft = made._index(engine_of(plan, catalogue, settings))
         return made
-
-    @property
-    def fused(self) -> bool:
-        return isinstance(self.generator, Layers)
 
     @property
     def device(self) -> torch.device:
@@ -100,9 +94,14 @@ class Snapshot(NamedTuple):
         if isinstance(self.generator, Layers):
             self.generator.check_finite()
         catalogue = self.catalogue
-        present = None if catalogue.whole else catalogue.present
-        arguments.finite(catalogue.attributes, self.largest_attributes, present)
+        self._check_classes(catalogue.attributes, None if catalogue.whole else catalogue.present)
         return self
+
+    def _check_classes(self, attributes: Tensor, present: Tensor | None = None) -> None:
+        arguments.finite(attributes, self.largest_attributes, present)
+        if not isinstance(self.plan.class_branch, Linear | None):
+            with own_mode(self.device):
+                arguments.finite_terms(self.plan, attributes, present)
 
     def _indexed(self, classes: int) -> "Snapshot":
         """With the shortlist's components fitted on so many of the first classes."""
@@ -115,7 +114,9 @@ class Snapshot(NamedTuple):
             return None
         sizes = self.settings.shortlist_components, self.settings.shortlist_classes
         with own_mode(self.device):
-            return Index.of(engine.generate, self.catalogue, self.centres, *sizes)
+            return Index.of(
+                engine.generate, self.catalogue, self.centres, *sizes, self.settings.metric
+            )
 
     def shortlist(self) -> Index | None:
         cache, draft = self.cache, self.cache.draft
@@ -131,11 +132,11 @@ class Snapshot(NamedTuple):
     def with_settings(self, **values: Any) -> "Snapshot":
         if "margin" in values:  # one that is assigned stays as it is
             values.setdefault("fitted_margin", None)
-        settings = self.settings._replace(**values).checked(fused=self.fused)
+        settings = self.settings._replace(**values).checked()
         if values.keys() <= _READ_AT_EACH_CALL or settings == self.settings:
             return self._replace(settings=settings)
-        if self.fused and settings.latent_size != self.settings.latent_size:
-            raise AttributeError("latent_size follows from fc1; call refresh with other layers")
+        if self.plan.latent_shape is not None and settings.latent_size != self.settings.latent_size:
+            raise AttributeError("latent_size follows from the generator; refresh takes another")
         return Snapshot.of(settings, self.generator, self.catalogue, self.centres)
 
     def _with_catalogue(self, catalogue: Catalogue, **prepared: Any) -> "Snapshot":
@@ -144,26 +145,31 @@ class Snapshot(NamedTuple):
             settings = settings._replace(margin=settings.fitted_margin.at(catalogue.sides))
         return self._replace(settings=settings, catalogue=catalogue, **prepared)
 
-    def refreshed(self, fc1: nn.Linear | None, fc2: nn.Linear | None) -> "Snapshot":
-        settings, generator = self.settings, self.generator
-        if self.fused:
-            generator = Layers.of(fc1, fc2, self.catalogue.attributes, settings.attributes_first)
-        elif fc1 is not None or fc2 is not None:
-            raise TypeError("a gate made by from_generator is refreshed without layers")
-        settings = settings._replace(shortlist_classes=len(self.catalogue))
-        new = Snapshot.of(settings, generator, self.catalogue, self.centres).checked()
+    def refreshed(self, generator: Layers | Plan, catalogue: Catalogue) -> "Snapshot":
+        settings = self.settings._replace(shortlist_classes=len(catalogue))
+        new = Snapshot.of(settings, generator, catalogue, self.centres).checked()
         new.shortlist()  # a generator that fails must leave the gate as it was
         return new
 
-    def with_classes(self, attributes: Tensor, seen: Tensor | bool) -> "Snapshot":
-        attributes, seen = arguments.classes(attributes, seen, self.device)
-        width = self.catalogue.attributes.shape[1]
+    def with_prior(self, prior: Tensor | None) -> "Snapshot":
+        checked = arguments.prior(prior, self.catalogue.seen)
+        return self._replace(catalogue=self.catalogue.with_prior(checked))
+
+    def with_classes(
+        self, attributes: Tensor, seen: Tensor | bool, prior: Tensor | float | None
+    ) -> "Snapshot":
+        attributes = arguments.rows_for(self.plan, attributes, self.device)
+        seen = arguments.flags(seen, "attributes", attributes)
+        prior, width = arguments.prior(prior, seen), self.catalogue.attributes.shape[1]
         _checks.sizes("attributes", attributes.shape[1], "columns", "the gate", width, "A")
-        arguments.finite(attributes, self.largest_attributes)
+        self._check_classes(attributes)
         if attributes.shape[0] == 0:
             return self
         with own_mode(self.device):
-            catalogue = self.catalogue.extended(attributes, seen, None)
+            if self.plan.source == "module" and not self.plan.fused:
+                for part in attributes.split(self.settings.tile_size):
+                    self.engine.generate(self._origin(), part)  # it may not take them
+            catalogue = self.catalogue.extended(attributes, seen, prior)
             engine, count = self.engine.extended(catalogue, attributes), len(catalogue)
             cache, prototypes = _Cache(), self.cache.prototypes
             if prototypes is not None and count <= 2 * prototypes.fitted:
@@ -187,8 +193,10 @@ class Snapshot(NamedTuple):
         flags = arguments.flags(seen, "indices", indices)
         return self._with_catalogue(self.catalogue.moved(indices, flags))
 
-    def with_shortlist(self, z: Tensor, size: int, centres: int, components: int) -> "Snapshot":
-        self.check_latents("z_examples", z)
+    def with_shortlist(
+        self, z: Tensor | None, size: int, centres: int, components: int
+    ) -> "Snapshot":
+        z = self._origin() if self.plan.source == "prototypes" else self.latents("z_examples", z)
         if len(z) == 0 or not z.float().isfinite().all():
             raise ValueError("z_examples must have at least one row, and be finite")
         settings = self.settings._replace(
@@ -202,47 +210,92 @@ class Snapshot(NamedTuple):
     def without_shortlist(self) -> "Snapshot":
         return self._replace(centres=self.centres[:0], cache=_Cache(self.cache.prototypes))
 
-    def check_latents(self, name: str, z: Tensor) -> None:
-        arguments.batch(name, z, "B, Z", self.catalogue.seen, any_shape=not self.fused)
-        if isinstance(self.generator, Layers):
-            latents = self.generator.latent_weight.shape[1]
-            _checks.sizes(name, z.shape[1], "columns", "fc1", latents, "the size of the latent")
+    def latents(self, name: str, z: Any) -> Tensor:
+        """Checks them, and gives them as the engines take them."""
+        source, shape = self.plan.source, self.plan.latent_shape
+        arguments.batch(name, z, "B, Z", self.catalogue.seen, any_shape=source != "layers")
+        if source == "layers":
+            latents, meaning = self.settings.latent_size or 0, "the size of the latent"
+            _checks.sizes(name, z.shape[1], "columns", "fc1", latents, meaning)
+        elif shape is not None and z.shape[1:] != shape:
+            raise ValueError(
+                f"{name} has rows of shape {list(z.shape[1:])} but example_z had {list(shape)}"
+            )
         elif len(self.centres) and name == "z" and z.shape[1:] != self.centres.shape[1:]:
             raise ValueError(
                 f"z has rows of shape {list(z.shape[1:])} but the shortlist was fitted on "
                 f"{list(self.centres.shape[1:])}"
             )
+        found: Tensor = z.detach()
+        return found.float() if source == "module" else found
 
-    def samples(self, x: Tensor, z: Tensor | None) -> Tensor:
-        """Checks a batch, and gives `x` as the engines take it."""
-        arguments.batch("x", x, "B, D", self.catalogue.seen, any_shape=not self.fused)
-        if isinstance(self.generator, Layers):
-            outputs, meaning = self.generator.bias.shape[0], "the generator's output width"
+    def samples(self, x: Tensor, z: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Checks a batch, and gives it as the engines take it."""
+        plan = self.plan
+        arguments.batch("x", x, "B, D", self.catalogue.seen, any_shape=plan.source != "layers")
+        x = x.detach().flatten(1).float()
+        if plan.source == "layers":
+            assert plan.head is not None
+            outputs, meaning = plan.head.bias.shape[0], "the generator's output width"
             _checks.sizes("x", x.shape[1], "features", "fc2", outputs, meaning)
+        elif plan.head is not None or plan.fused:
+            check_width(x, len(plan.head.bias) if plan.head else plan.steps[-1].width)
+        if plan.source == "prototypes":
+            return x, x[:, :0]
         if z is not None:
-            self.check_latents("z", z)
+            z = self.latents("z", z)
             _checks.sizes("z", z.shape[0], "rows", "x", x.shape[0], "the batch size")
-        return x.detach().flatten(1).float()
+        return x, z
 
-    def answer(self, x: Tensor, z: Tensor | None, normalize: bool = False) -> GateOutput:
-        return decide(*self.rank(x, z, normalize), self.settings.margin, self.settings.k)
+    def answer(
+        self, x: Tensor, z: Tensor | None, normalize: bool = False, allowed: Tensor | None = None
+    ) -> GateOutput:
+        ranking, margin = self.rank(x, z, normalize, allowed), self.settings.margin
+        if allowed is not None and self.settings.fitted_margin is not None:
+            return decide(*ranking, self._margins(x, allowed), self.settings.k)
+        return decide(*ranking, margin, self.settings.k)
 
-    def rank(self, x: Tensor, z: Tensor | None, normalize: bool) -> Ranking:
+    def _margins(self, x: Tensor, allowed: Tensor) -> Any:
+        """[B] or [1]: the fitted margin, for the sides that `allowed` leaves."""
+        fitted, catalogue = self.settings.fitted_margin, self.catalogue
+        assert fitted is not None
+        left = arguments.allowed(allowed, x, self.device, None) & catalogue.present
+        sides = torch.stack([(left & side).sum(-1) for side in (catalogue.seen, ~catalogue.seen)])
+        margins = [fitted.at(each) for each in sides.view(2, -1).T.tolist()]
+        return torch.tensor(margins, dtype=torch.float32, device=self.device)
+
+    def rank(
+        self, x: Tensor, z: Tensor | None, normalize: bool, allowed: Tensor | None = None
+    ) -> Ranking:
         """Its lists have length k, or that of the longer side if that is less."""
-        x, catalogue = self.samples(x, z), self.catalogue
-        k = max(1, min(self.settings.k, max(catalogue.sides)))
-        query = Query(x, x if z is None else z.detach(), k, self.settings.scale, normalize)
+        (x, z), catalogue, settings = self.samples(x, z), self.catalogue, self.settings
+        k = max(1, min(settings.k, max(catalogue.sides)))
+        query = Query(x, x if z is None else z, k, settings.scale, normalize, settings.metric)
         with own_mode(x.device):
-            if z is None:
-                ranking = self._prototypes().rank(self.engine.generate, catalogue, query)
-            elif normalize or (shortlist := self.shortlist()) is None:
-                ranking = self.engine.rank(catalogue, query)
-            else:
-                ranking = self._rank_shortlist(shortlist, query)
-            return catalogue.settled(ranking)
+            if allowed is None:
+                return self._rank(catalogue, query, z is None)
+            allowed = arguments.allowed(allowed, x, self.device, len(catalogue))
+            if allowed.dim() == 1:
+                return self._rank(catalogue.among(allowed), query, z is None)
+            out = Ranking.empty(x, k, normalize)
+            for mask, rows in _alike(allowed):
+                part = self._rank(catalogue.among(mask), query.part(rows), z is None)
+                for field, values in zip(out, part, strict=True):
+                    field[:, rows] = values
+            return out
 
-    def _rank_shortlist(self, index: Index, query: Query) -> Ranking:
-        engine, catalogue, size = self.engine, self.catalogue, self.settings.shortlist_size
+    def _rank(self, catalogue: Catalogue, query: Query, at_origin: bool) -> Ranking:
+        """`catalogue` is the gate's own, or a part of it."""
+        if at_origin:
+            ranking = self._prototypes().rank(self.engine.generate, catalogue, query)
+        elif query.normalize or (shortlist := self.shortlist()) is None:
+            ranking = self.engine.rank(catalogue, query)
+        else:
+            ranking = self._rank_shortlist(shortlist, catalogue, query)
+        return catalogue.settled(ranking)
+
+    def _rank_shortlist(self, index: Index, catalogue: Catalogue, query: Query) -> Ranking:
+        engine, size = self.engine, self.settings.shortlist_size
 
         def fully(query: Query) -> Ranking:
             return engine.rank(catalogue, query._replace(candidates=None))
@@ -255,18 +308,30 @@ class Snapshot(NamedTuple):
             return engine.rank(catalogue, query)
         return query.either(index.astray(listed), fully, lambda own: engine.rank(catalogue, own))
 
+    def _origin(self) -> Tensor:
+        """One latent of zeros."""
+        if len(self.centres):
+            return torch.zeros_like(self.centres[:1])
+        if self.plan.latent_shape is not None:
+            return self.centres.new_zeros(1, *self.plan.latent_shape)
+        if self.settings.latent_size is None:
+            raise ValueError("z is needed, because from_generator was given no latent_size")
+        return self.centres.new_zeros(1, self.settings.latent_size)
+
     def _prototypes(self) -> AtOrigin:
         if self.cache.prototypes is not None:
             return self.cache.prototypes
-        if len(self.centres):
-            origin = torch.zeros_like(self.centres[:1])
-        elif self.settings.latent_size is not None:
-            origin = self.centres.new_zeros(1, self.settings.latent_size)
-        else:
-            raise ValueError("z is needed, because from_generator was given no latent_size")
-        made = AtOrigin.of(
-            self.engine.generate, origin, self.catalogue, self.settings.memory_budget
-        )
+        options = self.settings.memory_budget, self.settings.metric
+        made = AtOrigin.of(self.engine.generate, self._origin(), self.catalogue, *options)
         if not torch.compiler.is_exporting():  # whose tensors hold no values
             self.cache.prototypes = made
         return made
+
+
+def _alike(masks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each distinct row, with the rows that are equal to it."""
+    groups: dict[bytes, list[int]] = {}
+    for row, bits in enumerate(np.packbits(masks.numpy(force=True), axis=1)):
+        groups.setdefault(bits.tobytes(), []).append(row)
+    for rows in groups.values():
+        yield masks[rows[0]], torch.tensor(rows, device=masks.device)

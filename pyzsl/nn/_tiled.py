@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn._catalogue import Catalogue, Tile
-from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
+from pyzsl.nn._engine import Generate, Query, autocast, check_width, over_tiles, rank_distances
 from pyzsl.nn._resolution import BFLOAT16_MOVE, spacing
+from pyzsl.nn._rounds import checked_rounds
 from pyzsl.nn._tables import Table
+from pyzsl.ops._metrics import measure
 from pyzsl.ops._problem import Ranking
-from pyzsl.ops._torch_reduce import Block, rank
 
 # Logits that exist at once, and the samples that they belong to.
 _BLOCK, _BATCH = 1 << 20, 256
@@ -99,7 +100,7 @@ class Tiled(NamedTuple):
         return inf if self.trial is None else self.trial.least_spacing(self, z)
 
     def _call(self, z: Tensor, attributes: Tensor, bfloat16: bool) -> Tensor:
-        with torch.autocast(z.device.type, torch.bfloat16, enabled=bfloat16):
+        with autocast(z.device, bfloat16):
             generated = self.function(z, attributes)
         if not isinstance(generated, Tensor):
             raise TypeError(f"generate must return a tensor, not {type(generated).__name__}")
@@ -122,7 +123,7 @@ class Tiled(NamedTuple):
         )
         return rows.view(len(z), count, rows.shape[1])
 
-    def _logits(
+    def _distances(
         self, query: Query, attributes: Tensor, listed: Tensor | None, bfloat16: bool
     ) -> Tensor:
         """[B, rows of attributes], or [B, M] for the rows that are listed."""
@@ -135,31 +136,29 @@ class Tiled(NamedTuple):
             rows = slots if listed is None else listed[samples, slots]
             generated = self._call(query.z[samples], attributes[rows], bfloat16)
             check_width(x, generated.shape[1])
-            distances[start:end] = x[samples].sub_(generated).square_().sum(1)
-        return distances.view(len(x), width).mul_(-query.scale)
+            distances[start:end] = measure(query.metric, x[samples], generated)
+        return distances.view(len(x), width)
 
     def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
         wide, narrow = (partial(self._rank_in, catalogue, bfloat16) for bfloat16 in (False, True))
         if (least := self._least_spacing(query.z)) == inf:
             return wide(query)
-        if not query.x.is_cpu or torch.compiler.is_compiling():
+        if least == 0 or not query.x.is_cpu or torch.compiler.is_compiling():
             return narrow(query)
+        if query.metric != "sqeuclidean" or catalogue.prior is not None:
+            return checked_rounds(query, sum(catalogue.sides), narrow, wide, wide)
         return query.unless_crowded(query.x.new_full([len(query.x)], least), narrow, wide)
 
     def _rank_in(self, catalogue: Catalogue, bfloat16: bool, query: Query) -> Ranking:
-        if query.candidates is not None:
-            rising, out = query.candidates.sort().values, Ranking.empty(query.x, query.k, False)
-            logits = self._logits(query, catalogue.attributes, rising, bfloat16)
-            block = Block(slice(None), rising, logits.masked_fill_(rising < 0, -inf))
-            rank([block], catalogue.seen, out)
-            return out
+        def of_tile(query: Query, tile: Tile, listed: Tensor | None) -> Ranking:
+            distances = self._distances(query, tile.rows, listed, bfloat16)
+            return rank_distances(query, distances, tile, listed)
 
         def batch(query: Query) -> Ranking:
-            def of_tile(tile: Tile, _: Ranking | None) -> Ranking:
-                logits = self._logits(query, tile.rows, None, bfloat16)
-                return rank_logits(logits, tile.seen, query.k, query.normalize)
+            tiles = catalogue.tiles(self.table, _same, _BLOCK // max(1, len(query.x)))
+            return over_tiles(tiles, lambda tile, _: of_tile(query, tile, None))
 
-            most = _BLOCK // max(1, len(query.x))
-            return over_tiles(catalogue.tiles(self.table, _same, most), of_tile)
-
-        return query.in_batches(_BATCH, batch)
+        if query.candidates is None:
+            return query.in_batches(_BATCH, batch)
+        rising = query.candidates.sort().values
+        return of_tile(query, catalogue.tile(None, catalogue.attributes), rising)

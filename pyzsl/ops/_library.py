@@ -30,8 +30,10 @@ for _reference in weakref.getweakrefs(_library):
         _reference.__callback__.atexit = False
 
 
-def operator(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+def operator(
+    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> None:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyzsl::{name}", fake, lib=_library)
 

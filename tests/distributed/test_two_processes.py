@@ -56,7 +56,7 @@ def torchrun(*arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", ["gate", "training"])
+@pytest.mark.parametrize("name", ["gate", "forms", "training"])
 def test_matches_one_process(name, tmp_path):
     status, output = first_process(name, tmp_path)
     assert status == 0, output

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import pyzsl
 from pyzsl.nn import ShardedGate
+from tests.nn.forms import FORMS, Form
 from tests.nn.many import World, assert_ranks
 from tests.synthetic import make_dataset
 
@@ -73,6 +74,20 @@ def gate(rank):
         ShardedGate(sharded.gate, mine.flip(0))
     with pytest.raises(ValueError, match="more than one process"):
         ShardedGate(w.gate(), everything)(w.x, w.z)
+
+
+def forms(rank):
+    for name in FORMS:
+        f, mine = Form(name), torch.arange(rank, 300, 2)
+        sharded = ShardedGate(f.gate(mine, metric="cosine", prior=f.prior[mine]), mine)
+        logits, allowed = f.logits("cosine") + f.prior, torch.rand(9, 300) < 0.5
+        out = sharded(f.x, f.z, normalize=True)
+        torch.testing.assert_close(out.log_normalizer, logits.logsumexp(1).float())
+        sharded.gate.fit_shortlist(f.z, size=200, centres=1)
+        assert_ranks(sharded(f.x, f.z, allowed=allowed), logits.where(allowed, -torch.inf), f.seen)
+    sharded.gate.metric = "dot" if rank else "cosine"
+    with pytest.raises(ValueError, match="differ in their metric"):
+        sharded(f.x)
 
 
 def training(rank):

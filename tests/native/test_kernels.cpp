@@ -7,6 +7,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/search.h"
+#include "plans.h"
 #include "prototypes.h"
 #include "reference.h"
 
@@ -123,17 +124,16 @@ void check_search(const Example& e, const Table<Expected>& distance, const std::
                   int64_t k, cpu::Team& team) {
   const cpu::Problem p = e.problem();
   const int64_t samples = e.spec.samples, all = std::max<int64_t>(e.slots, 1);
-  const cpu::Panels panels(cpu::search_kernels_for(cpu::instruction_set(), precision),
-                           e.spec.outputs, e.spec.hidden);
-  const Table<cpu::Word> words(1, panels.size(), 0, 0xffffffff);
-  panels.pack(e.weight.values.input(), p.bias, words[0], team);
-  cpu::Search search{
-      p.x, p.sample_hidden, p.class_hidden, words[0],     p.activation, p.negative_slope,
-      1,   e.seen[0],       nullptr,        {samples, 0}, p.slots,      {}};
+  const cpu::SearchKernels& kernels = cpu::search_kernels_for(cpu::instruction_set(), precision);
+  const cpu::Network network(kernels, leaky_sum(e.spec.hidden, p.negative_slope),
+                             cpu::Layer(kernels, e.weight.values.input(), p.bias, team),
+                             p.activation);
+  cpu::Search search{p.x, p.sample_hidden, e.class_hidden.values.input(), e.seen[0]};
+  search.rest = p.slots;
 
   const Table<float> listed(2 * samples, all), by_class(samples, e.spec.classes, 0, -INFINITY);
   const Table<int64_t> classes(2 * samples, all);
-  cpu::search(search, panels, {listed.view(), classes.view(), {}}, team);
+  cpu::search(search, network, {listed.view(), classes.view(), {}}, team);
   for (int64_t row = 0; row < 2 * samples; ++row) {
     for (int64_t i = 0; i < all && classes[row][i] >= 0; ++i) {
       by_class[row % samples][classes[row][i]] = listed[row][i];
@@ -160,7 +160,47 @@ void check_search(const Example& e, const Table<Expected>& distance, const std::
                    View<const int64_t>{e.classes[0] + first, samples, rest, e.classes.stride}};
   }
   check_ranking(ranking(logits, p.slots, e.seen[0], k), false,
-                [&](const cpu::Ranking& out) { cpu::search(search, panels, out, team); });
+                [&](const cpu::Ranking& out) { cpu::search(search, network, out, team); });
+}
+
+// Every kind of step, with priors. Pruning must leave the heads of the full lists, to the bit.
+void test_plan(const PlanExample& e) {
+  const int64_t samples = e.x.rows, classes = e.class_terms.rows;
+  const cpu::Slots all{samples, classes};
+  everywhere("a plan of width " + std::to_string(e.width), [&](cpu::Team& team) {
+    for (const auto& [precision, slack] :
+         {std::pair{"float32", 1e-4}, {"bfloat16", 0.03}, {"int8", 0.06}}) {
+      const cpu::Network network =
+          e.network(cpu::search_kernels_for(cpu::instruction_set(), precision), team);
+      const cpu::Search search{e.x.input(),
+                               e.sample_terms.input(),
+                               e.class_terms.input(),
+                               e.seen[0],
+                               1,
+                               e.metric,
+                               e.prior[0],
+                               nullptr,
+                               {},
+                               all};
+      const Table<float> listed(2 * samples, classes), logits(samples, classes, 0, NAN);
+      const Table<int64_t> found(2 * samples, classes);
+      cpu::search(search, network, {listed.view(), found.view(), {}}, team);
+      const Table<Expected> expected(samples, classes);
+      for (int64_t row = 0; row < 2 * samples; ++row) {
+        for (int64_t i = 0; i < classes && found[row][i] >= 0; ++i) {
+          logits[row % samples][found[row][i]] = listed[row][i];
+        }
+      }
+      for (int64_t b = 0; b < samples; ++b) {
+        for (int64_t c = 0; c < classes; ++c) {
+          expected[b][c] = {e.logits[b][c], slack * (1 + std::abs(e.logits[b][c]))};
+        }
+      }
+      check(std::string(precision) + " plan", logits, expected);
+      check_ranking(ranking(logits, all, e.seen[0], 2), false,
+                    [&](const cpu::Ranking& out) { cpu::search(search, network, out, team); });
+    }
+  });
 }
 
 void test_generating_operations(const Spec& spec, Random& random) {
@@ -394,6 +434,10 @@ int main() {
   using namespace pyzsl::test;
   Random random(1);
   test_shapes(random);
+  for (const Metric metric : {Metric::sqeuclidean, Metric::cosine, Metric::dot}) {
+    test_plan(PlanExample(130, 21, 37, metric, random));
+    test_plan(PlanExample(3, 70, 0, metric, random));
+  }
   for (const Dtype dtype : kDtypes) test_logits_with_ties_absent_classes_and_nan(dtype, random);
   test_every_narrow_logit(Dtype::float16, random);
   test_hidden_activations_and_metrics(random);

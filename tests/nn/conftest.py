@@ -1,6 +1,6 @@
 import pytest
 
-from pyzsl.nn import _fused, _index, _prototypes, _tables, _tiled
+from pyzsl.nn import _fused, _index, _prototypes, _runner, _tables, _tiled
 from tests.ops.support import threads
 
 
@@ -18,5 +18,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(_index, "_BLOCK", 1)
     monkeypatch.setattr(_index, "_LEAST_STEP", 170)
     monkeypatch.setattr(_fused, "_BATCH", 8)
+    monkeypatch.setattr(_fused, "_DISTANCES", 8 * 110)
+    monkeypatch.setattr(_runner, "_BLOCK", 1)
     monkeypatch.setattr(_tiled, "_BATCH", 8)
     monkeypatch.setattr(_prototypes, "_BLOCK", 64 * 130)

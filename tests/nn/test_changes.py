@@ -126,7 +126,7 @@ def test_changes_in_the_middle_of_a_call_do_not_reach_it(w, read):
     names = iter(["add", "move", "remove", "double", "assign", "refresh", "load"])
 
     def change(place):
-        if not place[0].endswith("_gate.py") and (name := next(names, None)):
+        if not place[0].endswith(("_gate.py", "_module.py")) and (name := next(names, None)):
             CHANGES[name](gate, w)
 
     at_each_line(change, lambda: found.append(read(gate, w)))

@@ -185,7 +185,7 @@ def test_fit_margin_undoes_a_useless_margin():
     ("call", "error", "message"),
     [
         (lambda s: s.gate(precision="half"), ValueError, "precision"),
-        (lambda s: s.gate(activation="tanh"), ValueError, "activation"),
+        (lambda s: s.gate(activation="gelu"), ValueError, "activation"),
         (lambda s: s.gate(k=0), ValueError, "k must"),
         (lambda s: s.gate()(s.x[:, 1:], s.z), ValueError, "x has 36 features"),
         (lambda s: s.gate()(s.x, s.z[:, 1:]), ValueError, "z has 4 columns"),

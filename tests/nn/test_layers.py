@@ -122,7 +122,7 @@ def with_weight(value, dtype=torch.float32):
         (
             lambda: hooked("register_forward_hook", lambda _, x, y: y.relu())(70, 75),
             ValueError,
-            "from_generator",
+            "from_module",
         ),
         (
             lambda: hooked("register_forward_hook", lambda _, x, y: y.clamp(-9, 9))(70, 75),
@@ -165,5 +165,5 @@ def test_other_layers_are_refused(make, error, message):
 def test_a_layer_that_is_affine_only_for_small_inputs_is_refused():
     fc1, grams = nn.Linear(5, 8), 5000 * torch.rand(10, 3)
     fc1.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(max=2000))
-    with pytest.raises(ValueError, match="from_generator"):
+    with pytest.raises(ValueError, match="from_module"):
         CounterfactualGate(fc1, nn.Linear(8, 4), grams, torch.arange(10) < 5)

@@ -154,11 +154,11 @@ def test_an_offset_costs_the_logits_no_accuracy(name):
 def precisions(monkeypatch):
     """Lists the precision and the number of samples of each pruned search."""
     calls, run = [], _search.Search.run
-    monkeypatch.setattr("pyzsl.nn._fused.multiplies_faster_in_torch", lambda weight: False)
+    monkeypatch.setattr("pyzsl.nn._runner.multiplies_faster_in_torch", lambda weight: False)
     monkeypatch.setattr(
         _search.Search,
         "run",
-        lambda s, panels, k: (calls.append((panels.precision, len(s.x))), run(s, panels, k))[1],
+        lambda s, net, k: (calls.append((net.precision, len(s.x))), run(s, net, k))[1],
     )
     return calls
 
@@ -189,14 +189,14 @@ def test_a_few_close_classes_that_the_spacing_misses_are_told_apart(monkeypatch,
         case.a[-size:] = case.a[-1] + 3e-4 * torch.randn(size, A)
         case.seen[-size:], case.noise = False, 1e-6
 
-    for module in ("_fused", "_tiled"):
+    for module in ("_two_layer", "_tiled"):
         monkeypatch.setattr(f"pyzsl.nn.{module}.spacing", lambda *_: torch.inf)
     case = Case(cluster, activation)
     for options in MODES:
         assert torch.equal(case.gate(**options)(case.x, case.z).label, case.labels), options
 
 
-def test_a_compiled_generator_that_has_had_no_trial_runs_in_float32():
+def test_a_compiled_generator_gives_way_to_float32_at_its_first_call():
     torch.compiler.reset()
     case = Case(EDITS["attributes + 1e4"])
     layers = nn.Sequential(case.fc1, nn.LeakyReLU(0.2), case.fc2)

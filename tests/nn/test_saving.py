@@ -93,12 +93,14 @@ def extra(state, place, value):
         (lambda s: s["attributes"][7].fill_(torch.inf), "row 7 has inf"),
         (lambda s: s["weight"][7].fill_(torch.nan), "fc2 must be finite"),
         (lambda s: s["centres"].fill_(torch.nan), "centres must be finite"),
-        (lambda s: s.update(_extra_state=s["_extra_state"][:-1]), "has 10 settings, not 11"),
-        (lambda s: extra(s, 0, 3), "version 3"),
+        (lambda s: s.update(_extra_state=s["_extra_state"][:-1]), "has 12 settings, not 13"),
+        (lambda s: extra(s, 0, 4), "version 4"),
         (lambda s: extra(s, 1, 0), "k must be"),
         (lambda s: extra(s, 2, torch.nan), "scale must be"),
         (lambda s: extra(s, 6, 1e6), "shortlist's classes"),
-        (lambda s: extra(s, 8, 3), "no valid activation"),
+        (lambda s: extra(s, 8, 4), "no valid activation"),
+        (lambda s: s.pop("prior"), "Missing key.*prior"),
+        (lambda s: s.update(prior=torch.ones(59)), "prior has 59 entries"),
     ],
 )
 def test_a_refused_state_leaves_the_gate_as_it_was(damage, message, nested):
@@ -152,7 +154,7 @@ def test_an_assigned_option_takes_effect_or_is_refused():
     gate(w.x)
     gate.activation, gate.negative_slope, gate.precision = "relu", 0.5, "bfloat16"
     for name, value, error in [
-        ("activation", "tanh", ValueError),
+        ("activation", "gelu", ValueError),
         ("k", 0, ValueError),
         ("latent_size", 4, AttributeError),
         ("attributes_first", True, AttributeError),

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyzsl.nn import _fused
+from pyzsl.nn import _runner
 from pyzsl.ops import _search
 from pyzsl.ops._native import native
 from tests.nn.many import World, assert_ranks, assert_same
@@ -16,7 +16,7 @@ from tests.ops.support import instruction_set, threads
 def searches(request, monkeypatch):
     """Runs a test on each instruction set, and lists the precisions of its pruned searches."""
     calls, run = [], _search.Search.run
-    monkeypatch.setattr(_fused, "multiplies_faster_in_torch", lambda weight: False)
+    monkeypatch.setattr(_runner, "multiplies_faster_in_torch", lambda weight: False)
     monkeypatch.setattr(
         _search.Search, "run", lambda *args: (calls.append(args[1].precision), run(*args))[1]
     )
@@ -61,13 +61,11 @@ def test_classes_are_really_dropped_early():
     """The last output is NaN, and no class reaches it when the floor is high."""
     w = World(activation="identity")
     gate = w.gate(k=2)
-    engine, expected = gate._snapshot.engine, gate(w.x, w.z)
-    operands = w.x, engine._network.sample_terms(w.z).float()
-    query = _fused.Query(w.x, w.z, 2, 1.0, False, operands=operands)
-    search = engine._search(query, _fused.Tile(None, engine._terms.rows, w.seen))
-    order, bias = engine._order, w.fc2.bias.detach().clone()
-    bias[order[-1]] = torch.nan
-    spoilt = _search.Panels.of(w.fc2.weight.detach(), bias, order, "float32")
+    plan, expected = gate.plan, gate(w.x, w.z)
+    terms = plan.sample_terms(w.z), plan.class_terms(w.attributes)
+    search, bias = _search.Search(w.x, *terms, w.seen, 1.0), plan.head.bias.clone()
+    bias[-1] = torch.nan
+    spoilt = _search.Network.of(plan.steps, (plan.head.weight, bias), "identity", None, "float32")
     assert search.run(spoilt, 2).logits.isnan().all()
     floor = torch.stack([expected.seen_logits[:, 0], expected.unseen_logits[:, 0]]) / 100
     assert (search._replace(floor=floor).run(spoilt, 2).logits == -torch.inf).all()

@@ -6,7 +6,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from pyzsl import ops
-from pyzsl.ops._search import Panels, Search
 from tests.ops.compare import assert_identical
 from tests.ops.support import integers, make_inputs, make_seen, normal, with_gradients
 
@@ -35,18 +34,14 @@ def operator_arguments(backend, sparse):
         "rank_counterfactuals": (seen, 2, 0.5, sparse, *inputs, *rest),
         "rank_logits": (inputs.class_hidden.T, seen, 2, sparse),
     }
-    x, samples, classes, weight = (tensor.float() for tensor in inputs[:4])
-    panels = Panels.of(weight, normal(4), torch.arange(4), "int8" if sparse else "float32")
-    search = Search(x, samples, classes, seen, "sigmoid", 0.2, 0.5, first=candidates)
-    return {name: (backend, *arguments) for name, arguments in cases.items()} | {
-        "search": (2, *panels, *search)
-    }
+    return {name: (backend, *arguments) for name, arguments in cases.items()}
 
 
 @pytest.mark.parametrize(("name", "sparse"), [("cpu", False), ("cpu", True), ("torch", True)])
 def test_every_operator_passes_opcheck(name, sparse):
     cases = operator_arguments(name, sparse)
     registered = {op for op in torch._C._dispatch_get_all_op_names() if op.startswith("pyzsl::")}
+    registered -= {"pyzsl::live_gate", "pyzsl::saved_gate"}  # see tests/nn/test_graphs.py
     assert registered == {f"pyzsl::{operator}" for operator in cases}
     for operator, arguments in cases.items():
         torch.library.opcheck(getattr(torch.ops.pyzsl, operator).default, arguments)

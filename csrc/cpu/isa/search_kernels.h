@@ -1,7 +1,8 @@
-// The kernels of the pruned search. See kernels.h for each contract.
+// The kernels of the pruned search. See trials.h for each contract.
 #pragma once
 
 #include "cpu/isa/product_kernels.h"
+#include "cpu/isa/step_kernels.h"
 
 namespace pyzsl::cpu {
 
@@ -16,16 +17,18 @@ struct SearchKernelsOf {
   static constexpr int kLanes = S::kLanes, kRows = Isa::kRows, kVectors = Isa::kVectors;
   static constexpr bool kIntegers = Isa::kPerWord == 4;
 
-  static void encode(const float* sample, Run klass, int count, float slope, float* scratch,
-                     Trial& out) {
+  static PYZSL_INLINE Floats read(const float* row, int offset, int count) {
+    return S::template read<Dtype::float32>(row, offset, count);
+  }
+
+  static void encode(const float* sample, const float* klass, int count, float slope,
+                     float* scratch, Trial& out) {
     if constexpr (kIntegers) {
       quantise(sample, klass, count, slope, scratch, out);
     } else {
-      S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-        S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
-          P::encode_row(count, out.hidden(), [&](int offset, int n) PYZSL_LAMBDA {
-            return leaky(S::template hidden_input<dtype.value>(sample, klass, offset, n));
-          });
+      S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
+        P::encode_row(count, out.hidden(), [&](int offset, int n) PYZSL_LAMBDA {
+          return leaky(read(sample, offset, n) + read(klass, offset, n));
         });
       });
     }
@@ -33,22 +36,20 @@ struct SearchKernelsOf {
 
   // Seven bits, because AVX2 adds two products in 16. Lane i of word vector w holds the numbers
   // (4 w + j) kLanes + i for j = 0 to 3, which needs no shuffle.
-  static PYZSL_INLINE void quantise(const float* sample, Run klass, int count, float slope,
+  static PYZSL_INLINE void quantise(const float* sample, const float* klass, int count, float slope,
                                     float* hidden, Trial& out) {
     Floats low[2] = {}, high[2] = {}, total{};
-    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-      S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
-        S::template steps<4 * kLanes>(count, [&](int i, int n) PYZSL_LAMBDA {
-          Floats v[4];
-          PYZSL_UNROLL for (int j = 0; j < 4; ++j) {
-            const int at = j * kLanes;
-            v[j] = leaky(S::template hidden_input<dtype.value>(sample, klass, i + at, n - at));
-            S::store(hidden + i + at, v[j]);
-            low[j / 2] = S::min(low[j / 2], v[j]);
-            high[j / 2] = S::max(high[j / 2], v[j]);
-          }
-          total += (v[0] + v[1]) + (v[2] + v[3]);
-        });
+    S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
+      S::template steps<4 * kLanes>(count, [&](int i, int n) PYZSL_LAMBDA {
+        Floats v[4];
+        PYZSL_UNROLL for (int j = 0; j < 4; ++j) {
+          const int at = j * kLanes;
+          v[j] = leaky(read(sample, i + at, n - at) + read(klass, i + at, n - at));
+          S::store(hidden + i + at, v[j]);
+          low[j / 2] = S::min(low[j / 2], v[j]);
+          high[j / 2] = S::max(high[j / 2], v[j]);
+        }
+        total += (v[0] + v[1]) + (v[2] + v[3]);
       });
     });
     const auto larger = [](Floats a, Floats b) PYZSL_LAMBDA { return S::max(a, b); };
@@ -82,28 +83,10 @@ struct SearchKernelsOf {
     }
   }
 
-  static PYZSL_INLINE float squared_error(const Trial& trial, const Floats (&sums)[kVectors],
-                                          const Panel& panel, Activation activation, int columns) {
-    Floats total{};
-    PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int at = v * kLanes;
-      Floats product = sums[v];
-      if constexpr (kIntegers) {
-        product = __builtin_convertvector(typename S::Ints(product), Floats) * trial.step;
-        product = Isa::fma(S::load(panel.totals + at), S::splat(trial.low), product);
-        product *= S::load(panel.steps + at);
-      }
-      const Floats output = activate<S>(activation, product + S::load(panel.bias + at));
-      const Floats x = S::template read<Dtype::float32>(trial.x + panel.first, at, columns - at);
-      const Floats error = S::first(columns - at, output - x, 0);
-      total = Isa::fma(error, error, total);
-    }
-    return S::sum(total);
-  }
-
-  static PYZSL_INLINE int advance_as(Trial** trials, int count, const Panel& panel,
-                                     Activation activation, int columns) {
-    int kept = 0;
+  // Calls visit(index, outputs) for each trial. outputs(v) is a vector of them, with their bias.
+  template <class Visit>
+  static PYZSL_INLINE void for_each_product(Trial* const* trials, int count, const Panel& panel,
+                                            Visit visit) {
     for (int first = 0; first < count; first += kRows) {
       const int height = count - first < kRows ? count - first : kRows;
       Trial* strip[kRows];
@@ -111,25 +94,116 @@ struct SearchKernelsOf {
       Floats sums[kRows][kVectors];
       multiply(strip, panel, sums);
       for (int row = 0; row < height; ++row) {
-        Trial& trial = *strip[row];
-        trial.distance += squared_error(trial, sums[row], panel, activation, columns);
+        const Trial& trial = *strip[row];
+        visit(first + row, [&](int v) PYZSL_LAMBDA {
+          const int at = v * kLanes;
+          Floats product = sums[row][v];
+          if constexpr (kIntegers) {
+            product = __builtin_convertvector(typename S::Ints(product), Floats) * trial.step;
+            product = Isa::fma(S::load(panel.totals + at), S::splat(trial.low), product);
+            product *= S::load(panel.steps + at);
+          }
+          return product + S::load(panel.bias + at);
+        });
       }
     }
-    // Apart from the loop above, whose next strip would otherwise wait for these sums.
+  }
+
+  static void project(Trial* const* trials, int count, const Panel& panel, View<float> out) {
+    for_each_product(trials, count, panel, [&](int index, auto outputs) PYZSL_LAMBDA {
+      float* row = out[index] + panel.first;
+      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) S::store(row + v * kLanes, outputs(v));
+    });
+  }
+
+  // A trial's sums over some outputs, in vectors.
+  template <bool kSquared>
+  struct Sums {
+    Floats distance{}, x_length{}, length{};
+
+    // Only the first `count` lanes of `output` count. The others of `x` are zero.
+    PYZSL_INLINE void add(Floats output, Floats x, int count) {
+      if constexpr (kSquared) {
+        const Floats error = S::first(count, output - x, 0);
+        distance = Isa::fma(error, error, distance);
+      } else {
+        output = S::first(count, output, 0);
+        distance = Isa::fma(output, -x, distance);
+        x_length = Isa::fma(x, x, x_length);
+        length = Isa::fma(output, output, length);
+      }
+    }
+
+    PYZSL_INLINE void add_to(Trial& trial) const {
+      trial.distance += S::sum(distance);
+      if constexpr (!kSquared) {
+        trial.x_length += S::sum(x_length);
+        trial.length += S::sum(length);
+      }
+    }
+  };
+
+  static void compare(const float* outputs, int count, Metric metric, Trial& trial) {
+    const auto with = [&](auto sums) PYZSL_LAMBDA {
+      S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+        sums.add(S::load(outputs + i, n), S::load(trial.x + i, n), n);
+      });
+      sums.add_to(trial);
+    };
+    metric == Metric::sqeuclidean ? with(Sums<true>{}) : with(Sums<false>{});
+  }
+
+  template <bool kSquared>
+  static PYZSL_INLINE void measure(Trial** trials, int count, const Panel& panel,
+                                   Activation activation, int columns) {
+    for_each_product(trials, count, panel, [&](int index, auto outputs) PYZSL_LAMBDA {
+      Trial& trial = *trials[index];
+      Sums<kSquared> sums;
+      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int at = v * kLanes;
+        sums.add(activate<S>(activation, outputs(v)), read(trial.x + panel.first, at, columns - at),
+                 columns - at);
+      }
+      sums.add_to(trial);
+    });
+  }
+
+  // Whatever the other outputs are, cos^2 <= max(p, 0)^2 / length + 1 - x_length, where p is the
+  // product so far (Cauchy-Schwarz). The slack covers the rounding of the sums.
+  static PYZSL_INLINE bool cannot_reach_cosine(const Trial& trial) {
+    constexpr float kSlack = 2e-5f;
+    const float product = trial.distance > 0 ? 0 : trial.distance;
+    const float needed = trial.limit * trial.limit - (1 - trial.x_length) - kSlack;
+    return (trial.limit < 0) & (product * product < needed * trial.length);
+  }
+
+  template <class Lost>
+  static PYZSL_INLINE int drop(Trial** trials, int count, Lost lost) {
+    int kept = 0;
     for (int i = 0; i < count; ++i) {
       Trial* trial = trials[i];
       trials[i] = trials[kept];
       trials[kept] = trial;
-      kept += !(trial->distance > trial->limit);
+      kept += !lost(*trial);
     }
     return kept;
   }
 
-  static int advance(Trial** trials, int count, const Panel& panel, Activation activation) {
-    if (panel.columns < P::kColumns) {
-      return advance_as(trials, count, panel, activation, panel.columns);
+  // Dropping stands apart from measuring, whose next strip would otherwise wait for the sums.
+  static int advance(Trial** trials, int count, const Panel& panel, Activation activation,
+                     Metric metric) {
+    if (metric != Metric::sqeuclidean) {
+      measure<false>(trials, count, panel, activation, panel.columns);
+      if (metric == Metric::dot) return count;  // any one output can still decide a dot product
+      return drop(trials, count,
+                  [](const Trial& t) PYZSL_LAMBDA { return cannot_reach_cosine(t); });
     }
-    return advance_as(trials, count, panel, activation, P::kColumns);
+    if (panel.columns < P::kColumns) {
+      measure<true>(trials, count, panel, activation, panel.columns);
+    } else {
+      measure<true>(trials, count, panel, activation, P::kColumns);
+    }
+    return drop(trials, count, [](const Trial& t) PYZSL_LAMBDA { return t.distance > t.limit; });
   }
 };
 
@@ -141,7 +215,12 @@ constexpr SearchKernels search_kernels_of() {
           .per_word = Isa::kPerWord,
           .spacing = Search::kIntegers ? Search::kLanes : 1,
           .encode = Search::encode,
-          .advance = Search::advance};
+          .advance = Search::advance,
+          .compare = Search::compare,
+          .project = Search::project,
+          .combine = StepKernels<Isa>::combine,
+          .activate = StepKernels<Isa>::activate,
+          .normalize = StepKernels<Isa>::normalize};
 }
 
 }  // namespace pyzsl::cpu

@@ -1,0 +1,45 @@
+// The steps of a plan that work on one row. See trials.h for each contract.
+#pragma once
+
+#include "cpu/isa/simd.h"
+
+namespace pyzsl::cpu {
+
+template <class Isa>
+struct StepKernels {
+  using S = Simd<Isa>;
+  using Floats = typename S::Floats;
+
+  static void combine(const float* row, const float* operand, int count, bool multiply,
+                      float* out) {
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      const Floats a = S::load(row + i, n), b = S::load(operand + i, n);
+      S::store(out + i, multiply ? a * b : a + b, n);
+    });
+  }
+
+  static void activate(const float* row, int count, Activation activation, float parameter,
+                       float* out) {
+    S::with_activation(activation, parameter, [&](auto function) PYZSL_LAMBDA {
+      S::steps(count, [&](int i, int n)
+                          PYZSL_LAMBDA { S::store(out + i, function(S::load(row + i, n)), n); });
+    });
+  }
+
+  // The variance is taken about the mean, so that an offset does not cancel.
+  static void normalize(const float* row, int count, float eps, float* out) {
+    Floats total{}, squares{};
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA { total += S::load(row + i, n); });
+    const float mean = S::sum(total) / count;
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      const Floats offset = S::first(n, S::load(row + i, n) - mean, 0);
+      squares = Isa::fma(offset, offset, squares);
+    });
+    const float factor = 1 / __builtin_sqrtf(S::sum(squares) / count + eps);
+    S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+      S::store(out + i, (S::load(row + i, n) - mean) * factor, n);
+    });
+  }
+};
+
+}  // namespace pyzsl::cpu

@@ -1,0 +1,149 @@
+"""Runs a plan on one tile of classes, at one precision, with the kernels that suit it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyzsl.nn._catalogue import Tile
+from pyzsl.nn._engine import Query, autocast, rank_distances
+from pyzsl.nn._plan import Plan, Step
+from pyzsl.ops._activations import HIDDEN_ACTIVATIONS
+from pyzsl.ops._backends import multiplies_faster_in_torch
+from pyzsl.ops._cpu import pack_weight
+from pyzsl.ops._merge import renumbered
+from pyzsl.ops._metrics import measure
+from pyzsl.ops._problem import Problem, Ranking
+from pyzsl.ops._search import MOST_INT8_HIDDEN, Network, Search
+
+# Numbers in the hidden rows that PyTorch forms for one call of the kernels, and the fewest rows.
+_BLOCK, _LEAST_PAIRS = 1 << 21, 256
+
+
+def only_activation(plan: Plan) -> Step | None:
+    """That of a plan which is head(activation(sample + class)), the form that `pyzsl.ops` takes."""
+    first = [(step.operation, step.source, step.start) for step in plan.steps[:2]]
+    if first != [("load", "sample", 0), ("add", "class", 0)] or len(plan.steps) != 3:
+        return None
+    last = plan.steps[2]
+    return last if plan.head is not None and last.operation in HIDDEN_ACTIVATIONS else None
+
+
+def layer_inputs(plan: Plan) -> list[int]:
+    """The width that each layer after the first reads."""
+    weights = [step.weight for step in plan.steps] + [plan.head and plan.head.weight]
+    return [weight.shape[1] for weight in weights if weight is not None]
+
+
+def own_slots(listed: Tensor) -> Tensor:
+    """Numbers the slots of `listed` [B, M] row by row. An empty one stays -1."""
+    slots = torch.arange(listed.numel(), device=listed.device).view_as(listed)
+    return slots.where(listed >= 0, -1)
+
+
+def hidden_rows(
+    plan: Plan, sample_terms: Tensor, class_terms: Tensor, listed: Tensor, tile_size: int
+) -> Tensor:
+    """[B, M, H] by PyTorch: all before the head, for each sample's `listed` [B, M] classes."""
+    count, slots = listed.shape
+    if plan.fused:
+        return plan.hidden(sample_terms[:, None], class_terms[listed]).float()
+    rows, places = class_terms.new_empty(count * slots, layer_inputs(plan)[-1]), listed.flatten()
+    for start in range(0, len(rows), tile_size):
+        pairs = torch.arange(start, min(start + tile_size, len(rows)), device=rows.device)
+        inputs = sample_terms[pairs // slots], class_terms[places[pairs]]
+        rows[start : start + tile_size] = plan.hidden(*inputs)
+    return rows.unflatten(0, listed.shape)
+
+
+class Runner(NamedTuple):
+    """A query's operands are `x` and the samples' terms. A tile's rows are the classes' terms."""
+
+    plan: Plan
+    precision: str
+    tile_size: int  # the most rows in a call of a plan's body
+    activation: Step | None  # from `only_activation`
+    weight: Tensor | None  # the head's, for the dense kernels
+    packed: Tensor | None
+    network: Network | None  # for the pruned search
+
+    @classmethod
+    def of(
+        cls, plan: Plan, precision: str, tile_size: int, searches: bool, order: Tensor | None
+    ) -> "Runner":
+        """`precision` is int8 only on the CPU. `order` is that of the head's outputs."""
+        head, weight, packed, network = plan.head, None, None, None
+        dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+        if head is not None:
+            weight = head.weight.to(dtype)
+            head = head._replace(weight=weight.float())
+            packed = pack_weight(weight) if weight.is_cpu and precision != "int8" else None
+        if precision == "int8" and (widest := max(layer_inputs(plan))) > MOST_INT8_HIDDEN:
+            raise ValueError(f"int8 takes at most {MOST_INT8_HIDDEN} hidden units, not {widest}")
+        like = torch.empty(0, dtype=dtype, device="cpu")
+        if precision == "int8" or (searches and not multiplies_faster_in_torch(like)):
+            steps = plan.steps or [Step("load", layer_inputs(plan)[-1], "class")]
+            # The kernels cut a weight's last bits off, so it is rounded here.
+            steps = [
+                step if step.weight is None else step._replace(weight=step.weight.to(dtype).float())
+                for step in steps
+            ]
+            network = Network.of(steps, head, plan.activation, order, precision)
+        return cls(plan, precision, tile_size, only_activation(plan), weight, packed, network)
+
+    @property
+    def most_pairs(self) -> int | None:
+        """That `rank` should be given at once. None if it holds no row for a pair."""
+        if self.activation is not None:
+            return None
+        widths = [step.width for step in self.plan.steps] + layer_inputs(self.plan)
+        return max(_LEAST_PAIRS, _BLOCK // max(1, *widths))
+
+    def search(self, query: Query, tile: Tile, **options: Tensor | None) -> Ranking:
+        """Drops a class once it cannot reach a list. The `options` are those of `Search`."""
+        assert self.network is not None
+        given = *query.operands, tile.rows, tile.seen, query.scale, query.metric, tile.prior
+        return Search(*given, **options).run(self.network, query.k)  # type: ignore[arg-type]
+
+    def rank(
+        self, query: Query, tile: Tile, listed: Tensor | None, floor: Tensor | None = None
+    ) -> Ranking:
+        """The tile's classes, or each sample's `listed` [B, M] among them, which rise.
+
+        Logits below `floor` [2, B] may be left out.
+        """
+        if self.activation is not None:
+            return self._rank_sums(query, tile, listed, self.activation)
+        x, sample_terms = query.operands
+        if listed is None:
+            listed = torch.arange(len(tile.rows), device=x.device).expand(len(x), -1)
+        with autocast(x.device, self.precision == "bfloat16"):
+            hidden = hidden_rows(self.plan, sample_terms, tile.rows, listed, self.tile_size)
+        if self.weight is None:
+            distances = measure(query.metric, x[:, None], hidden)
+            return rank_distances(query, distances, tile, listed)
+
+        # From here each pair is a class of its own, whose term is the pair's whole hidden row.
+        places = listed.flatten()
+        prior = None if tile.prior is None else tile.prior[places]
+        pairs = Tile(places, hidden.flatten(0, 1), tile.seen[places], prior)
+        query = query._replace(operands=(x, x.new_zeros(len(x), hidden.shape[2])))
+        if self.plan.fused or self.network is None or query.normalize:
+            found = self._rank_sums(query, pairs, own_slots(listed), Step("identity", 0))
+        else:
+            found = self.search(query, pairs, rest=own_slots(listed), floor=floor)
+        return renumbered(found, places)
+
+    def _rank_sums(self, query: Query, tile: Tile, listed: Tensor | None, step: Step) -> Ranking:
+        """On the dense kernels, with hidden rows that are step(sample + class)."""
+        assert self.plan.head is not None
+        assert self.weight is not None
+        (x, sample_terms), width = query.operands, self.weight.shape[1]
+        problem = Problem(
+            x, sample_terms[:, :width], tile.rows[:, :width], self.weight, self.plan.head.bias,
+            listed, self.packed, self.plan.activation, step.parameter, step.operation, query.metric,
+        )  # fmt: skip
+        if tile.prior is not None:
+            return rank_distances(query, torch.ops.pyzsl.distance("auto", *problem), tile, listed)
+        arguments = tile.seen, query.k, query.scale, query.normalize
+        return Ranking(*torch.ops.pyzsl.rank_counterfactuals("auto", *arguments, *problem))
