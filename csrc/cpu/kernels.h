@@ -38,7 +38,7 @@ struct Kernels {
   void (*multiply)(const Word* left, const Word* right, int depth, int columns, float* out,
                    int64_t out_stride, bool accumulate);
 
-  // One row of the left operand.
+  // One row of the left operand, of at most kBlockDepth words.
   void (*encode)(const float* values, int count, Word* out);
   void (*encode_hidden)(const float* sample, Run klass, int count, Hidden hidden, Word* out);
 

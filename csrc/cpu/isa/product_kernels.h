@@ -2,7 +2,7 @@
 // contract.
 #pragma once
 
-#include "cpu/isa/simd.h"
+#include "cpu/isa/row_kernels.h"
 
 namespace pyzsl::cpu {
 
@@ -92,8 +92,20 @@ struct ProductKernels {
   }
 
   static void encode_hidden(const float* sample, Run klass, int count, Hidden hidden, Word* out) {
-    S::with_hidden(sample, klass, hidden,
-                   [&](auto read) PYZSL_LAMBDA { encode_row(count, out, read); });
+    if (hidden.activation == Activation::identity) hidden = {Activation::leaky_relu, 1};
+    if (hidden.activation != Activation::leaky_relu) {
+      // Beside these activations' arithmetic, a second pass over the L1 cache costs little.
+      alignas(Floats) float values[kBlockDepth * kPerWord];
+      RowKernels<Isa>::hidden(sample, klass, count, hidden, values);
+      return encode(values, count, out);
+    }
+    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
+      S::with_leaky_relu(hidden.parameter, [&](auto leaky) PYZSL_LAMBDA {
+        encode_row(count, out, [&](int offset, int n) PYZSL_LAMBDA {
+          return leaky(S::template hidden_input<dtype.value>(sample, klass, offset, n));
+        });
+      });
+    });
   }
 
   static PYZSL_INLINE Word* place(Word* out, int64_t panel, int k, int column) {

@@ -89,32 +89,40 @@ struct RowKernels {
                      });
   }
 
-  static void hidden(const float* sample, Run klass, int count, Hidden hidden, float* out) {
-    S::with_hidden(sample, klass, hidden, [&](auto read) PYZSL_LAMBDA {
-      S::steps(count, [&](int i, int n) PYZSL_LAMBDA { S::store(out + i, read(i, n), n); });
+  // Narrow class terms are widened first, which saves a loop for each activation and type.
+  static __attribute__((noinline)) void hidden(const float* sample, Run klass, int count,
+                                               Hidden hidden, float* out) {
+    if (klass.dtype != Dtype::float32) {
+      widen(klass, count, out);
+      klass = {out, Dtype::float32};
+    }
+    S::with_activation(hidden.activation, hidden.parameter, [&](auto function) PYZSL_LAMBDA {
+      S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
+        S::store(out + i, function(S::template hidden_input<Dtype::float32>(sample, klass, i, n)),
+                 n);
+      });
     });
   }
 
   static void hidden_backward(const float* grad_hidden, const float* sample, Run klass, int count,
                               Hidden hidden, float* grad_sample, float* grad_class) {
-    const auto run = [&](Activation activation, auto input) PYZSL_LAMBDA {
+    const auto run = [&](Activation activation, Dtype type) PYZSL_LAMBDA {
       S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
-        const Floats gradient = activate_backward_at<S>(activation, input(i, n), hidden.parameter,
+        Floats input;
+        S::with_dtype(type, [&](auto dtype) PYZSL_LAMBDA {
+          input = S::template hidden_input<dtype.value>(sample, klass, i, n);
+        });
+        const Floats gradient = activate_backward_at<S>(activation, input, hidden.parameter,
                                                         S::load(grad_hidden + i, n));
         if (grad_sample) S::add_to(grad_sample + i, gradient, n);
         if (grad_class) S::add_to(grad_class + i, gradient, n);
       });
     };
-    if (hidden.activation != Activation::leaky_relu) {
-      return run(hidden.activation, [&](int i, int n) PYZSL_LAMBDA {
-        return S::any_hidden_input(sample, klass, i, n);
-      });
+    // The commonest case gets a loop without branches.
+    if (hidden.activation == Activation::leaky_relu && klass.dtype == Dtype::float32) {
+      return run(Activation::leaky_relu, Dtype::float32);
     }
-    S::with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-      run(Activation::leaky_relu, [&](int i, int n) PYZSL_LAMBDA {
-        return S::template hidden_input<dtype.value>(sample, klass, i, n);
-      });
-    });
+    run(hidden.activation, klass.dtype);
   }
 
   static void widen(Run values, int count, float* out) {

@@ -203,14 +203,8 @@ struct Simd : Isa {
   // Calls body with the activation as a function of a vector, so that no loop holds the choice.
   template <class Body>
   static PYZSL_INLINE void with_activation(Activation activation, float parameter, Body body) {
-    if (activation == Activation::leaky_relu) return with_leaky_relu(parameter, body);
-    with_other_activation(activation, parameter, body);
-  }
-
-  template <class Body>
-  static PYZSL_INLINE void with_other_activation(Activation activation, float parameter,
-                                                 Body body) {
     using A = Activation;
+    if (activation == A::leaky_relu) return with_leaky_relu(parameter, body);
     with_one_of<A::identity, A::relu, A::gelu, A::sigmoid, A::tanh, A::elu, A::gelu_tanh, A::silu>(
         activation, [&](auto constant) PYZSL_LAMBDA {
           body([parameter](Floats input) PYZSL_LAMBDA {
@@ -222,34 +216,6 @@ struct Simd : Isa {
   template <Dtype kDtype>
   static PYZSL_INLINE Floats hidden_input(const float* sample, Run klass, int offset, int count) {
     return read<Dtype::float32>(sample, offset, count) + read<kDtype>(klass.data, offset, count);
-  }
-
-  // Calls body with a function that reads the hidden layer at (offset, count). Only the leaky ReLU
-  // gets a loop for each type. Beside the others' arithmetic, a predictable branch costs little.
-  template <class Body>
-  static PYZSL_INLINE void with_hidden(const float* sample, Run klass, Hidden hidden, Body body) {
-    if (hidden.activation == Activation::leaky_relu) {
-      return with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-        with_leaky_relu(hidden.parameter, [&](auto leaky) PYZSL_LAMBDA {
-          body([&](int offset, int count) PYZSL_LAMBDA {
-            return leaky(hidden_input<dtype.value>(sample, klass, offset, count));
-          });
-        });
-      });
-    }
-    with_other_activation(hidden.activation, hidden.parameter, [&](auto function) PYZSL_LAMBDA {
-      body([&](int offset, int count)
-               PYZSL_LAMBDA { return function(any_hidden_input(sample, klass, offset, count)); });
-    });
-  }
-
-  static PYZSL_INLINE Floats any_hidden_input(const float* sample, Run klass, int offset,
-                                              int count) {
-    Floats term;
-    with_dtype(klass.dtype, [&](auto dtype) PYZSL_LAMBDA {
-      term = read<dtype.value>(klass.data, offset, count);
-    });
-    return read<Dtype::float32>(sample, offset, count) + term;
   }
 };
 
