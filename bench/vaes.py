@@ -43,11 +43,11 @@ def three_layers():
 
 
 def convolutional():
+    """It enlarges by a pixel shuffle, as transposed convolutions are slow on a CPU."""
     return Decoder(
-        nn.Linear(LATENTS + PARTS, 64 * 4 * 4), nn.Unflatten(1, (64, 4, 4)), nn.ReLU(),
-        nn.ConvTranspose2d(64, 32, 4, 2, 1), nn.BatchNorm2d(32), nn.ReLU(),
-        nn.ConvTranspose2d(32, 16, 4, 2, 1), nn.BatchNorm2d(16), nn.ReLU(),
-        nn.ConvTranspose2d(16, 1, 4, 2, 1), nn.Flatten(),
+        nn.Linear(LATENTS + PARTS, 32 * 8 * 8), nn.Unflatten(1, (32, 8, 8)), nn.ReLU(),
+        nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(),
+        nn.Conv2d(32, 16, 3, padding=1), nn.PixelShuffle(4), nn.Flatten(),
     )  # fmt: skip
 
 
