@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn._duplicates import Register, Twins, fingerprints
+from pyzsl.nn._recording import is_exported
 from pyzsl.nn._tables import Form, Growing, Table
 from pyzsl.ops._problem import Ranking
 
@@ -149,7 +150,7 @@ class Catalogue:
         twins = self._twins
         if twins is None:
             return ranking
-        readable = self.seen.is_cpu and not torch.compiler.is_compiling()
+        readable = self.seen.is_cpu and not is_exported()
         if readable and twins.in_order(ranking):
             return ranking
         return twins.settled(ranking, self.prints)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn._catalogue import Catalogue, Tile
+from pyzsl.nn._recording import is_exported
 from pyzsl.ops._merge import merge, renumbered
 from pyzsl.ops._problem import Ranking
 from pyzsl.ops._torch_reduce import Block, rank
@@ -44,7 +45,7 @@ class Query(NamedTuple):
 
     def either(self, doubtful: Tensor, careful: Rank, usual: Rank) -> Ranking:
         """`careful` for the samples that are `doubtful` [B], and `usual` for the others."""
-        if torch.compiler.is_compiling():
+        if is_exported():
             return self._either_in_a_graph(doubtful, careful, usual)
         count = int(doubtful.count_nonzero())
         if count == 0:

@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pyzsl.nn import _saving as saving
+from pyzsl.nn._recording import is_exported, is_recorded
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.ops import GateOutput
 from pyzsl.ops._library import operator
@@ -48,10 +48,9 @@ def answer(
     allowed: Tensor | None,
 ) -> GateOutput:
     """`Snapshot.answer`, in a way that whatever is recording this call can keep."""
-    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-    if not (recorded or is_in_torch_dispatch_mode()):
+    if not is_recorded():
         return snapshot.answer(x, z, normalize, allowed)
-    if not torch.compiler.is_exporting():
+    if not is_exported():
         call, which = torch.ops.pyzsl.live_gate, handle
     elif snapshot.plan.source != "generator":
         call, which = torch.ops.pyzsl.saved_gate, _state_of(snapshot)
@@ -114,9 +113,9 @@ def _saved(state: Tensor, x: Tensor, *call: Any) -> list[Tensor]:
 def _fake(
     which: Tensor, x: Tensor, z: Tensor | None, allowed: Tensor | None, k: int, normalize: bool
 ) -> list[Tensor]:
-    each, lists = (x.shape[0],), (x.shape[0], k)
+    each, lists = [x.shape[0]], [x.shape[0], k]
     layout = [(each, torch.int64), (each, torch.bool), (each, torch.float32)]
-    layout += 2 * [(lists, torch.int64), (lists, torch.float32)]  # type: ignore[operator]
+    layout += 2 * [(lists, torch.int64), (lists, torch.float32)]
     layout += normalize * [(each, torch.float32)]
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layout]
 

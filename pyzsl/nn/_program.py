@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl.nn._operators import operator_named, updates_statistics
+from pyzsl.nn._aten import operator_named, updates_statistics
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 

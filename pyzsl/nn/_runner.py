@@ -53,7 +53,7 @@ def hidden_rows(
         pairs = torch.arange(start, min(start + tile_size, len(rows)), device=rows.device)
         inputs = sample_terms[pairs // slots], class_terms[places[pairs]]
         rows[start : start + tile_size] = plan.hidden(*inputs)
-    return rows.unflatten(0, listed.shape)
+    return rows.view(count, slots, rows.shape[1])
 
 
 class Runner(NamedTuple):

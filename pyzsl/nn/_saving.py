@@ -237,7 +237,7 @@ def pickled(snapshot: Snapshot) -> dict[str, Any]:
         "fitted_margin": fitted.numbers() if fitted else [],
         "source": snapshot.plan.source,
         "generate": _code_of(snapshot),
-        # A new process is sent a tensor's shared memory, which these copies would have freed by then.
+        # A new process is handed a tensor's shared memory, and these copies are freed before that.
         "tensors": tensors if get_spawning_popen() is None else pickle.dumps(tensors),
     }
 

@@ -17,6 +17,7 @@ from pyzsl.nn._index import Index, k_means
 from pyzsl.nn._layers import Layers, copy
 from pyzsl.nn._plan import Linear, Plan
 from pyzsl.nn._prototypes import AtOrigin
+from pyzsl.nn._recording import is_exported
 from pyzsl.nn._settings import Settings
 from pyzsl.nn._sources import engine_of
 from pyzsl.ops import GateOutput, _checks
@@ -122,7 +123,7 @@ class Snapshot(NamedTuple):
         cache, draft = self.cache, self.cache.draft
         if cache.shortlist is not None or self.centres.shape[0] == 0:
             return cache.shortlist
-        if draft is not None and torch.compiler.is_compiling():
+        if draft is not None and is_exported():
             return draft
         with own_mode(self.device):
             fits = draft is not None and draft.fits(self.engine.generate)
@@ -323,7 +324,7 @@ class Snapshot(NamedTuple):
             return self.cache.prototypes
         options = self.settings.memory_budget, self.settings.metric
         made = AtOrigin.of(self.engine.generate, self._origin(), self.catalogue, *options)
-        if not torch.compiler.is_exporting():  # whose tensors hold no values
+        if not is_exported():  # whose tensors hold no values
             self.cache.prototypes = made
         return made
 

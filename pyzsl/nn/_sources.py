@@ -45,16 +45,12 @@ def plan_of_prototypes(width: int) -> Plan:
     return Plan("prototypes", steps=(Step("load", width, "class"),), latent_shape=(0,))
 
 
-def plan_of_module(generator: nn.Module, example_z: Any, attributes: Tensor) -> Plan:
-    if not isinstance(example_z, Tensor) or not example_z.is_floating_point():
-        found = example_z.dtype if isinstance(example_z, Tensor) else type(example_z).__name__
-        raise TypeError(f"example_z must be a floating-point tensor, not {found}")
-    if example_z.dim() < 2 or len(example_z) == 0:
+def plan_of_module(generator: nn.Module, example_z: Tensor, attributes: Tensor) -> Plan:
+    if isinstance(example_z, Tensor) and example_z.dim() == 1:
         raise ValueError(
-            "example_z must have a row for each of one or more latents, as in [N, Z], "
-            f"not the shape {list(example_z.shape)}"
+            f"example_z must have a row for each latent, as in [N, Z], not {list(example_z.shape)}"
         )
-    return trace(generator, example_z.detach().to(attributes.device), attributes)
+    return trace(generator, example_z, attributes)
 
 
 def read_again(

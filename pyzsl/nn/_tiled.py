@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, autocast, check_width, over_tiles, rank_distances
+from pyzsl.nn._recording import is_exported
 from pyzsl.nn._resolution import BFLOAT16_MOVE, spacing
 from pyzsl.nn._rounds import checked_rounds
 from pyzsl.nn._tables import Table
@@ -55,7 +56,7 @@ class _Trial:
         if z.is_meta or len(z) == 0:
             return 0
         # A graph cannot ask, and a GPU is waited for only once.
-        if torch.compiler.is_compiling() or (not z.is_cpu and self._verdicts):
+        if is_exported() or (not z.is_cpu and self._verdicts):
             return max(self._verdicts.values()) if len(self._verdicts) else inf
         sizes = z.flatten(1).norm(dim=1).nan_to_num(0, 0)
         size, row = sizes.max(0)
@@ -143,7 +144,7 @@ class Tiled(NamedTuple):
         wide, narrow = (partial(self._rank_in, catalogue, bfloat16) for bfloat16 in (False, True))
         if (least := self._least_spacing(query.z)) == inf:
             return wide(query)
-        if least == 0 or not query.x.is_cpu or torch.compiler.is_compiling():
+        if least == 0 or not query.x.is_cpu or is_exported():
             return narrow(query)
         if query.metric != "sqeuclidean" or catalogue.prior is not None:
             return checked_rounds(query, sum(catalogue.sides), narrow, wide, wide)

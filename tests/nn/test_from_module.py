@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -120,6 +121,24 @@ def test_a_branch_on_the_data_gives_each_sample_its_own_answer():
         torch.export.export(gate, (f.x, f.z))
 
 
+@pytest.mark.parametrize("name", ["deep", "function"])
+def test_calls_go_on_while_another_thread_reads_a_module(name):
+    f, other = Form(name), Form("gelu")
+    gate, encoder = f.gate(precision="bfloat16"), nn.Sequential(nn.Identity(), nn.Linear(Z, Z))
+    expected, answers = gate(f.x, encoder(f.z)), []
+
+    def call_elsewhere(*_):
+        if torch.compiler.is_exporting():
+            answers.append(pool.submit(lambda: copy.copy(gate)(f.x, encoder(f.z))).result())
+
+    other.module.register_forward_pre_hook(call_elsewhere)
+    with ThreadPoolExecutor(1) as pool:
+        assert other.gate().plan.fused
+    assert answers
+    for answer in answers:
+        assert_same(answer, expected)
+
+
 def made(f, z=None, **options):
     z = f.z if z is None else z
     return CounterfactualGate.from_module(f.module, f.attributes, f.seen, z, **options)
@@ -129,8 +148,8 @@ def made(f, z=None, **options):
     ("call", "error", "message"),
     [
         (lambda f: made(f, f.z[0]), ValueError, r"example_z must have a row.*\[3\]"),
-        (lambda f: made(f, f.z[:0]), ValueError, "example_z must have a row"),
-        (lambda f: made(f, 3), TypeError, "example_z must be a floating-point tensor, not int"),
+        (lambda f: made(f, f.z[:0]), ValueError, "at least one latent"),
+        (lambda f: made(f, 3), TypeError, "example_z must be a tensor, not int"),
         (lambda f: made(f, k=0), ValueError, "k must be"),
         (lambda f: made(f, precision="int8"), ValueError, "last layer is an nn.Linear"),
         (lambda f: made(f)(f.x, f.z[:, 1:]), ValueError, r"shape \[2\] but example_z had \[3\]"),

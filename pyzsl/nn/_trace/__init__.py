@@ -8,14 +8,14 @@ from threading import RLock
 import torch
 from torch import Tensor, nn
 
-from pyzsl.nn import _refusals
 from pyzsl.nn._copied import copy_of
-from pyzsl.nn._export import UnexportableError, graph_of
-from pyzsl.nn._fusion import UnfusableError, fused, tiled
-from pyzsl.nn._graph import Graph
 from pyzsl.nn._plan import Plan
-from pyzsl.nn._probes import Check, OutputError, Probe, Subject, probes_of
-from pyzsl.nn._reader import UnreadableError
+from pyzsl.nn._trace import refusals
+from pyzsl.nn._trace.export import UnexportableError, graph_of
+from pyzsl.nn._trace.fusion import UnfusableError, fused, tiled
+from pyzsl.nn._trace.graph import Graph
+from pyzsl.nn._trace.probes import Check, OutputError, Probe, Subject, probes_of
+from pyzsl.nn._trace.reader import UnreadableError
 
 # torch.export keeps its state in globals.
 _ONE_AT_A_TIME = RLock()
@@ -23,13 +23,13 @@ _ONE_AT_A_TIME = RLock()
 
 def trace(module: nn.Module, example_z: Tensor, attributes: Tensor) -> Plan:
     """The plan of `module(z, a)`, on the device of `attributes`. It shares nothing with either."""
-    _refusals.check_weights(module)
+    refusals.check_weights(module)
     _check_examples(example_z, attributes)
     device = attributes.device
     with (
         _ONE_AT_A_TIME,
         warnings.catch_warnings(action="ignore"),
-        _refusals.own_randomness(device),
+        refusals.own_randomness(device),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
@@ -122,8 +122,8 @@ def _subject_of(module: nn.Module, probes: list[Probe]) -> Subject:
     errors = []
     for dtype in dict.fromkeys([torch.float32, *own[:1]]):
         copied = _copy(module, probes[0].z.device, dtype)
-        _refusals.check_finite(copied)
-        weights = _refusals.weights_of(copied)
+        refusals.check_finite(copied)
+        weights = refusals.weights_of(copied)
         # Not through `eval`, in which some layers rewrite their weights.
         training = [layer for layer in copied.modules() if layer.training]
         for layer in training:
@@ -135,7 +135,7 @@ def _subject_of(module: nn.Module, probes: list[Probe]) -> Subject:
         except Exception as error:
             errors.append(error)
             continue
-        _refusals.check_steady(subject, weights, training)
+        refusals.check_steady(subject, weights, training)
         return subject
     z, attributes = probes[0]
     raise ValueError(
@@ -173,9 +173,9 @@ def _from_graph(subject: Subject) -> Plan:
     except UnexportableError:
         raise
     except UnreadableError:
-        _refusals.check_rows(subject, any_size=False)
+        refusals.check_rows(subject, any_size=False)
         raise
-    _refusals.check_rows(subject, any_size=True)
+    refusals.check_rows(subject, any_size=True)
     check = Check(subject, graph)
     for candidate in _candidates(graph):
         if check.passes(plan := _shaped(candidate, subject.probes[0])):

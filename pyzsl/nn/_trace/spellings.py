@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from pyzsl.nn._graph import Node, in_order
 from pyzsl.nn._program import Here, Rows, mapped
+from pyzsl.nn._trace.graph import Node, in_order
 
 _NOTHING = {"clone", "contiguous", "alias", "detach", "lift_fresh_copy", "positive"}
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}

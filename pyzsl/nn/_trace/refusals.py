@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pyzsl.nn._copied import tensors_of
-from pyzsl.nn._probes import Subject
+from pyzsl.nn._trace.probes import Subject
 
 
 def check_weights(module: nn.Module) -> None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from pyzsl.nn._graph import Graph, Node, in_order
-from pyzsl.nn._operators import operator_named, updates_statistics
+from pyzsl.nn._aten import operator_named, updates_statistics
 from pyzsl.nn._program import Here, Rows, leaves
-from pyzsl.nn._spellings import plainly
+from pyzsl.nn._trace.graph import Graph, Node, in_order
+from pyzsl.nn._trace.spellings import plainly
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl.nn._graph import Node
-from pyzsl.nn._operators import operator_named
+from pyzsl.nn._aten import operator_named
 from pyzsl.nn._program import Rows, mapped
+from pyzsl.nn._trace.graph import Node
 
 # These only move or repeat the numbers of their first argument.
 _MOVES = {"reshape", "expand", "repeat", "tile", "repeat_interleave", "flip", "roll", "permute"}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pyzsl.nn._copied import Copied
-from pyzsl.nn._decisions import Decisions
-from pyzsl.nn._graph import Graph
 from pyzsl.nn._plan import Plan
+from pyzsl.nn._trace.decisions import Decisions
+from pyzsl.nn._trace.graph import Graph
 
 _ROWS = 8
 # The factors on the latents and on the attributes of each probe after the first.

@@ -14,9 +14,9 @@ from torch import Tensor, fx, nn
 from torch.nn.functional import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d
 from torch.overrides import TorchFunctionMode
 
-from pyzsl.nn._graph import Graph
 from pyzsl.nn._program import leaves
-from pyzsl.nn._reader import BATCH_SIZE, FEW, MANY, UnreadableError, read
+from pyzsl.nn._trace.graph import Graph
+from pyzsl.nn._trace.reader import BATCH_SIZE, FEW, MANY, UnreadableError, read
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

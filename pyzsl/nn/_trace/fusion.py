@@ -5,11 +5,11 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from pyzsl.nn._affine import SPLITS, Affine, Matrix, composed, exact, factors
-from pyzsl.nn._graph import ROWS, Graph, Node, in_order, own_copy, program_of
 from pyzsl.nn._plan import Branch, Linear, Plan, Step
 from pyzsl.nn._program import Here
-from pyzsl.nn._spellings import for_fusion
+from pyzsl.nn._trace.affine import SPLITS, Affine, Matrix, composed, exact, factors
+from pyzsl.nn._trace.graph import ROWS, Graph, Node, in_order, own_copy, program_of
+from pyzsl.nn._trace.spellings import for_fusion
 from pyzsl.ops._activations import ACTIVATIONS
 
 _SIDES = "sample", "class"
