@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn import _arguments as arguments
+from pyzsl.nn._at_origin import AtOrigin
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Engine, Query, autocast, check_width
 from pyzsl.nn._index import Index, k_means
 from pyzsl.nn._layers import Layers, copy
 from pyzsl.nn._plan import Linear, Plan
-from pyzsl.nn._prototypes import AtOrigin
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._settings import Settings
 from pyzsl.nn._sources import engine_of

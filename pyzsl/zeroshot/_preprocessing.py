@@ -20,8 +20,8 @@ from pyzsl._learning.space import (
 )
 from pyzsl._progress import track
 from pyzsl.metrics._gzsl import Outcome, ausuc, class_weights
+from pyzsl.nn._at_origin import nearest
 from pyzsl.nn._outputs import outcome_of
-from pyzsl.nn._prototypes import nearest
 from pyzsl.ops._gate import decide
 from pyzsl.zeroshot import _embedding
 from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes, fit_embedding, fit_residuals

@@ -1,6 +1,6 @@
 import pytest
 
-from pyzsl.nn import _fused, _index, _prototypes, _runner, _tables, _tiled
+from pyzsl.nn import _at_origin, _fused, _index, _runner, _tables, _tiled
 from tests.ops.support import threads
 
 
@@ -21,4 +21,4 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(_fused, "_DISTANCES", 8 * 110)
     monkeypatch.setattr(_runner, "_BLOCK", 1)
     monkeypatch.setattr(_tiled, "_BATCH", 8)
-    monkeypatch.setattr(_prototypes, "_BLOCK", 64 * 130)
+    monkeypatch.setattr(_at_origin, "_BLOCK", 64 * 130)

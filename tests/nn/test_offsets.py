@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import leaky_relu
 
 from pyzsl.nn import CounterfactualGate
-from pyzsl.nn._prototypes import nearest
+from pyzsl.nn._at_origin import nearest
 from pyzsl.ops import _search
 from pyzsl.ops._activations import ACTIVATIONS
 

@@ -4,14 +4,15 @@ import subprocess
 import sys
 from math import inf, nan
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from pyzsl.nn._at_origin import AtOrigin
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query
-from pyzsl.nn._prototypes import AtOrigin, Finalists, Prototypes
+from pyzsl.nn._prototypes import Finalists, Prototypes
+from pyzsl.nn._settings import Settings
 from pyzsl.ops._metrics import METRICS
 from pyzsl.ops._native import native
 from tests.ops.support import instruction_set, threads
@@ -21,7 +22,7 @@ both_searches = pytest.mark.parametrize("finalists", [False, True], ids=["scan",
 
 
 def settings_of(metric, **options):
-    return SimpleNamespace(**{"metric": metric, "prune": True, "memory_budget": 2**30} | options)
+    return Settings(K, 1.0, 0.0, "float32", inf, metric=metric)._replace(**options)
 
 
 class Case:
