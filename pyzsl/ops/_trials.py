@@ -86,6 +86,10 @@ def mismatch(op: str, backend: Backend, work: Work) -> str | None:
     # TF32 is as coarse as half precision, and a backward pass may round more than once.
     precise = operand_of(work).dtype == torch.float32 and not allows_tf32()
     tolerance = 1e-3 if precise else 0.1 if op in ("loss", "distance_backward") else 0.01
+    # In a linear generator's dot products, what all classes share drops out of the softmax. Its
+    # gradient is then zero, and only the rounding of terms near 1 is left.
+    cancels = op == "loss" and isinstance(work, Problem) and work.metric == "dot"
+    least_size = 1 if cancels else 1e-6
     results = zip(_exercise(op, backend, tiny, 4), _exercise(op, _torch, exact, 4), strict=True)
     for number, (got, expected) in enumerate(results):
         got = got.cpu()
@@ -94,7 +98,7 @@ def mismatch(op: str, backend: Backend, work: Work) -> str | None:
             padded = torch.nn.functional.pad(logits, (1, 1), value=inf).expand(2, -1, -1)
             places = (classes.clamp(-1, logits.shape[1]) + 1 for classes in (got, expected))
             got, expected = (padded.gather(2, place) for place in places)
-        error = float((got - expected).norm() / expected.norm().clamp(min=1e-6))
+        error = float((got - expected).norm() / expected.norm().clamp(min=least_size))
         if not error <= tolerance:
             return (
                 f"result {number} of {op} differs from plain PyTorch's by {error:.2g} of its size"

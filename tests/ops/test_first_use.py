@@ -32,6 +32,12 @@ def test_back_end_passes(backend, op, kind):
     assert _trials.mismatch(op, _backends.choose(backend, problem, op), problem) is None
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradient_that_is_truly_zero_is_no_mismatch(dtype):
+    problem = make_problem(dtype, False, "identity", "identity", "dot")
+    assert _trials.mismatch("loss", _torch, problem) is None
+
+
 @pytest.mark.parametrize("hidden", ["leaky_relu", *reference.HIDDEN_ACTIVATIONS])
 def test_float32_rounding_of_a_relus_side_cannot_move_the_gradients(hidden):
     """One output on the other side would move them by more than the check allows, unless x is 0."""

@@ -71,7 +71,7 @@ def test_matches_float64(backend, options):
 @both_similarities
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((2, 3, 1031, 531), bfloat16), ((37, 101, 3, 5), float32)],
+    [((2, 3, 1031, 263), bfloat16), ((37, 101, 3, 5), float32)],
     ids=["blocks", "waves"],
 )
 def test_blocks_and_waves_of_a_similarity_add_up(backend, metric, shape, dtype):
