@@ -58,13 +58,13 @@ class Fused:
         self._only_searched = plan.fused and only_activation(run) is None
         searches = prunes or (self._only_searched and settings.prune and on_cpu)
         runner = partial(Runner.of, run, tile_size=settings.tile_size)
-        order, self._guesses = None, None
+        order = None
+        # The index of guesses is made by the first search of every class, which may never come.
+        self._guided = prunes and self._terms.rows is not None
+        self._guesses: Index | None = None
         if prunes:
             spread = self.generate(self._origin(catalogue), catalogue.sample(SAMPLE))[0].var(0)
             order = spread.argsort(descending=True, stable=True)
-        if prunes and self._terms.rows is not None:
-            sizes = _GUESS_RANK, len(catalogue), settings.metric
-            self._guesses = Index.of(self.generate, catalogue, self._origin(catalogue), *sizes)
 
         # float32 stands by for the samples whose classes a narrower type cannot tell apart.
         self._wide = runner("float32", searches=searches, order=order)
@@ -101,7 +101,7 @@ class Fused:
     def _measure_latest(self, catalogue: Catalogue) -> None:
         """The work for new classes that can wait until there are several."""
         if self._guesses is not None:
-            latest = catalogue.attributes[self._measured :]
+            latest = catalogue.attributes[len(self._guesses.rows) :]
             self._guesses = self._guesses.extended(self.generate, latest)
         self._measured = len(catalogue)
 
@@ -179,6 +179,9 @@ class Fused:
         return query._replace(candidates=rising).in_batches(size, of_listed)
 
     def _search_all(self, catalogue: Catalogue, runner: Runner, query: Query) -> Ranking:
+        if self._guided and self._guesses is None:
+            sizes = _GUESS_RANK, self._fitted, self._settings.metric
+            self._guesses = Index.of(self.generate, catalogue, self._origin(catalogue), *sizes)
         terms, guesses = self._terms.rows, self._guesses
 
         def guided(query: Query) -> Ranking:

@@ -44,6 +44,13 @@ _OUTSIDE = 8
 _LARGEST = 1e17
 # Each metric's -distance, as so many times x · prototype less so many times |prototype|².
 _WEIGHTS = {"sqeuclidean": (2, 1), "cosine": (1, 0.5), "dot": (1, 0)}
+# The classes on which a saved index is checked, and how far another machine's rounding may move it.
+_CHECKED, _ROUNDING = 16, 1e-3
+
+
+def _close(rows: Tensor, others: Tensor) -> bool:
+    rows, others = widest(rows), widest(others)
+    return bool(((rows - others).norm(dim=1) <= _ROUNDING * others.norm(dim=1)).all())
 
 
 def _as_compared(generate: Generate, metric: str) -> Generate:
@@ -183,10 +190,16 @@ class Index(NamedTuple):
         table = self.table.extended(form, attributes)
         return self._replace(table=table)._noting_far(self.rows.shape[0])
 
-    def fits(self, generate: Generate) -> bool:
-        """Whether the generator still gives the anchors that it gave."""
+    def fits(self, generate: Generate, catalogue: Catalogue) -> bool:
+        """Whether the generator gives the anchors, and a few classes' rows, that are held here."""
         own, generate = self.components, _as_compared(generate, self.metric)
-        return torch.equal(own.anchored, own.means - generate(own.centres, own.anchors).mean(1))
+        anchors = generate(own.centres, own.anchors).mean(1)
+        if anchors.shape != own.means.shape or not _close(own.means - anchors, own.anchored):
+            return False
+        some = slice(None, None, 1 + len(catalogue) // _CHECKED)
+        found, width = own.rows(generate, catalogue.attributes[some]), [own.basis.shape[2]]
+        parts = (rows.tensor_split(width, dim=1) for rows in (found, self.rows[some]))
+        return all(map(_close, *parts))
 
     def astray(self, candidates: Tensor) -> Tensor:
         """[B]: whether a side's likeliest class is far, so that these candidates mean little."""

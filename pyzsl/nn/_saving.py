@@ -3,7 +3,7 @@
 Beside the tensors, `_extra_state` is a float64 vector: a version, and then the settings that decide
 the answer. Version 1 has six numbers and does not name its version. A `FittedMargin` follows the
 settings, if the gate has one. The plan of a module is JSON in the bytes of `plan`, and its tensors
-are named `plan.*`.
+are named `plan.*`. A shortlist's index is named `shortlist.*`, and is made again if it is left out.
 """
 
 import json
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn import _arguments as arguments
+from pyzsl.nn import _index_format as index_format
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._copied import Copied
 from pyzsl.nn._fitted_margin import FittedMargin
@@ -71,13 +72,17 @@ def tensors_of(snapshot: Snapshot) -> dict[str, Tensor]:
     return tensors | {_PLAN: text} | {f"{_PLAN}.{name}": t for name, t in own.items()}
 
 
+def _with_index(snapshot: Snapshot) -> dict[str, Tensor]:
+    return tensors_of(snapshot) | index_format.tensors_of(snapshot.cache.kept, snapshot.catalogue)
+
+
 def _in_plan(name: str) -> bool:
     return name.partition(".")[0] == _PLAN
 
 
 def names_wanted(snapshot: Snapshot, state: Mapping[str, Any]) -> list[str]:
     """The keys that a whole `state` for this gate has, as far as it tells."""
-    names = [*tensors_of(snapshot), EXTRA]
+    names = [*tensors_of(snapshot), EXTRA, *(name for name in index_format.NAMES if name in state)]
     if _PLAN in names and _PLAN in state:  # a saved plan may have other tensors
         names = [name for name in names if not _in_plan(name)] + list(filter(_in_plan, state))
     extra = state.get(EXTRA)
@@ -115,13 +120,16 @@ def _assembled(
     prior = tensors.get("prior")
     prior = None if prior is None or prior.numel() == 0 else arguments.prior(prior, seen)
     attributes = tensors["attributes"].detach().to(device, torch.float32)
-    catalogue = Catalogue.of(attributes, seen, present, prior)
-    generator = _generator(source, code, tensors, device)
-    return Snapshot.of(settings, generator, catalogue, copy(tensors["centres"], device))
+    generator, centres = _generator(source, code, tensors, device), copy(tensors["centres"], device)
+    layers = generator if isinstance(generator, Layers) else Layers.within(generator)
+    unread = layers.unread_attributes() if layers else ()
+    catalogue = Catalogue.of(attributes, seen, present, prior, unread)
+    index = index_format.index_of(tensors, catalogue, centres, settings.metric)
+    return Snapshot.of(settings, generator, catalogue, centres, index)
 
 
 def on_device(snapshot: Snapshot, device: torch.device) -> Snapshot:
-    tensors = tensors_of(snapshot)
+    tensors = _with_index(snapshot)
     if snapshot.device.type == "meta":  # `to_empty` gives a gate with no class present
         tensors |= {n: torch.zeros_like(t, device=device) for n, t in tensors.items() if t.is_meta}
         tensors["centres"] = tensors["centres"][:0]
@@ -171,7 +179,7 @@ def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
 
 def state_of(snapshot: Snapshot) -> dict[str, Tensor]:
     """Copies, without their spare room."""
-    tensors = {name: tensor.clone() for name, tensor in tensors_of(snapshot).items()}
+    tensors = {name: tensor.clone() for name, tensor in _with_index(snapshot).items()}
     return tensors | {EXTRA: _encoded(snapshot)}
 
 
@@ -231,7 +239,7 @@ def pickled(snapshot: Snapshot) -> dict[str, Any]:
     """Plain data, which names none of the gate's inner classes."""
     settings = snapshot.settings._asdict()
     fitted = settings.pop("fitted_margin")
-    tensors = {name: tensor.clone() for name, tensor in tensors_of(snapshot).items()}
+    tensors = {name: tensor.clone() for name, tensor in _with_index(snapshot).items()}
     return {
         "settings": settings,
         "fitted_margin": fitted.numbers() if fitted else [],

@@ -26,6 +26,8 @@ from pyzsl.ops._problem import Ranking
 
 # Settings that nothing prepared depends on.
 _READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin"}
+# Settings that leave the counterfactuals, and so the shortlist's index, as they are.
+_SAME_OUTPUTS = _READ_AT_EACH_CALL | {"precision", "prune", "memory_budget", "tile_size"}
 
 
 @contextmanager
@@ -43,6 +45,11 @@ class _Cache:
     shortlist: Index | None = None
     draft: Index | None = None  # becomes the shortlist if the generator has not changed by then
 
+    @property
+    def kept(self) -> Index | None:
+        """Either of the two, without asking the generator."""
+        return self.draft or self.shortlist
+
 
 class Snapshot(NamedTuple):
     # What is saved.
@@ -58,8 +65,14 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(
-        cls, settings: Settings, generator: Layers | Plan, catalogue: Catalogue, centres: Tensor
+        cls,
+        settings: Settings,
+        generator: Layers | Plan,
+        catalogue: Catalogue,
+        centres: Tensor,
+        index: Index | None = None,
     ) -> "Snapshot":
+        """An `index` of this catalogue is kept if the generator fits it, and else made again."""
         settings = settings.checked()
         with own_mode(catalogue.seen.device):
             if isinstance(generator, Layers):
@@ -78,6 +91,11 @@ class Snapshot(NamedTuple):
             catalogue = catalogue.ignoring(layers.unread_attributes() if layers else ())
             engine = engine_of(plan, catalogue, settings)
         made = cls(settings, generator, catalogue, centres, plan, largest, engine, _Cache())
+        if index is not None:
+            made.cache.draft = index
+            if plan.source != "generator":
+                made.shortlist()
+            return made
         if plan.source != "generator":
             return made._indexed(settings.shortlist_classes)
         # A user's generator may be loaded, moved or unpickled after its gate, so it is asked again
@@ -126,7 +144,7 @@ class Snapshot(NamedTuple):
         if draft is not None and is_exported():
             return draft
         with own_mode(self.device):
-            fits = draft is not None and draft.fits(self.engine.generate)
+            fits = draft is not None and draft.fits(self.engine.generate, self.catalogue)
         cache.shortlist, cache.draft = draft if fits else self._index(self.engine), None
         return cache.shortlist
 
@@ -138,7 +156,8 @@ class Snapshot(NamedTuple):
             return self._replace(settings=settings)
         if self.plan.latent_shape is not None and settings.latent_size != self.settings.latent_size:
             raise AttributeError("latent_size follows from the generator; refresh takes another")
-        return Snapshot.of(settings, self.generator, self.catalogue, self.centres)
+        index = self.cache.kept if values.keys() <= _SAME_OUTPUTS else None
+        return Snapshot.of(settings, self.generator, self.catalogue, self.centres, index)
 
     def _with_catalogue(self, catalogue: Catalogue, **prepared: Any) -> "Snapshot":
         settings = self.settings

@@ -1,6 +1,7 @@
 """Rows for each class, which never change once they have been written."""
 
 from collections.abc import Callable, Iterable
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -68,6 +69,11 @@ class Table(NamedTuple):
         if len(attributes) <= most_rows:
             kept = _filled(_allocate(like, len(attributes)), 0, _formed(form, attributes))
         return cls(kept, most_rows, max(_LEAST_TILE_ROWS, _TILE_NUMBERS // max(1, like.shape[1])))
+
+    @classmethod
+    def holding(cls, rows: Tensor) -> "Table":
+        """Keeps a copy of them, whatever their size."""
+        return cls(Growing.of(rows), inf, _LEAST_TILE_ROWS)
 
     @property
     def rows(self) -> Tensor | None:

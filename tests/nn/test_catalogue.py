@@ -56,12 +56,12 @@ def test_a_changed_gate_ranks_like_a_new_one(small_tiles, options, shortlist):
 def test_saving_keeps_the_classes_and_the_shortlist(options):
     w = World()
     gate = w.gate(slice(500), k=4, **options)
-    gate.fit_shortlist(w.z, size=10, components=3)
+    gate.fit_shortlist(w.z, size=10, centres=2, components=3)
     gate.add_classes(w.attributes[500:], w.seen[500:])
     gate.remove_classes(w.labels[:5])
     file = io.BytesIO()
     torch.save(gate.state_dict(), file)
-    assert file.tell() < 4 * 700 * 70 / 3  # a third of the class terms
+    assert file.tell() < 4 * 700 * 70 / 2  # half of the class terms
     file.seek(0)
     other = w.gate(slice(3), **options)
     other.load_state_dict(torch.load(file, weights_only=True))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pyzsl.nn import CounterfactualGate
+from pyzsl.nn._index import Index
 from tests.nn import saved
 from tests.nn.many import World, assert_ranks, assert_same
 
@@ -101,6 +102,9 @@ def extra(state, place, value):
         (lambda s: extra(s, 8, 4), "no valid activation"),
         (lambda s: s.pop("prior"), "Missing key.*prior"),
         (lambda s: s.update(prior=torch.ones(59)), "prior has 59 entries"),
+        (lambda s: s.pop("shortlist.basis"), "table lacks shortlist.basis"),
+        (lambda s: s["shortlist.rows"][7].fill_(torch.nan), "shortlist.rows must be finite"),
+        (lambda s: s.update({"shortlist.rows": torch.ones(60, 3)}), "mismatch for shortlist.rows"),
     ],
 )
 def test_a_refused_state_leaves_the_gate_as_it_was(damage, message, nested):
@@ -201,3 +205,51 @@ def test_a_loaded_generators_shortlist_compiles_before_any_call():
     saved.fit_shortlist(w.z, 8, centres=2, components=4)
     loaded.load_state_dict(saved.state_dict())
     assert_same(torch.compile(loaded, fullgraph=True, backend="eager")(w.x, w.z), saved(w.x, w.z))
+
+
+def listing(w, **options):
+    gate = w.gate(**options)
+    gate.fit_shortlist(w.z, 16, centres=2, components=12)
+    return gate
+
+
+def without_table(state):
+    return {name: value for name, value in state.items() if not name.startswith("shortlist.")}
+
+
+@pytest.mark.parametrize("options", [{}, {"tiled": True}, {"metric": "cosine"}], ids=str)
+def test_a_saved_table_is_not_generated_again(monkeypatch, options):
+    w = World()
+    gate, loaded = listing(w, **options), w.gate(slice(9), **options)
+    gate.add_classes(w.attributes[:40] + 1, False)
+    gate.remove_classes(w.labels[:3])
+    program = torch.export.export(gate, (w.x, w.z))
+    monkeypatch.setattr(Index, "of", None)
+    state = safetensors.torch.load(safetensors.torch.save(gate.state_dict()))
+    loaded.load_state_dict(state)
+    for tensor in state.values():
+        tensor.zero_()
+    loaded.memory_budget = 1 << 29
+    for other in (loaded, copy.deepcopy(gate), program.module()):
+        torch.testing.assert_close(vars(other(w.x, w.z)), vars(gate(w.x, w.z)))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda s: s["weight"].copy_(s["weight"].flip(0)),
+        lambda s: s["attributes"][1:3].copy_(s["attributes"][1:3].flip(0)),
+        lambda s: s.update({n: torch.cat([s[n], s[n]]) for n in ("attributes", "seen", "present")}),
+        lambda s: s["centres"].add_(1),
+        lambda s: s["shortlist.anchored"].zero_(),
+        lambda s: s["shortlist.rows"].neg_(),
+    ],
+)
+def test_a_table_that_does_not_fit_the_rest_of_its_state_is_made_again(edit):
+    w = World()
+    state, gate, afresh = listing(w).state_dict(), w.gate(), w.gate()
+    edit(state)
+    gate.load_state_dict(state)
+    afresh.load_state_dict(without_table(state))
+    assert "shortlist.rows" in afresh.state_dict()
+    torch.testing.assert_close(gate.state_dict(), afresh.state_dict(), rtol=0, atol=0)
