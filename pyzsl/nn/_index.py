@@ -35,6 +35,8 @@ _MOST_EXAMPLES = 8192
 _PROTOTYPES = 512
 # Scores that exist at once, and the fewest classes among them.
 _BLOCK, _LEAST_STEP = 1 << 22, 1024
+# Likewise off the CPU, where each further block costs launches.
+_DEVICE_BLOCK = 1 << 26
 # A class is far beyond this many spacings from the middle one. Up to there, float32 scores err by
 # about a thousandth of a squared spacing.
 _FAR = 64
@@ -157,7 +159,7 @@ class Index(NamedTuple):
     components: _Components
     table: Table
     metric: str
-    any_far: bool = False
+    far_count: int = 0
 
     @classmethod
     def of(
@@ -181,9 +183,19 @@ class Index(NamedTuple):
         assert self.table.rows is not None
         return self.table.rows
 
+    @property
+    def any_far(self) -> bool:
+        return self.far_count > 0
+
     def _noting_far(self, start: int) -> "Index":
-        found = self.any_far or bool(self.components.are_far(self.rows[start:]).any())
-        return self._replace(any_far=found)
+        found = int(self.components.are_far(self.rows[start:]).count_nonzero())
+        return self._replace(far_count=self.far_count + found)
+
+    def with_far(self, catalogue: Catalogue, candidates: Tensor) -> Tensor:
+        """`candidates` [B, M] that hold no far class, followed by all that are present."""
+        far = self.components.are_far(self.rows).nonzero_static(size=self.far_count)[:, 0]
+        far = far.where(catalogue.present[far], -1)
+        return torch.cat([candidates, far.expand(len(candidates), -1)], dim=1)
 
     def extended(self, generate: Generate, attributes: Tensor) -> "Index":
         form = partial(self.components.rows, _as_compared(generate, self.metric))
@@ -211,7 +223,8 @@ class Index(NamedTuple):
         """[B, size] at most: each side's likeliest in turn. A short side leaves room to the other.
 
         A sample with NaN still gets classes, so that ranking them shows the NaN. Classes that the
-        index has not been given are passed over, and may leave places of -1.
+        index has not been given are passed over, and may leave places of -1. Off the CPU, so
+        are far classes.
         """
         x, rows = query.x, self.rows
         seen_count = min(catalogue.sides[0], max(size // 2, size - catalogue.sides[1]))
@@ -220,7 +233,7 @@ class Index(NamedTuple):
         k = max(seen_count, unseen_count, 1)
         generate = _as_compared(generate, self.metric)
         queries = self.components.queries(generate, x, query.z, self.metric).nan_to_num(0, 0, 0)
-        step = max(_LEAST_STEP, _BLOCK // max(1, x.shape[0]))
+        step = max(_LEAST_STEP, (_BLOCK if x.is_cpu else _DEVICE_BLOCK) // max(1, x.shape[0]))
 
         def tile(start: int) -> Tile:
             part = slice(start, min(start + step, rows.shape[0]))
@@ -230,6 +243,8 @@ class Index(NamedTuple):
                 scores += catalogue.prior[part] / query.scale
             if not catalogue.whole:
                 scores += torch.where(catalogue.present[part], 0, -inf)
+            if self.any_far and not x.is_cpu:
+                scores.masked_fill_(self.components.are_far(rows[part]), -inf)
             return Tile(classes, scores, catalogue.seen[part])
 
         lists = over_tiles(

@@ -26,8 +26,10 @@ def checked_rounds(query: Query, classes: int, rough: Rank, rescore: Rank, full:
 
     The finalists' two logits show how far rounding moves a sample's classes. If that is much
     beside the lead over the last one of the first, or of the list's middle, a better class may
-    have been left out.
+    have been left out. Asking that waits for a GPU, which a shortlist must not.
     """
+    if query.candidates is not None and not query.x.is_cpu:
+        return full(query)
     tried = classes if query.candidates is None else query.candidates.shape[1]
     if query.normalize or tried <= 4 * _finalists(query.k) or query.x.is_meta:
         return full(query)

@@ -28,6 +28,8 @@ from pyzsl.ops._problem import Ranking
 _READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin"}
 # Settings that leave the counterfactuals, and so the shortlist's index, as they are.
 _SAME_OUTPUTS = _READ_AT_EACH_CALL | {"precision", "prune", "memory_budget", "tile_size"}
+# The most far classes that join a shortlist off the CPU.
+_MOST_FAR = 1024
 
 
 @contextmanager
@@ -320,11 +322,15 @@ class Snapshot(NamedTuple):
         def fully(query: Query) -> Ranking:
             return engine.rank(catalogue, query._replace(candidates=None))
 
-        if index.any_far and not query.x.is_cpu:  # asking each sample would wait for the device
+        # Asking each sample whether it is astray would wait for a GPU, so all try the far classes.
+        tries_far = index.any_far and not query.x.is_cpu
+        if tries_far and index.far_count > _MOST_FAR:
             return fully(query)
         listed = index.candidates(engine.generate, catalogue, query, size)
+        if tries_far:
+            listed = index.with_far(catalogue, listed)
         query = query._replace(candidates=listed)
-        if not index.any_far:
+        if tries_far or not index.any_far:
             return engine.rank(catalogue, query)
         return query.either(index.astray(listed), fully, lambda own: engine.rank(catalogue, own))
 
