@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -43,8 +44,8 @@ def own_inductor_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_interpreter():
+@contextmanager
+def patching_once():
     """Triton's interpreter patches its language anew for every call of a device function.
 
     That is most of its time, and once for each module has the same effect.
@@ -62,4 +63,10 @@ def quick_interpreter():
                 return patch_and_call(self, *arguments, **options)
 
             patch.setattr(InterpretedFunction, "__call__", call)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    with patching_once():
         yield

@@ -22,6 +22,9 @@ class Module(_DummyBackendModule):
 
 _setup_privateuseone_for_python_backend("elsewhere", Module())
 DEVICE = torch.device("elsewhere:0")
+# Its autocast changes no dtype.
+_autocast = torch.library.Library("_", "IMPL")
+_autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
 
 class Held(torch.Tensor):
@@ -81,7 +84,14 @@ def run(func, args, kwargs):
 
 
 class Elsewhere(TorchDispatchMode):
+    def within(self, func, args, kwargs):
+        """Runs an operator that is written in Python on this device's tensors, as a GPU would."""
+        with self:
+            return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name() == "pyzsl::live_gate":  # what a gate's call becomes under any mode
+            return self.within(func, args, kwargs or {})
         return run(func, args, kwargs or {})
 
 

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,18 +8,30 @@ import torch
 
 import pyzsl
 from tests.device.on_device import check
+from tests.ops.support import require
 from tests.synthetic import make_dataset
 
 
-def test_every_tensor_reaches_a_second_device_and_comes_back():
+def agrees(module, *arguments):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.device.on_device"],
+        [sys.executable, "-m", f"tests.device.{module}", *arguments],
         cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
         check=False,
     )
     assert done.stderr.endswith("agreed\n"), done.stderr
+
+
+def test_every_tensor_reaches_a_second_device_and_comes_back():
+    agrees("on_device")
+
+
+@pytest.mark.parametrize("cases", ["usual", pytest.param("extended", marks=pytest.mark.extended)])
+def test_a_shortlist_has_fixed_launches_and_never_waits(cases):
+    require("triton", "cuda" if torch.cuda.is_available() else "cpu")
+    agrees("searches", cases)
 
 
 @pytest.mark.gpu
