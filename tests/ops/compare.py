@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from pyzsl import ops
 from tests.ops import reference
-from tests.ops.support import with_gradients
+from tests.ops.support import integers, make_seen, with_gradients
 
 # Our error may be this many times plain PyTorch's, plus a few float32 roundings of the answer.
 FACTOR = 4
@@ -114,3 +114,15 @@ def check_gate(backend, inputs, seen, *, k=10, margin=0.0, slack=0.0, **options)
     assert_identical(found.is_seen, found.log_odds > margin)
     best = found.seen_classes.where(found.is_seen[:, None], found.unseen_classes)
     assert_identical(found.label, best[:, 0])
+
+
+def check_all(backend, inputs, slots=None, k=10, **options):
+    (samples, outputs), classes = inputs.x.shape, len(inputs.class_hidden)
+    if slots is not None:
+        options["candidates"] = integers(-1, classes, samples, slots)
+    check_distance(backend, inputs, **options)
+    # Logits then spread over a few units, so that many classes have gradients.
+    options["scale"] = max(outputs, 1) ** -0.5
+    check_gate(backend, inputs, make_seen(classes), k=k, **options)
+    if classes:
+        check_loss(backend, inputs, integers(0, classes, samples, seed=3), **options)

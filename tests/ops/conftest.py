@@ -1,16 +1,19 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
 import torch
-from threadpoolctl import ThreadpoolController
 
 from pyzsl.ops._native import native
 from tests.cuda.emulator import emulated
 from tests.ops.support import GPU_BACKENDS, instruction_set, require, threads
 
-# NumPy's, in which Triton's interpreter multiplies.
-BLAS = ThreadpoolController().select(user_api="blas")
+# NumPy's, in which Triton's interpreter multiplies. A GPU's tests need neither.
+BLAS = None
+if find_spec("threadpoolctl"):
+    BLAS = import_module("threadpoolctl").ThreadpoolController().select(user_api="blas")
 
 
 class Runner(NamedTuple):
@@ -54,5 +57,5 @@ def one_thread():
 
     Tests that are about threads ask for them.
     """
-    with threads(1), BLAS.limit(limits=1):
+    with threads(1), BLAS.limit(limits=1) if BLAS else nullcontext():
         yield

@@ -11,7 +11,7 @@ from pyzsl import ops
 from pyzsl.ops import _activations, _metrics
 from tests.cuda.emulator import emulated
 from tests.ops import reference
-from tests.ops.compare import assert_identical, check_distance, check_gate, check_loss
+from tests.ops.compare import assert_identical, check_all, check_distance, check_gate, check_loss
 from tests.ops.support import (
     VARIANTS,
     Inputs,
@@ -24,7 +24,6 @@ from tests.ops.support import (
     with_gradients,
     without_relu_jumps,
 )
-from tests.ops.test_shapes import check_all
 
 every_variant = pytest.mark.parametrize("options", VARIANTS, ids=lambda v: "-".join(v.values()))
 every_hidden = pytest.mark.parametrize("name", reference.HIDDEN_ACTIVATIONS)
