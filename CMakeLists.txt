@@ -23,6 +23,8 @@ add_library(pyzsl_cpu STATIC
   csrc/cpu/prototypes.cpp
   csrc/cpu/reduce.cpp
   csrc/cpu/rounding.cpp
+  csrc/cpu/scorer.cpp
+  csrc/cpu/screen.cpp
   csrc/cpu/search.cpp
   csrc/cpu/team.cpp
   csrc/cpu/weights.cpp)

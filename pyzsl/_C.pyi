@@ -7,8 +7,9 @@ from torch import Tensor
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._scan import Scan
 from pyzsl.ops._problem import Problem
-from pyzsl.ops._search import LayerFields, Search, StepFields
+from pyzsl.ops._search import LayerFields, Screen, Search, StepFields
 
+MOST_INT16_WIDTH: int
 MOST_ROUNDED_WIDTH: int
 
 def instruction_sets() -> list[str]: ...
@@ -32,6 +33,18 @@ class Network:
 def search(
     network: Network, search: Search, best_logits: Tensor, best_classes: Tensor, threads: int, /
 ) -> None: ...
+def screened_search(
+    network: Network,
+    search: Search,
+    screen: Screen,
+    screened_x: Tensor,
+    best_logits: Tensor,
+    best_classes: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def has_int16() -> bool: ...
+def round_to_int16(weight: Tensor, out: Tensor, /) -> None: ...
 def distance(problem: Problem, out: Tensor, threads: int, /) -> None: ...
 def distance_backward(
     problem: Problem, grad: Tensor, out: Sequence[Tensor | None], threads: int, /

@@ -2,6 +2,7 @@
 
 #include "bindings/call.h"
 #include "cpu/dispatch.h"
+#include "cpu/screen.h"
 
 namespace pyzsl::cpu {
 namespace {
@@ -78,6 +79,27 @@ Search search_of(py::handle source, const Network& network) {
   return s;
 }
 
+Screen screen_of(py::handle source, py::handle x, const Search& s, const Network& network) {
+  const Network& rough = source.attr("network").attr("packed").cast<const Network&>();
+  Screen screen{rough, Tensor(x, "screened x", s.x.rows, rough.outputs()).view<const float>(),
+                source.attr("error_per_step").cast<std::vector<float>>(),
+                source.attr("error").cast<float>()};
+  const auto layers =
+      1 + std::ranges::count(rough.steps(), Step::Operation::linear, &Step::operation);
+  const auto errors = std::ssize(screen.error_per_step);
+  const auto reads_more = [&](Step::Source of) { return rough.reach(of) > network.reach(of); };
+  const bool fits_body = errors == layers && !reads_more(Step::Source::sample) &&
+                         !reads_more(Step::Source::klass) && !network.leaky_sum();
+  if (!network.head() || !rough.head() || rough.outputs() == 0 ||
+      rough.hidden() != network.hidden() || (errors != 1 && !fits_body)) {
+    throw py::value_error("the screen does not fit the network");
+  }
+  if (s.metric != Metric::sqeuclidean || s.rest.candidates) {
+    throw py::value_error("a screen is for all classes under the squared distance");
+  }
+  return screen;
+}
+
 }  // namespace
 
 void bind_search(py::module_& m) {
@@ -88,6 +110,23 @@ void bind_search(py::module_& m) {
     const Search s = search_of(source, network);
     const Ranking ranking = ranking_of(best_logits, best_classes, py::none(), s.x.rows);
     run(threads, [&](Team& team) { search(s, network, ranking, team); });
+  });
+
+  m.def("screened_search",
+        [](const Network& network, py::handle source, py::handle given, py::handle x,
+           py::handle best_logits, py::handle best_classes, int threads) {
+          const Search s = search_of(source, network);
+          const Screen screen = screen_of(given, x, s, network);
+          const Ranking ranking = ranking_of(best_logits, best_classes, py::none(), s.x.rows);
+          run(threads, [&](Team& team) { screened_search(s, network, screen, ranking, team); });
+        });
+
+  m.attr("MOST_INT16_WIDTH") = kMostInt16Width;
+  m.def("has_int16", [] { return has_int16(instruction_set()); });
+  m.def("round_to_int16", [](py::handle weight, py::handle out) {
+    const auto rows = Tensor(weight, "weight", kAny, kAny).view<const float>();
+    round_weight(search_kernels_for(instruction_set(), "int16"), rows,
+                 Tensor(out, "out", rows.rows, rows.columns).view<float>());
   });
 }
 

@@ -16,6 +16,7 @@ struct InstructionSet {
   const Kernels* bfloat16;  // float32's, which widen while packing, if there are no dot products
   const SearchKernels* int8;
   const PrototypeKernels* prototypes;
+  const SearchKernels* int16 = nullptr;
 };
 
 std::vector<InstructionSet> detect() {
@@ -28,12 +29,13 @@ std::vector<InstructionSet> detect() {
     const bool vnni = __builtin_cpu_supports("avx512vnni");
     const SearchKernels* int8 = vnni ? &kVnniInt8 : &kAvx2Int8;
     const PrototypeKernels* prototypes = vnni ? &kVnniPrototypes : &kAvx2Prototypes;
+    const SearchKernels* int16 = vnni ? &kVnniInt16 : nullptr;
     if (__builtin_cpu_supports("avx512bf16")) {
-      sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16, int8, prototypes});
+      sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16, int8, prototypes, int16});
     }
-    sets.push_back({"avx512", &kAvx512, &kAvx512, int8, prototypes});
+    sets.push_back({"avx512", &kAvx512, &kAvx512, int8, prototypes, int16});
   }
-  if (avx2) sets.push_back({"avx2", &kAvx2, &kAvx2, &kAvx2Int8, &kAvx2Prototypes});
+  if (avx2) sets.push_back({"avx2", &kAvx2, &kAvx2, &kAvx2Int8, &kAvx2Prototypes, &kAvx2Int16});
 #elif defined(__aarch64__)
   const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
   sets.push_back({"neon", &kNeon, &kNeon, dot ? &kNeonDotInt8 : &kPortableInt8,
@@ -73,9 +75,15 @@ const Kernels& kernels_for(Dtype weight) {
   return weight == Dtype::bfloat16 ? *set.bfloat16 : *set.float32;
 }
 
+bool has_int16(const std::string& name) { return available[index_of(name)].int16; }
+
 const SearchKernels& search_kernels_for(const std::string& name, const std::string& precision) {
   const InstructionSet& set = available[index_of(name)];
   if (precision == "int8") return *set.int8;
+  if (precision == "int16") {
+    if (!set.int16) throw std::invalid_argument(name + " has no int16 kernels");
+    return *set.int16;
+  }
   return (precision == "bfloat16" ? set.bfloat16 : set.float32)->search;
 }
 

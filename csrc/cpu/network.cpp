@@ -92,16 +92,18 @@ Trials::Trials(int64_t count, int64_t depth) {
   for (int64_t i = 0; i < count; ++i) trials_.push_back(new (memory + i * bytes_each(depth)) Trial);
 }
 
-Body::Body(const Network& network, View<const float> sample_terms, View<const float> class_terms)
+Body::Body(const Network& network, View<const float> sample_terms, View<const float> class_terms,
+           int64_t most)
     : network_(network),
       kernels_(network.kernels()),
       sample_terms_(sample_terms),
       class_terms_(class_terms),
       zeros_(network.widest()),
-      rows_(kMostPairs),
-      operands_(kMostPairs, deepest(network)) {
+      rows_(std::min(most, kMostPairs)),
+      operands_(room(), deepest(network)),
+      steps_(network.steps().size() * room()) {
   const int64_t width = round_up(network.widest(), 64), stride = width + 16;
-  own_ = {memory_.reserve(kMostPairs * stride), kMostPairs, width, stride};
+  own_ = {memory_.reserve(room() * stride), room(), width, stride};
   scratch_.reserve(width);
 }
 
@@ -112,13 +114,18 @@ void Body::encode(const float* row, int64_t count, Trial& out) {
 std::span<const float* const> Body::run(std::span<const Pair> pairs) {
   const int64_t count = std::ssize(pairs);
   const auto end = network_.steps().end();
-  for (auto first = network_.steps().begin(); first != end;) {
+  float* steps = steps_.data();
+  for (auto first = network_.steps().begin(); first != end; steps += room()) {
     const auto linear = std::find_if(
         first, end, [](const Step& step) { return step.operation == Operation::linear; });
     // All that lies between two layers is done while the row is in the L1 cache.
     for (int64_t i = 0; i < count; ++i) {
       run_row({first, linear}, pairs[i], i);
-      if (linear != end) encode(rows_[i], linear->layer->inputs(), *operands_.data()[i]);
+      if (linear == end) continue;
+      Trial& operand = *operands_.data()[i];
+      operand.step = 0;
+      encode(rows_[i], linear->layer->inputs(), operand);
+      steps[i] = operand.step;
     }
     if (linear == end) break;
     run_layer(*linear->layer, count);

@@ -19,6 +19,8 @@ class Layer {
   int64_t depth() const { return panels_.depth(); }
   int64_t panels() const { return panels_.count(); }
   Panel panel(int64_t index) const { return panels_.at(packed_.data(), index); }
+  const Panels& layout() const { return panels_; }
+  const Word* packed() const { return packed_.data(); }
 
  private:
   int64_t inputs_, outputs_;
@@ -93,10 +95,16 @@ class Body {
   // Enough pairs that a panel of weights, once fetched, is used many times.
   static constexpr int64_t kMostPairs = 120;
 
-  Body(const Network& network, View<const float> sample_terms, View<const float> class_terms);
+  Body(const Network& network, View<const float> sample_terms, View<const float> class_terms,
+       int64_t most = kMostPairs);
 
-  // Each pair's row after the last step. They last until the next call.
+  int64_t room() const { return std::ssize(rows_); }
+
+  // Each pair's row after the last step, for up to `room()` pairs. They last until the next call.
   std::span<const float* const> run(std::span<const Pair> pairs);
+
+  // The step to which integer kernels have rounded that pair's input to one of the layers.
+  float step(int64_t layer, int64_t pair) const { return steps_[layer * room() + pair]; }
 
   // Puts such a row into a trial, as the operand of a product.
   void encode(const float* row, int64_t count, Trial& out);
@@ -114,6 +122,7 @@ class Body {
   // A row that no step has changed yet is read where it lies, among the terms.
   std::vector<const float*> rows_;
   Trials operands_;
+  std::vector<float> steps_;
 };
 
 }  // namespace pyzsl::cpu

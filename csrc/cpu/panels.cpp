@@ -3,8 +3,31 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <vector>
 
 namespace pyzsl::cpu {
+namespace {
+
+float step_of(const SearchKernels& kernels, std::span<const float> row) {
+  float largest = 0;
+  double squares = 0;
+  for (const float number : row) {
+    largest = std::max(largest, std::abs(number));
+    squares += double{number} * number;
+  }
+  if (kernels.per_word == 4) return std::max(1e-30f, largest / 127);
+  return std::max<float>({1e-30f, largest / 32767, float(std::sqrt(squares) / kWeightLength)});
+}
+
+}  // namespace
+
+void round_weight(const SearchKernels& kernels, View<const float> weight, View<float> out) {
+  for (int64_t output = 0; output < weight.rows; ++output) {
+    const std::span row(weight[output], weight.columns);
+    const float step = step_of(kernels, row);
+    std::ranges::transform(row, out[output], [&](float w) { return std::rint(w / step) * step; });
+  }
+}
 
 Panels::Panels(const SearchKernels& kernels, int64_t outputs, int64_t hidden)
     : kernels_(kernels),
@@ -20,14 +43,14 @@ void Panels::pack(View<const float> weight, const float* bias, Word* out, Team& 
     for (int column = 0; column < at(out, index).columns; ++column) {
       const int64_t output = index * k.columns + column;
       const float* row = weight[output];
-      float step = 1e-30f, total = 0;
-      for (int64_t i = 0; i < weight.columns; ++i) step = std::max(step, std::abs(row[i]) / 127);
+      const float step = k.integers ? step_of(k, std::span(row, weight.columns)) : 1;
+      float total = 0;
       for (int64_t i = 0; i < weight.columns; ++i) {
         Word number = std::bit_cast<Word>(row[i]) >> (32 - bits);
-        if (k.per_word == 4) {
+        if (k.integers) {
           const float level = std::rint(row[i] / step);
           total += level;  // which carries a NaN to the output
-          number = std::isnan(level) ? 0 : static_cast<uint8_t>(static_cast<int>(level));
+          number = std::isnan(level) ? 0 : static_cast<int>(level) & ((1 << bits) - 1);
         }
         const int64_t word = i / (k.spacing * k.per_word) * k.spacing + i % k.spacing;
         panel[(3 + word) * k.columns + column] |= number << i / k.spacing % k.per_word * bits;
@@ -36,6 +59,25 @@ void Panels::pack(View<const float> weight, const float* bias, Word* out, Team& 
       for (int i = 0; i < 3; ++i) panel[i * k.columns + column] = std::bit_cast<Word>(head[i]);
     }
   });
+}
+
+void Panels::reorder(const Word* packed, std::span<const int64_t> order, Word* out) const {
+  const int64_t columns = kernels_.columns, size = panel_size();
+  std::vector<int64_t> sources(count() * columns);
+  for (int64_t i = 0; i < std::ssize(sources); ++i) {
+    const int64_t output = i < outputs_ ? order[i] : i;
+    sources[i] = output / columns * size + output % columns;
+  }
+  // One word of every output at a time, since those fit the L1 cache.
+  for (int64_t word = 0; word < size; word += columns) {
+    for (int64_t panel = 0; panel < count(); ++panel) {
+      const int64_t* source = &sources[panel * columns];
+      Word* place = out + panel * size + word;
+      _Pragma("GCC unroll 8") for (int64_t i = 0; i < columns; ++i) {
+        place[i] = packed[word + source[i]];
+      }
+    }
+  }
 }
 
 Panel Panels::at(const Word* packed, int64_t index) const {

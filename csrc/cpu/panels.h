@@ -8,6 +8,9 @@
 
 namespace pyzsl::cpu {
 
+// The numbers that integer kernels use in place of `weight`.
+void round_weight(const SearchKernels& kernels, View<const float> weight, View<float> out);
+
 class Panels {
  public:
   Panels(const SearchKernels& kernels, int64_t outputs, int64_t hidden);
@@ -17,8 +20,12 @@ class Panels {
   int64_t depth() const { return depth_; }
   int64_t size() const { return count() * panel_size(); }
 
-  // `out` has `size()` words. Integer kernels get each row of `weight` rounded to 255 levels.
+  // `out` has `size()` words. Integer kernels get each row of `weight` rounded to a step of its
+  // own.
   void pack(View<const float> weight, const float* bias, Word* out, Team& team) const;
+
+  // The same panels with their outputs in this order.
+  void reorder(const Word* packed, std::span<const int64_t> order, Word* out) const;
 
   Panel at(const Word* packed, int64_t index) const;
 

@@ -7,8 +7,13 @@
 
 namespace pyzsl::cpu {
 
-// The product's operands are 32-bit words: one float32, or two bfloat16 adjacent in depth.
+// The product's operands are 32-bit words: one float32, two bfloat16, or two or four integers.
 using Word = uint32_t;
+
+// In 16-bit integers, a hidden row and a row of weights are at most so many steps long before they
+// are rounded. Then their product fits 32 bits, for rows of up to kMostInt16Width numbers.
+constexpr float kHiddenLength = 32000, kWeightLength = 65000;
+constexpr int64_t kMostInt16Width = 1 << 16;
 
 // One (sample, class) pair of the pruned search. Its hidden row follows it in memory.
 struct alignas(64) Trial {
@@ -28,13 +33,18 @@ struct Panel {
   const Word* weights;                 // [depth, the kernels' columns]
   int64_t first;
   int columns, depth;
+  // Optional: memory to fetch meanwhile, so many bytes for each word of each strip of trials.
+  const char* fetch = nullptr;
+  int64_t fetch_stride = 0;
 };
 
 struct SearchKernels {
   int rows, columns;
   int per_word, spacing;  // a word holds numbers that lie `spacing` apart in depth
+  bool integers;
 
   // The row leaky_relu(sample + klass). `scratch` has room for `count` numbers, rounded up to 64.
+  // 16-bit integers keep the trial's step if it suits the row, which spares them a pass.
   void (*encode)(const float* sample, const float* klass, int count, float slope, float* scratch,
                  Trial& out);
 

@@ -21,6 +21,7 @@ from pyzsl.ops._activations import activate
 from pyzsl.ops._merge import renumbered
 from pyzsl.ops._metrics import unit
 from pyzsl.ops._problem import Ranking
+from pyzsl.ops._search import Rotation
 
 # Pruning needs classes to drop, and outputs to skip.
 _LEAST_CLASSES_PER_K, _LEAST_OUTPUTS = 32, 33
@@ -62,9 +63,14 @@ class Fused:
         # The index of guesses is made by the first search of every class, which may never come.
         self._guided = prunes and self._terms.rows is not None
         self._guesses: Index | None = None
+        # So is each precision's screen, from some classes' outputs.
+        self._typical: Tensor | None = None
+        self._screened: dict[str, Runner] = {}
         if prunes:
-            spread = self.generate(self._origin(catalogue), catalogue.sample(SAMPLE))[0].var(0)
-            order = spread.argsort(descending=True, stable=True)
+            typical = self.generate(self._origin(catalogue), catalogue.sample(SAMPLE))[0]
+            order = typical.var(0).argsort(descending=True, stable=True)
+            if plan.fused and settings.metric == "sqeuclidean":
+                self._typical = typical
 
         # float32 stands by for the samples whose classes a narrower type cannot tell apart.
         self._wide = runner("float32", searches=searches, order=order)
@@ -178,7 +184,15 @@ class Fused:
         size = len(rising) if pairs is None else max(1, pairs // max(1, rising.shape[1]))
         return query._replace(candidates=rising).in_batches(size, of_listed)
 
+    def _with_screen(self, runner: Runner) -> Runner:
+        if self._typical is not None and runner.precision not in self._screened:
+            linear = self._plan.activation == "identity"
+            rotation = Rotation.principal(self._typical) if linear else None
+            self._screened[runner.precision] = runner.screened(rotation, self._fitted)
+        return self._screened.get(runner.precision, runner)
+
     def _search_all(self, catalogue: Catalogue, runner: Runner, query: Query) -> Ranking:
+        runner = self._with_screen(runner)
         if self._guided and self._guesses is None:
             sizes = _GUESS_RANK, self._fitted, self._settings.metric
             self._guesses = Index.of(self.generate, catalogue, self._origin(catalogue), *sizes)

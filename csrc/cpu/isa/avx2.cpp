@@ -34,10 +34,20 @@ struct Avx2Int8 : Avx2 {
   }
 };
 
+struct Avx2Int16 : Avx2 {
+  static constexpr int kPerWord = 2;
+  static constexpr bool kInt16 = true;
+
+  static PYZSL_INLINE Floats dot(Floats a, Floats b, Floats sums) {
+    return Floats(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+  }
+};
+
 }  // namespace
 
 constinit const Kernels kAvx2 = kernels_of<Avx2>();
 constinit const SearchKernels kAvx2Int8 = search_kernels_of<Avx2Int8>();
+constinit const SearchKernels kAvx2Int16 = search_kernels_of<Avx2Int16>();
 constinit const PrototypeKernels kAvx2Prototypes = prototype_kernels_of<Avx2Int8>();
 
 }  // namespace pyzsl::cpu

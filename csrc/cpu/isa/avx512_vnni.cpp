@@ -11,9 +11,19 @@ struct Avx512Vnni : Avx512 {
   }
 };
 
+struct Avx512Int16 : Avx512 {
+  static constexpr int kPerWord = 2;
+  static constexpr bool kInt16 = true;
+
+  static PYZSL_INLINE Floats dot(Floats a, Floats b, Floats sums) {
+    return Floats(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  }
+};
+
 }  // namespace
 
 constinit const SearchKernels kVnniInt8 = search_kernels_of<NarrowPanels<Avx512Vnni>>();
+constinit const SearchKernels kVnniInt16 = search_kernels_of<NarrowPanels<Avx512Int16>>();
 constinit const PrototypeKernels kVnniPrototypes =
     prototype_kernels_of<NarrowPanels<Avx512Vnni>, 8>();
 

@@ -7,7 +7,7 @@
 namespace pyzsl::cpu {
 
 // An Isa with kPerWord = 4 gives a `dot` of unsigned 7-bit and signed 8-bit numbers, whose sums
-// are 32-bit integers.
+// are 32-bit integers. One with `kInt16` gives the same for signed 16-bit numbers.
 template <class Isa>
 struct SearchKernelsOf {
   using S = Simd<Isa>;
@@ -15,7 +15,9 @@ struct SearchKernelsOf {
   using Floats = typename S::Floats;
   using Bits = typename S::Bits;
   static constexpr int kLanes = S::kLanes, kRows = Isa::kRows, kVectors = Isa::kVectors;
-  static constexpr bool kIntegers = Isa::kPerWord == 4;
+  static constexpr bool kInt8 = Isa::kPerWord == 4, kInt16 = requires { Isa::kInt16; };
+  static constexpr bool kIntegers = kInt8 || kInt16;
+  static constexpr float kRound = 0x1.8p23f;  // adding it leaves the integer in the lowest bits
 
   static PYZSL_INLINE Floats read(const float* row, int offset, int count) {
     return S::template read<Dtype::float32>(row, offset, count);
@@ -23,8 +25,15 @@ struct SearchKernelsOf {
 
   static void encode(const float* sample, const float* klass, int count, float slope,
                      float* scratch, Trial& out) {
-    if constexpr (kIntegers) {
+    if constexpr (kInt8) {
       quantise(sample, klass, count, slope, scratch, out);
+    } else if constexpr (kInt16) {
+      const float length = round_to_step(sample, klass, count, slope, out);
+      const float room = out.step * kHiddenLength;
+      if (length < room && 2 * length > room) return;
+      // The least step covers squares that underflow. One that overflows gives NaN.
+      out.step = length * (1 / kHiddenLength) + 0 * length + 1e-20f;
+      round_to_step(sample, klass, count, slope, out);
     } else {
       S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
         P::encode_row(count, out.hidden(), [&](int offset, int n) PYZSL_LAMBDA {
@@ -32,6 +41,26 @@ struct SearchKernelsOf {
         });
       });
     }
+  }
+
+  // Returns the row's length. Lane i of word vector w holds the numbers (2 w + j) kLanes + i.
+  static PYZSL_INLINE float round_to_step(const float* sample, const float* klass, int count,
+                                          float slope, Trial& out) {
+    const Floats factor = S::splat(1 / out.step);
+    Floats squares[2] = {};
+    S::with_leaky_relu(slope, [&](auto leaky) PYZSL_LAMBDA {
+      S::template steps<2 * kLanes>(count, [&](int i, int n) PYZSL_LAMBDA {
+        Bits levels[2];
+        PYZSL_UNROLL for (int j = 0; j < 2; ++j) {
+          const int at = j * kLanes;
+          const Floats v = leaky(read(sample, i + at, n - at) + read(klass, i + at, n - at));
+          squares[j] = Isa::fma(v, v, squares[j]);
+          levels[j] = Bits(Isa::fma(v, factor, S::splat(kRound)));
+        }
+        S::store(out.hidden() + i / 2, Floats((levels[0] & 0xffff) | levels[1] << 16));
+      });
+    });
+    return __builtin_sqrtf(S::sum(squares[0] + squares[1]));
   }
 
   // Seven bits, because AVX2 adds two products in 16. Lane i of word vector w holds the numbers
@@ -58,7 +87,6 @@ struct SearchKernelsOf {
     out.step = range * (1.0f / 127);
     out.low = least + 0 * S::sum(total);  // min and max pass over a NaN, and this does not
 
-    constexpr float kRound = 0x1.8p23f;  // leaves the integer in the lowest byte
     const Floats factor = S::splat(127 / range);
     for (int i = 0; i < count; i += 4 * kLanes) {
       Bits words = Bits{} - (0x4b400000u + (0x4b400000u << 8));
@@ -72,47 +100,57 @@ struct SearchKernelsOf {
 
   // Out of line, so that the rows' addresses get the registers.
   static __attribute__((noinline)) void multiply(Trial* const (&strip)[kRows], const Panel& panel,
+                                                 const char* fetch,
                                                  Floats (&out)[kRows][kVectors]) {
     const Word* rows[kRows];
     PYZSL_UNROLL for (int row = 0; row < kRows; ++row) rows[row] = strip[row]->hidden();
+    const int64_t stride = panel.fetch_stride;
+    const auto left = [&](int row, int64_t k) PYZSL_LAMBDA {
+      if (row == 0) __builtin_prefetch(fetch + k * stride);
+      return rows[row] + k;
+    };
     Floats sums[kRows][kVectors];
-    P::sum_products([&](int row, int64_t k) PYZSL_LAMBDA { return rows[row] + k; }, panel.weights,
-                    panel.depth, sums);
+    P::sum_products(left, panel.weights, panel.depth, sums);
     PYZSL_UNROLL for (int row = 0; row < kRows; ++row) {
       PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) out[row][v] = sums[row][v];
     }
   }
 
-  // Calls visit(index, outputs) for each trial. outputs(v) is a vector of them, with their bias.
+  // Calls visit(first, height, outputs) for each strip of trials. outputs(row, v) is a vector of
+  // them, with their bias.
   template <class Visit>
   static PYZSL_INLINE void for_each_product(Trial* const* trials, int count, const Panel& panel,
                                             Visit visit) {
-    for (int first = 0; first < count; first += kRows) {
+    const char* fetch = panel.fetch ? panel.fetch : reinterpret_cast<const char*>(&panel);
+    for (int first = 0; first < count; first += kRows, fetch += panel.depth * panel.fetch_stride) {
       const int height = count - first < kRows ? count - first : kRows;
       Trial* strip[kRows];
       for (int row = 0; row < kRows; ++row) strip[row] = trials[first + (row < height ? row : 0)];
       Floats sums[kRows][kVectors];
-      multiply(strip, panel, sums);
-      for (int row = 0; row < height; ++row) {
+      multiply(strip, panel, fetch, sums);
+      visit(first, height, [&](int row, int v) PYZSL_LAMBDA {
         const Trial& trial = *strip[row];
-        visit(first + row, [&](int v) PYZSL_LAMBDA {
-          const int at = v * kLanes;
-          Floats product = sums[row][v];
-          if constexpr (kIntegers) {
-            product = __builtin_convertvector(typename S::Ints(product), Floats) * trial.step;
+        const int at = v * kLanes;
+        Floats product = sums[row][v];
+        if constexpr (kIntegers) {
+          product = __builtin_convertvector(typename S::Ints(product), Floats) * trial.step;
+          if constexpr (kInt8) {
             product = Isa::fma(S::load(panel.totals + at), S::splat(trial.low), product);
-            product *= S::load(panel.steps + at);
           }
-          return product + S::load(panel.bias + at);
-        });
-      }
+          product *= S::load(panel.steps + at);
+        }
+        return product + S::load(panel.bias + at);
+      });
     }
   }
 
   static void project(Trial* const* trials, int count, const Panel& panel, View<float> out) {
-    for_each_product(trials, count, panel, [&](int index, auto outputs) PYZSL_LAMBDA {
-      float* row = out[index] + panel.first;
-      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) S::store(row + v * kLanes, outputs(v));
+    for_each_product(trials, count, panel, [&](int first, int height, auto outputs) PYZSL_LAMBDA {
+      for (int row = 0; row < height; ++row) {
+        float* place = out[first + row] + panel.first;
+        PYZSL_UNROLL for (int v = 0; v < kVectors; ++v)
+            S::store(place + v * kLanes, outputs(row, v));
+      }
     });
   }
 
@@ -153,18 +191,47 @@ struct SearchKernelsOf {
     metric == Metric::sqeuclidean ? with(Sums<true>{}) : with(Sums<false>{});
   }
 
+  static constexpr int kGroup = kLanes < 8 ? kLanes : 8, kGroups = (kRows + kGroup - 1) / kGroup;
+
+  template <int... kLane>
+  static PYZSL_INLINE Floats upper_half(Floats vector, std::integer_sequence<int, kLane...>) {
+    return Floats{vector[kLane | kLanes / 2]...};
+  }
+
+  // S::sum of kGroup vectors, in the first lanes. It overwrites them.
+  static PYZSL_INLINE Floats sum_each(Floats* vectors) {
+    const auto halves = [](Floats a, Floats b)
+                            PYZSL_LAMBDA { return S::zip_low(a, b) + S::zip_high(a, b); };
+    PYZSL_UNROLL for (int count = kGroup / 2; count > 0; count /= 2) {
+      PYZSL_UNROLL for (int i = 0; i < count; ++i) vectors[i] =
+          halves(vectors[i], vectors[i + count]);
+    }
+    if constexpr (kLanes == kGroup) return vectors[0];
+    return vectors[0] + upper_half(vectors[0], typename S::Lanes{});
+  }
+
   template <bool kSquared>
   static PYZSL_INLINE void measure(Trial** trials, int count, const Panel& panel,
                                    Activation activation, int columns) {
-    for_each_product(trials, count, panel, [&](int index, auto outputs) PYZSL_LAMBDA {
-      Trial& trial = *trials[index];
-      Sums<kSquared> sums;
-      PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int at = v * kLanes;
-        sums.add(activate<S>(activation, outputs(v)), read(trial.x + panel.first, at, columns - at),
-                 columns - at);
+    for_each_product(trials, count, panel, [&](int first, int height, auto outputs) PYZSL_LAMBDA {
+      Floats distances[kGroups * kGroup] = {};
+      for (int row = 0; row < (kSquared ? kRows : height); ++row) {
+        Trial& trial = *trials[first + (row < height ? row : 0)];
+        Sums<kSquared> sums;
+        PYZSL_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const int at = v * kLanes;
+          sums.add(activate<S>(activation, outputs(row, v)),
+                   read(trial.x + panel.first, at, columns - at), columns - at);
+        }
+        distances[row] = sums.distance;
+        if constexpr (!kSquared) sums.add_to(trial);
       }
-      sums.add_to(trial);
+      if constexpr (kSquared) {
+        float totals[kGroups * kGroup + kLanes];
+        for (int row = 0; row < kRows; row += kGroup)
+          S::store(totals + row, sum_each(distances + row));
+        for (int row = 0; row < height; ++row) trials[first + row]->distance += totals[row];
+      }
     });
   }
 
@@ -200,6 +267,10 @@ struct SearchKernelsOf {
     }
     if (panel.columns < P::kColumns) {
       measure<true>(trials, count, panel, activation, panel.columns);
+    } else if (activation == Activation::identity) {
+      measure<true>(trials, count, panel, Activation::identity, P::kColumns);
+    } else if (activation == Activation::sigmoid) {
+      measure<true>(trials, count, panel, Activation::sigmoid, P::kColumns);
     } else {
       measure<true>(trials, count, panel, activation, P::kColumns);
     }
@@ -214,6 +285,7 @@ constexpr SearchKernels search_kernels_of() {
           .columns = ProductKernels<Isa>::kColumns,
           .per_word = Isa::kPerWord,
           .spacing = Search::kIntegers ? Search::kLanes : 1,
+          .integers = Search::kIntegers,
           .encode = Search::encode,
           .advance = Search::advance,
           .compare = Search::compare,

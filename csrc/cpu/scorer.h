@@ -1,0 +1,83 @@
+// The parts of a search that give a class its logit and its place.
+#pragma once
+
+#include <atomic>
+#include <cfloat>
+#include <cmath>
+#include <mutex>
+
+#include "cpu/reduce.h"
+#include "cpu/search.h"
+
+namespace pyzsl::cpu {
+
+// Each sample's best classes so far, which all threads share.
+class Leaders {
+ public:
+  Leaders(const Search& search, const Ranking& out, Team& team);
+
+  bool is_eligible(int64_t klass) const {
+    return (!s_.present || s_.present[klass]) && prior(klass) != -INFINITY;
+  }
+
+  // The distance that a class must not pass. It is rounded up, since a farther class may get the
+  // same logit and win by its lower index.
+  float limit(int64_t sample, bool seen, double prior) const {
+    const double floor = floors_[2 * sample + seen].load(std::memory_order_relaxed);
+    const double slack = FLT_MIN + 4 * FLT_EPSILON * (std::abs(prior) + std::abs(floor));
+    return (prior - floor + slack) * inverse_scale_;
+  }
+  float limit(const Pair& pair) const {
+    return limit(pair.sample, s_.seen[pair.klass], prior(pair.klass));
+  }
+
+  // The trials have been through all outputs.
+  void offer(std::span<Trial* const> trials);
+  void finish() { ranking_.finish(); }
+
+ private:
+  float prior(int64_t klass) const { return s_.prior ? s_.prior[klass] : 0; }
+  void tighten(int64_t sample, bool seen);
+
+  const Search& s_;
+  const Slots all_;
+  const Lanes one_lane_;
+  RunningRanking ranking_;  // under mutex_
+  std::mutex mutex_;
+  std::vector<std::atomic<float>> floors_;
+  const double inverse_scale_;
+};
+
+// Takes pairs through a network on one thread, and offers those that stay within their limits.
+class alignas(64) Scorer {
+ public:
+  // The trials that go through the later panels together.
+  static int64_t capacity(const Network& network);
+
+  // It takes memory for no more than `most` pairs.
+  Scorer(const Search& search, const Network& network, Leaders& leaders, int64_t most);
+
+  void score(std::span<const Pair> pairs);
+
+ private:
+  void prefetch(int64_t klass) const;
+  int advance(Trial** trials, int count, int64_t panel) const;
+  void finish(Trial** trials, int live);
+
+  const Search& s_;
+  const Network& network_;
+  const SearchKernels& kernels_;
+  Leaders& leaders_;
+  const std::optional<float> slope_;
+  const int64_t panels_, capacity_;
+  Trials trials_;  // the live ones come first, and the rest are free
+  std::optional<Body> body_;
+  Buffer<float> scratch_;
+};
+
+// Scores the eligible classes of these slots on all threads. `tried` [C, B], unless it is empty,
+// marks pairs to leave out.
+void score_slots(const Search& search, const Network& network, const Slots& slots,
+                 const std::vector<bool>& tried, Leaders& leaders, Team& team);
+
+}  // namespace pyzsl::cpu
