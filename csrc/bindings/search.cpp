@@ -90,7 +90,7 @@ Screen screen_of(py::handle source, py::handle x, const Search& s, const Network
   const auto reads_more = [&](Step::Source of) { return rough.reach(of) > network.reach(of); };
   const bool fits_body = errors == layers && !reads_more(Step::Source::sample) &&
                          !reads_more(Step::Source::klass) && !network.leaky_sum();
-  if (!network.head() || !rough.head() || rough.outputs() == 0 ||
+  if (!network.head() || !rough.head() || rough.outputs() != network.outputs() ||
       rough.hidden() != network.hidden() || (errors != 1 && !fits_body)) {
     throw py::value_error("the screen does not fit the network");
   }

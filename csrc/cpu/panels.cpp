@@ -73,6 +73,11 @@ void Panels::reorder(const Word* packed, std::span<const int64_t> order, Word* o
     for (int64_t panel = 0; panel < count(); ++panel) {
       const int64_t* source = &sources[panel * columns];
       Word* place = out + panel * size + word;
+      const int64_t later = panel * size + std::min(word + 2 * columns, size - columns);
+      for (int64_t i = 0; i < columns; i += 16) {
+        __builtin_prefetch(packed + later + i);
+        __builtin_prefetch(out + later + i, 1);
+      }
       _Pragma("GCC unroll 8") for (int64_t i = 0; i < columns; ++i) {
         place[i] = packed[word + source[i]];
       }

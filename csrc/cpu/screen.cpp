@@ -16,8 +16,9 @@ constexpr int64_t kProbes = 32, kLeastOrdered = 2048, kMostOrderedBytes = 1 << 2
 constexpr int64_t kBytesPerStrip = 1 << 20, kMostStrips = 8, kMostWaiting = 1024;
 // Class terms are fetched so many batches ahead.
 constexpr int64_t kLookAhead = 3;
-// If over half of a stretch of classes pass the screen, the next few stretches go round it.
-constexpr int64_t kStretch = 4 * Body::kMostPairs, kBypassed = 15;
+// If over half of a stretch of classes pass the screen, the next goes round it. Each time that
+// this happens again at once, more do.
+constexpr int64_t kStretch = 2 * Body::kMostPairs, kBypassGrowth = 4, kLongestBypass = 64;
 // Multiply-adds in a task, if none is pruned, and the tasks that keep a thread busy to the end.
 constexpr int64_t kMostTaskWork = int64_t{1} << 34, kTasksPerThread = 4;
 
@@ -59,19 +60,22 @@ class Screener {
     if (sample != sample_) turn_to(sample);
     const int64_t end = classes.first + classes.count;
     fetched_ = wanted_ = reinterpret_cast<const char*>(s_.class_terms[classes.first]);
-    for (int64_t first = classes.first, bypassed = 0; first < end; first += kStretch) {
+    for (int64_t first = classes.first; first < end; first += kStretch) {
       list(first, std::min(first + kStretch, end));
-      if (bypassed) {
-        --bypassed;
+      if (bypass_left_ > 0) {
+        --bypass_left_;
         scorer_.score(pairs_);
         continue;
       }
+      if (!x_) order_outputs();
       passes_ = 0;
       for (size_t at = 0; at < pairs_.size(); at += Body::kMostPairs) {
         admit(
             std::span(pairs_).subspan(at, std::min<size_t>(Body::kMostPairs, pairs_.size() - at)));
       }
-      if (2 * passes_ > kStretch) bypassed = kBypassed;
+      const bool fails = 2 * passes_ > std::ssize(pairs_);
+      bypass_ = fails ? std::clamp<int64_t>(bypass_ * kBypassGrowth, 1, kLongestBypass) : 0;
+      bypass_left_ = bypass_;
     }
     drain();
     score_passed();
@@ -80,15 +84,18 @@ class Screener {
  private:
   void turn_to(int64_t sample) {
     sample_ = sample;
-    x_ = screen_.x[sample];
+    x_ = nullptr;
     tried_.clear();
     for (int64_t slot = 0; slot < s_.first.count; ++slot) {
       tried_.push_back(s_.first.class_at(sample, slot));
     }
     tried_.push_back(s_.class_terms.rows);  // which no class reaches
     std::ranges::sort(tried_);
-    if (!is_ordered(s_, head_)) return;
+  }
 
+  void order_outputs() {
+    x_ = screen_.x[sample_];
+    if (!is_ordered(s_, head_)) return;
     const std::vector<int64_t> order = by_falling_error();
     ordered_x_.clear();
     for (const int64_t output : order) ordered_x_.push_back(x_[output]);
@@ -102,12 +109,10 @@ class Screener {
   std::vector<int64_t> by_falling_error() {
     const int64_t outputs = head_.outputs(), width = head_.panels() * kernels_.columns;
     constexpr int64_t kPrime = 2654435761;  // a stride that matches no period of a catalogue
-    pairs_.clear();
-    for (int64_t i = 0; i < kProbes; ++i) {
-      pairs_.push_back({sample_, 0, i * kPrime % s_.class_terms.rows});
-    }
-    const auto rows = body_ ? body_->run(pairs_) : std::span<const float* const>{};
-    for (int64_t i = 0; i < kProbes; ++i) encode(pairs_[i], body_ ? rows[i] : nullptr, *free_[i]);
+    Pair pairs[kProbes];
+    for (int64_t i = 0; i < kProbes; ++i) pairs[i] = {sample_, 0, i * kPrime % s_.class_terms.rows};
+    const auto rows = body_ ? body_->run(pairs) : std::span<const float* const>{};
+    for (int64_t i = 0; i < kProbes; ++i) encode(pairs[i], body_ ? rows[i] : nullptr, *free_[i]);
     const View<float> generated{probes_.reserve(kProbes * width), kProbes, width, width};
     for (int64_t panel = 0; panel < head_.panels(); ++panel) {
       kernels_.project(free_.data(), kProbes, head_.panel(panel), generated);
@@ -240,13 +245,13 @@ class Screener {
   std::vector<float> zeros_;
   Buffer<float> scratch_, probes_;
   std::vector<Pair> pairs_, passed_;
-  int64_t passes_ = 0;
+  int64_t passes_ = 0, bypass_ = 0, bypass_left_ = 0;
   float step_ = 0;
   const char *fetched_ = nullptr, *wanted_ = nullptr;
 
   // For the sample at hand.
   int64_t sample_ = -1;
-  const float* x_ = nullptr;
+  const float* x_ = nullptr;  // until its outputs are in order
   std::vector<Panel> panels_;
   std::vector<int64_t> tried_;  // rising
   std::vector<float> ordered_x_;
@@ -259,7 +264,7 @@ void screened_search(const Search& s, const Network& network, const Screen& scre
                      const Ranking& out, Team& team) {
   const int64_t samples = s.x.rows, classes = s.class_terms.rows;
   const bool saves = &screen.network != &network || is_ordered(s, *network.head());
-  if (!saves || samples == 0 || classes == 0) return search(s, network, out, team);
+  if (!saves || samples * classes * network.outputs() == 0) return search(s, network, out, team);
 
   Leaders leaders(s, out, team);
   score_slots(s, network, s.first, {}, leaders, team);

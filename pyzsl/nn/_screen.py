@@ -70,8 +70,8 @@ def _errors(layers: Sequence[tuple[Linear, Step]], classes: int) -> tuple[list[f
         gain *= max(_SLOPES[activation.operation], abs(activation.parameter))
         rounded = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
         native.round_to_int16(weight.contiguous(), rounded)
-        # A product of two such matrices may cost no more than one sample's search.
-        products = min(2, classes // (2 * max(1, min(outputs, inputs))))
+        # A product of two such matrices may cost no more than a few samples' search.
+        products = min(2, 8 * classes // max(1, min(outputs, inputs)))
         in_float32 = (1.01 * inputs * _UNIT + _OTHERS) * _spectral_bound(weight, 0)
         stretch = _spectral_bound(weight, products)
         of_weights = _spectral_bound(rounded.sub_(weight), min(1, products)) + in_float32

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "cpu/dispatch.h"
-#include "cpu/search.h"
+#include "cpu/screen.h"
 #include "plans.h"
 #include "prototypes.h"
 #include "reference.h"
@@ -161,6 +161,23 @@ void check_search(const Example& e, const Table<Expected>& distance, const std::
   }
   check_ranking(ranking(logits, p.slots, e.seen[0], k), false,
                 [&](const cpu::Ranking& out) { cpu::search(search, network, out, team); });
+  if (p.slots.candidates) return;
+
+  // A screen changes nothing. Rounding to int16 moves the outputs by under this many steps.
+  const bool rounds = precision == "float32" && cpu::has_int16(cpu::instruction_set());
+  const View<const float> weight = e.weight.values.input();
+  double squares = 0;
+  for (int64_t i = 0; i < weight.rows; ++i) {
+    for (int64_t j = 0; j < weight.columns; ++j) squares += weight[i][j] * weight[i][j];
+  }
+  const float per_step = rounds ? std::sqrt(squares) * (2 * std::sqrt(weight.columns) + 1) : 0;
+  const cpu::SearchKernels& rough =
+      rounds ? cpu::search_kernels_for(cpu::instruction_set(), "int16") : kernels;
+  const cpu::Network screen(rough, leaky_sum(e.spec.hidden, p.negative_slope),
+                            cpu::Layer(rough, weight, p.bias, team), p.activation);
+  check_ranking(ranking(logits, p.slots, e.seen[0], k), false, [&](const cpu::Ranking& out) {
+    cpu::screened_search(search, network, {screen, p.x, {per_step}, 1e-4f}, out, team);
+  });
 }
 
 // Every kind of step, with priors. Pruning must leave the heads of the full lists, to the bit.
