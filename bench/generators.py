@@ -36,7 +36,7 @@ DTYPES = (torch.float32, torch.bfloat16)
 # The classes in a rival's chunk, and those on which each size is tried.
 CHUNKS, TRIAL_CLASSES = (8, 32, 128, 512), 512
 AGREEMENT = 0.99
-SIZES, COMPONENTS = (24, 32, 48, 64, 96, 128, 256), (48, 96)
+SIZES, COMPONENTS = (32, 48, 64, 128, 192, 256, 512), (48, 96)
 # A mode that visits every class takes long, so its agreement comes from fewer samples.
 EXACT_SAMPLES = 256
 PROTOTYPES, WIDTH = 100_000, 512
@@ -140,7 +140,10 @@ def best_shortlist(task, x, z, labels):
     for way in product(map(name_of, DTYPES), COMPONENTS):
         place = bisect_left(SIZES, True, key=partial(suffices, way))
         ways += [(*way, size) for size in SIZES[place : place + 1]]
-    ways = ways or [("float32", COMPONENTS[-1], SIZES[-1])]
+    if not ways:
+        return "the largest shortlist, as none sufficed", fitted(
+            "float32", COMPONENTS[-1], SIZES[-1]
+        )
     best = fastest({way: in_turns(fitted(*way), x, z) for way in ways})
     return "shortlist of {2}, {1} components, {0}".format(*best), fitted(*best)
 
