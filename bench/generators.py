@@ -36,7 +36,8 @@ DTYPES = (torch.float32, torch.bfloat16)
 # The classes in a rival's chunk, and those on which each size is tried.
 CHUNKS, TRIAL_CLASSES = (8, 32, 128, 512), 512
 AGREEMENT = 0.99
-SIZES, COMPONENTS = (32, 48, 64, 128, 192, 256, 512), (48, 96)
+# A shortlist's sizes, and its centres and components.
+SIZES, INDEXES = (32, 48, 64, 128, 192, 256, 512), ((16, 48), (64, 192))
 # A mode that visits every class takes long, so its agreement comes from fewer samples.
 EXACT_SAMPLES = 256
 PROTOTYPES, WIDTH = 100_000, 512
@@ -128,24 +129,22 @@ def best_shortlist(task, x, z, labels):
     wanted = AGREEMENT + (AGREEMENT * (1 - AGREEMENT) / len(x)) ** 0.5
 
     @cache
-    def fitted(precision, components, size):
+    def fitted(precision, index, size):
         gate = gate_of(task, precision=precision)
-        gate.fit_shortlist(z, size, components=components)
+        gate.fit_shortlist(z, size, centres=index[0], components=index[1])
         return gate
 
     def suffices(way, size):
         return share(fitted(*way, size)(x, z).label == labels) >= wanted
 
     ways = []
-    for way in product(map(name_of, DTYPES), COMPONENTS):
+    for way in product(map(name_of, DTYPES), INDEXES):
         place = bisect_left(SIZES, True, key=partial(suffices, way))
         ways += [(*way, size) for size in SIZES[place : place + 1]]
     if not ways:
-        return "the largest shortlist, as none sufficed", fitted(
-            "float32", COMPONENTS[-1], SIZES[-1]
-        )
+        return "the largest shortlist, as none sufficed", fitted("float32", INDEXES[-1], SIZES[-1])
     best = fastest({way: in_turns(fitted(*way), x, z) for way in ways})
-    return "shortlist of {2}, {1} components, {0}".format(*best), fitted(*best)
+    return "shortlist of {2}, {1[0]} centres, {1[1]} components, {0}".format(*best), fitted(*best)
 
 
 def peak_memory(task):
