@@ -126,7 +126,7 @@ def module_rival(task):
 def best_shortlist(task, x, z, labels):
     """The name and the gate that are fastest at AGREEMENT on these samples."""
     # One standard error above it, since other samples will differ.
-    wanted = AGREEMENT + (AGREEMENT * (1 - AGREEMENT) / len(x)) ** 0.5
+    wanted = min(1, AGREEMENT + (AGREEMENT * (1 - AGREEMENT) / len(x)) ** 0.5)
 
     @cache
     def fitted(precision, index, size):
