@@ -16,16 +16,19 @@ find_package(OpenMP REQUIRED)
 add_library(pyzsl_cpu STATIC
   csrc/cpu/backward.cpp
   csrc/cpu/dispatch.cpp
+  csrc/cpu/estimates.cpp
   csrc/cpu/forward.cpp
   csrc/cpu/generator.cpp
   csrc/cpu/network.cpp
   csrc/cpu/panels.cpp
   csrc/cpu/prototypes.cpp
+  csrc/cpu/queries.cpp
   csrc/cpu/reduce.cpp
   csrc/cpu/rounding.cpp
   csrc/cpu/scorer.cpp
   csrc/cpu/screen.cpp
   csrc/cpu/search.cpp
+  csrc/cpu/shortlist.cpp
   csrc/cpu/team.cpp
   csrc/cpu/weights.cpp)
 target_include_directories(pyzsl_cpu PUBLIC csrc)
@@ -62,6 +65,7 @@ else()
     csrc/bindings/operations.cpp
     csrc/bindings/prototypes.cpp
     csrc/bindings/search.cpp
+    csrc/bindings/shortlist.cpp
     csrc/module.cpp)
   target_link_libraries(_C PRIVATE pyzsl_cpu)
   if(PYZSL_CUDA)

@@ -7,6 +7,7 @@
 PYBIND11_MODULE(_C, m) {
   pyzsl::park_threads_at_exit();
   pyzsl::cpu::bind_search(m);
+  pyzsl::cpu::bind_shortlist(m);
   m.def("instruction_sets", pyzsl::cpu::instruction_sets);
   m.def("instruction_set", pyzsl::cpu::instruction_set);
   m.def("set_instruction_set", pyzsl::cpu::set_instruction_set);

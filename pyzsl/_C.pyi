@@ -1,7 +1,9 @@
 """The CPU kernels. `normalizer` is [2, B]; `best_logits` and `best_classes` are [2 B, k]."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pyzsl.nn._catalogue import Catalogue
@@ -45,6 +47,31 @@ def screened_search(
 ) -> None: ...
 def has_int16() -> bool: ...
 def round_to_int16(weight: Tensor, out: Tensor, /) -> None: ...
+
+class Segment:
+    def __init__(
+        self, instruction_set: str, precision: str, rows: Tensor, components: int, threads: int, /
+    ) -> None: ...
+
+class Queries:
+    def __init__(self, network: Network, components: Any, metric: str, threads: int, /) -> None: ...
+
+class Shortlist:
+    def __init__(self, parts: Any, /) -> None: ...
+    def answer(
+        self,
+        x: NDArray[Any],
+        z: NDArray[Any],
+        sample_terms: NDArray[Any] | None,
+        k: int,
+        scale: float,
+        margin: float,
+        sizes: Sequence[int],
+        rule: Sequence[float],
+        threads: int,
+        /,
+    ) -> tuple[tuple[NDArray[Any], ...], NDArray[Any] | None, NDArray[Any]]: ...
+
 def distance(problem: Problem, out: Tensor, threads: int, /) -> None: ...
 def distance_backward(
     problem: Problem, grad: Tensor, out: Sequence[Tensor | None], threads: int, /

@@ -56,5 +56,6 @@ inline Ranking ranking_of(py::handle logits, py::handle classes, py::handle norm
 void bind_operations(py::module_& m);
 void bind_prototypes(py::module_& m);
 void bind_search(py::module_& m);
+void bind_shortlist(py::module_& m);
 
 }  // namespace pyzsl::cpu

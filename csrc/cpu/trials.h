@@ -59,6 +59,11 @@ struct SearchKernels {
   // Writes the panel's outputs to a row for each trial. Rows have room for whole panels.
   void (*project)(Trial* const* trials, int count, const Panel& panel, View<float> out);
 
+  // One trial's products with `count` panels that lie `stride` words apart, without their bias,
+  // less `weight` times `lengths`.
+  void (*scan)(Trial& trial, const Panel& first, int64_t stride, int count, const float* lengths,
+               float weight, float* out);
+
   // The other steps of a plan. `out` may be `row`.
   void (*combine)(const float* row, const float* operand, int count, bool multiply, float* out);
   void (*activate)(const float* row, int count, Activation activation, float parameter, float* out);

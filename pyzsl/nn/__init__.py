@@ -4,6 +4,7 @@ from pyzsl.nn._gate import CounterfactualGate
 from pyzsl.nn._networks import Critic, Encoder, Feedback, Generator, SemanticDecoder
 from pyzsl.nn._plan import Plan
 from pyzsl.nn._sharded import ShardedGate
+from pyzsl.nn._tune import Tuning
 
 __all__ = [
     "CounterfactualGate",
@@ -14,4 +15,5 @@ __all__ = [
     "Plan",
     "SemanticDecoder",
     "ShardedGate",
+    "Tuning",
 ]

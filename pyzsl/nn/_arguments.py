@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyzsl.nn._plan import Plan
+from pyzsl.nn._plan import Linear, Plan
 from pyzsl.ops import _checks
 
-_TILE = 1024
+_TILE, _USUAL = 1024, 1e6
 
 
 def flags(values: Any, other: str, classes: Tensor) -> Tensor:
@@ -92,20 +92,39 @@ def finite(attributes: Tensor, largest: Tensor | None, present: Tensor | None = 
     if fine.count_nonzero() < fine.numel():
         row, column = (~fine).nonzero()[0].tolist()
         raise ValueError(
-            "attributes must be finite in float32, and so must the layers' sums of them, but "
+            "attributes must be finite in float32, and so must any layer's sums of them, but "
             f"row {row} has {float(attributes[row, column]):g} in column {column}"
         )
 
 
-def finite_terms(plan: Plan, attributes: Tensor, present: Tensor | None) -> None:
-    """One class that the generator turns into NaN would spoil the answer for every sample."""
+def finite_outputs(plan: Plan, attributes: Tensor, present: Tensor | None, known: Tensor) -> None:
+    """One class that a module turns into NaN would spoil the answer for every sample.
+
+    The `known` classes show whether the latent that is tried is to blame instead.
+    """
     if attributes.is_meta:
         return
+    assert plan.latent_shape is not None
+    random = torch.Generator("cpu").manual_seed(0)
+    z = torch.rand(1, *plan.latent_shape, generator=random, device="cpu").to(attributes.device)
+
+    def are_finite(rows: Tensor) -> Tensor:
+        return plan(z.repeat_interleave(len(rows), 0), rows).isfinite().all(1)
+
     every = torch.arange(len(attributes), device=attributes.device)
     for classes in (every if present is None else every[present]).split(_TILE):
-        if len(classes) == 0:
-            continue
-        if len(wrong := classes[~plan.class_terms(attributes[classes]).isfinite().all(1)]):
+        rows = attributes[classes]
+        try:
+            if plan.fused and len(rows):  # whose steps keep terms of a usual size finite
+                terms = rows if isinstance(plan.class_branch, Linear) else plan.class_terms(rows)
+                unusual = ~(terms.abs() < _USUAL).all(1)
+                classes, rows = classes[unusual], rows[unusual]
+            wrong = classes[~are_finite(rows)] if len(rows) else classes
+        except IndexError as error:
+            raise IndexError(
+                f"attributes holds a class that the generator lacks: {error}"
+            ) from None
+        if len(wrong) and len(known) and are_finite(known).any():
             raise ValueError(
                 f"the generator makes NaN or infinity of row {int(wrong[0])} of attributes"
             )
@@ -121,6 +140,13 @@ def indices(name: str, values: Any, present: Tensor) -> Tensor:
     if len(removed := found[~present[found]]):
         raise IndexError(f"{name} holds class {int(removed[0])}, which has been removed")
     return found
+
+
+def no_latents(name: str, z: Any, other: str) -> None:
+    """Prototypes ignore latents, but not what has taken their place by mistake."""
+    if z is not None and not (isinstance(z, Tensor) and z.is_floating_point()):
+        found = z.dtype if isinstance(z, Tensor) else type(z).__name__
+        raise TypeError(f"{name} must be None for prototypes, not {found}; give {other}= by name")
 
 
 def batch(name: str, value: Tensor, axes: str, gate: Tensor, *, any_shape: bool) -> None:

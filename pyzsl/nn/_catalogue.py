@@ -95,6 +95,10 @@ class Catalogue:
     def whole(self) -> bool:
         return sum(self.sides) == len(self)
 
+    @property
+    def has_twins(self) -> bool:
+        return self._twins is not None
+
     def _with_twins(self) -> "Catalogue":
         return replace(self, _twins=Twins.of(self._register, self.prints, self.seen, self.present))
 

@@ -121,7 +121,8 @@ def rank_distances(query: Query, distances: Tensor, tile: Tile, listed: Tensor |
     if listed is None:
         return rank_logits(logits, tile.seen, query.k, query.normalize)
     out = Ranking.empty(query.x, query.k, query.normalize)
-    rank([Block(slice(None), listed, logits.masked_fill_(listed < 0, -inf))], tile.seen, out)
+    block = Block(slice(None), listed, logits.masked_fill_(listed < 0, -inf))
+    rank([block] if logits.numel() else [], tile.seen, out)
     return out
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query, Rank, over_tiles
 from pyzsl.nn._index import Index
-from pyzsl.nn._plan import Plan
+from pyzsl.nn._plan import Linear, Plan
 from pyzsl.nn._resolution import widest
 from pyzsl.nn._rounds import checked_rounds
 from pyzsl.nn._runner import Runner, hidden_rows, layer_inputs, only_activation, own_slots
@@ -79,6 +79,26 @@ class Fused:
             # Off the CPU, bfloat16 takes the place of integers.
             precision = settings.precision if on_cpu else "bfloat16"
             self._narrow = runner(precision, searches=searches, order=order)
+
+    @property
+    def plan(self) -> Plan:
+        """With `class_terms` and `operands`, it gives the distances of the generator."""
+        return self._plan
+
+    @property
+    def class_terms(self) -> Tensor | None:
+        """None where they are not kept."""
+        return self._terms.rows
+
+    @property
+    def latent_branch(self) -> Linear | None:
+        """The layer that gives the samples' terms, if `operands` does no more than apply one."""
+        branch = self._plan.sample_branch
+        return branch if isinstance(branch, Linear) else None
+
+    def operands(self, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` as the plan's outputs are compared with it, and the samples' terms."""
+        return x, self._plan.sample_terms(z)
 
     def _origin(self, catalogue: Catalogue) -> Tensor:
         assert self._plan.latent_shape is not None

@@ -16,6 +16,7 @@ from pyzsl.nn._module import SnapshotModule
 from pyzsl.nn._plan import Plan
 from pyzsl.nn._settings import PRECISIONS, SOURCES_WITH, Settings
 from pyzsl.nn._snapshot import Snapshot
+from pyzsl.nn._tune import Tuning, tuned
 from pyzsl.ops import GateOutput, _checks
 
 __all__ = ["PRECISIONS", "CounterfactualGate"]
@@ -263,14 +264,18 @@ class CounterfactualGate(SnapshotModule):
         return self._snapshot.settings.attributes_first
 
     def refresh(
-        self, *given: Any, fc1: nn.Linear | None = None, fc2: nn.Linear | None = None
+        self,
+        *given: Any,
+        fc1: nn.Linear | None = None,
+        fc2: nn.Linear | None = None,
+        example_z: Tensor | None = None,
     ) -> None:
         """Reads the generator again after more training, and rebuilds all that follows from it.
 
         Give what the gate was made of: `refresh(fc1, fc2)`, `refresh(generator)` with or without
         an `example_z`, or `refresh(table)`. After `from_generator`, give nothing.
         """
-        given += tuple(layer for layer in (fc1, fc2) if layer is not None)
+        given += tuple(part for part in (fc1, fc2, example_z) if part is not None)
 
         def refreshed(old: Snapshot) -> Snapshot:
             return old.refreshed(*sources.read_again(old.plan, old.catalogue, old.settings, given))
@@ -327,6 +332,29 @@ class CounterfactualGate(SnapshotModule):
         """Moves classes to a side. `seen` is one flag, or one for each."""
         self._change(lambda old: old.with_seen(indices, seen))
 
+    def tune(
+        self, x: Tensor, z: Tensor | None = None, agreement: float = 0.99, *, batch_size: int = 32
+    ) -> Tuning:
+        """Picks the fastest search on this machine that keeps `agreement` of the exact labels.
+
+        Most of the samples are held out, and must show that agreement with 95% confidence: 0.99
+        takes 400 samples at the least. If nothing faster shows it, the search is exact.
+
+        Args:
+            x: [N, ...], samples like those that will be gated. They need no labels.
+            z: their latents. Prototypes need none.
+            batch_size: at which the searches are timed.
+        """
+        results = []
+
+        def change(old: Snapshot) -> Snapshot:
+            new, result = tuned(old, x, z, agreement, batch_size)
+            results.append(result)
+            return new
+
+        self._change(change)
+        return results[0]
+
     def fit_shortlist(
         self,
         z_examples: Tensor | None = None,
@@ -363,7 +391,8 @@ class CounterfactualGate(SnapshotModule):
     def extra_repr(self) -> str:
         snapshot = self._snapshot
         settings = snapshot.settings
-        shortlist = f", shortlist={settings.shortlist_size}" if len(snapshot.centres) else ""
+        size = "tuned" if settings.shortlist_rule else settings.shortlist_size
+        shortlist = f", shortlist={size}" if len(snapshot.centres) else ""
         metric = "" if settings.metric == "sqeuclidean" else f", metric={settings.metric!r}"
         return (
             f"classes={sum(snapshot.catalogue.sides)}, k={settings.k}, scale={settings.scale:g}, "

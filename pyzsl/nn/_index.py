@@ -26,6 +26,7 @@ from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logi
 from pyzsl.nn._resolution import spacing, widest
 from pyzsl.nn._tables import Table
 from pyzsl.ops._metrics import unit
+from pyzsl.ops._problem import Ranking
 
 # Classes that the components are fitted on, for each component.
 _CLASSES_PER_COMPONENT = 8
@@ -131,25 +132,41 @@ class _Components(NamedTuple):
             some = slice(start, start + step)
             offsets = generate(self.centres[some], attributes) - self.means[some, None]
             found.addmm_(offsets.transpose(0, 1).flatten(1), self.basis[some].flatten(0, 1))
-        found = found.nan_to_num_(0).clamp_(-_LARGEST, _LARGEST)
+        return self.with_lengths(found.nan_to_num_(0).clamp_(-_LARGEST, _LARGEST))
+
+    def with_lengths(self, found: Tensor) -> Tensor:
         return torch.cat([found, (found @ self.grams * found).sum(2).T], dim=1)
 
-    def queries(self, generate: Generate, x: Tensor, z: Tensor, metric: str) -> Tensor:
-        """Their products with a class's row are -distance, up to a constant for each sample."""
-        count, centre = self.centres.shape[0], None
-        if count > 1:
-            points = z.flatten(1).float(), self.centres.flatten(1)
-            centre = torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
-        if metric != "dot":  # in which a shift of all classes is a constant
-            x = (unit(x) if metric == "cosine" else x) - generate(z, self.anchors).mean(1)
-            x = x - (self.anchored if centre is None else self.anchored.index_select(0, centre))
-        if centre is None:
-            found, chosen = x @ self.basis[0], x.new_ones(x.shape[0], 1)
-        else:
-            found = torch.bmm(x.unsqueeze(1), self.basis.index_select(0, centre)).squeeze(1)
-            chosen = (centre[:, None] == torch.arange(count, device=x.device)).float()
+    def nearest(self, z: Tensor) -> Tensor | None:
+        """[B], each latent's centre. None if there is just one."""
+        if self.centres.shape[0] == 1:
+            return None
+        points = z.flatten(1).float(), self.centres.flatten(1)
+        return torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+
+    def queries(
+        self, offsets: Tensor, centre: Tensor | None, metric: str, anchors: Tensor | None = None
+    ) -> Tensor:
+        """Their products with a class's row are -distance, up to a constant for each sample.
+
+        `offsets` are the samples' from the mean prototype, or from the `anchors` [B, R].
+        """
+
+        def times(rows: Tensor, matrices: Tensor) -> Tensor:
+            if centre is None:
+                return rows @ matrices[0]
+            return torch.bmm(rows.unsqueeze(1), matrices.index_select(0, centre)).squeeze(1)
+
+        found = times(offsets, self.basis)
+        if anchors is not None:
+            found += times(anchors, self.grams)
+        chosen = found.new_ones(found.shape[0], 1)
+        if centre is not None:
+            chosen = (
+                centre[:, None] == torch.arange(len(self.centres), device=found.device)
+            ).float()
         of_product, of_length = _WEIGHTS[metric]
-        return torch.cat([of_product * found, -of_length * chosen], dim=1)
+        return torch.cat([of_product * found, -of_length * chosen], dim=1).nan_to_num(0, 0, 0)
 
     def are_far(self, rows: Tensor) -> Tensor:
         return rows[..., self.basis.shape[2]] > self.far
@@ -202,6 +219,16 @@ class Index(NamedTuple):
         table = self.table.extended(form, attributes)
         return self._replace(table=table)._noting_far(self.rows.shape[0])
 
+    def narrowed(self, count: int) -> "Index":
+        """With its first `count` components alone."""
+        own = self.components
+        if count >= own.basis.shape[2]:
+            return self
+        basis, grams = own.basis[..., :count], own.grams[:, :count, :count]
+        narrow = own._replace(basis=basis.contiguous(), grams=grams.contiguous())
+        table = Table.of(lambda rows: narrow.with_lengths(rows[:, :count]), self.rows, inf)
+        return Index(narrow, table, self.metric)._noting_far(0)
+
     def fits(self, generate: Generate, catalogue: Catalogue) -> bool:
         """Whether the generator gives the anchors, and a few classes' rows, that are held here."""
         own, generate = self.components, _as_compared(generate, self.metric)
@@ -220,39 +247,67 @@ class Index(NamedTuple):
     def candidates(
         self, generate: Generate, catalogue: Catalogue, query: Query, size: int
     ) -> Tensor:
-        """[B, size] at most: each side's likeliest in turn. A short side leaves room to the other.
+        """[B, size] at most: each side's likeliest in turn.
 
         A sample with NaN still gets classes, so that ranking them shows the NaN. Classes that the
         index has not been given are passed over, and may leave places of -1. Off the CPU, so
         are far classes.
         """
-        x, rows = query.x, self.rows
-        seen_count = min(catalogue.sides[0], max(size // 2, size - catalogue.sides[1]))
-        unseen_count = min(catalogue.sides[1], size - seen_count)
-        check_width(x, self.components.means.shape[1])
+        seen_count, unseen_count = side_sizes(catalogue, size)
         k = max(seen_count, unseen_count, 1)
-        generate = _as_compared(generate, self.metric)
-        queries = self.components.queries(generate, x, query.z, self.metric).nan_to_num(0, 0, 0)
-        step = max(_LEAST_STEP, (_BLOCK if x.is_cpu else _DEVICE_BLOCK) // max(1, x.shape[0]))
-
-        def tile(start: int) -> Tile:
-            part = slice(start, min(start + step, rows.shape[0]))
-            classes = torch.arange(start, part.stop, device=x.device) if start else None
-            scores = queries @ rows[part].T
-            if catalogue.prior is not None:
-                scores += catalogue.prior[part] / query.scale
-            if not catalogue.whole:
-                scores += torch.where(catalogue.present[part], 0, -inf)
-            if self.any_far and not x.is_cpu:
-                scores.masked_fill_(self.components.are_far(rows[part]), -inf)
-            return Tile(classes, scores, catalogue.seen[part])
-
-        lists = over_tiles(
-            map(tile, range(0, max(1, rows.shape[0]), step)),
-            lambda tile, _: rank_logits(tile.rows, tile.seen, k),
-        ).classes
+        lists = self.likeliest(generate, catalogue, query, k).classes
         both = min(seen_count, unseen_count)
         turns = lists[..., :both].permute(1, 2, 0).flatten(1)
         if seen_count == unseen_count:
             return turns
         return torch.cat([turns, lists[int(unseen_count > seen_count), :, both:]], dim=1)
+
+    def likeliest(self, generate: Generate, catalogue: Catalogue, query: Query, k: int) -> Ranking:
+        """Its logits are estimates at a scale of 1, up to a constant for each sample."""
+        x, rows = query.x, self.rows
+        check_width(x, self.components.means.shape[1])
+        own, centre = self.components, self.components.nearest(query.z)
+        if self.metric != "dot":  # in which a shift of all classes is a constant
+            anchors = _as_compared(generate, self.metric)(query.z, own.anchors).mean(1)
+            x = (unit(x) if self.metric == "cosine" else x) - anchors
+            x = x - (own.anchored if centre is None else own.anchored.index_select(0, centre))
+        queries = own.queries(x, centre, self.metric)
+        step = max(_LEAST_STEP, (_BLOCK if x.is_cpu else _DEVICE_BLOCK) // max(1, x.shape[0]))
+
+        def tile(start: int) -> Tile:
+            part = slice(start, min(start + step, rows.shape[0]))
+            classes = torch.arange(start, part.stop, device=x.device) if start else None
+            scores = self._scores(catalogue, queries, part, query.scale)
+            if self.any_far and not x.is_cpu:
+                scores.masked_fill_(self.components.are_far(rows[part]), -inf)
+            return Tile(classes, scores, catalogue.seen[part])
+
+        return over_tiles(
+            map(tile, range(0, max(1, rows.shape[0]), step)),
+            lambda tile, _: rank_logits(tile.rows, tile.seen, k),
+        )
+
+    def estimates_near(
+        self, catalogue: Catalogue, query: Query, classes: Tensor, outputs: Tensor
+    ) -> Tensor:
+        """[B, C] logits, up to a constant for each sample, anchored on a class and its `outputs`."""
+        own, x, anchors = self.components, query.x, None
+        if self.metric != "dot":
+            x = unit(x) - unit(outputs) if self.metric == "cosine" else x - outputs
+            anchors = self.rows[classes, : own.basis.shape[2]]
+        queries = own.queries(x, own.nearest(query.z), self.metric, anchors)
+        return self._scores(catalogue, queries, slice(None), query.scale).mul_(query.scale)
+
+    def _scores(self, catalogue: Catalogue, queries: Tensor, part: slice, scale: float) -> Tensor:
+        scores = queries @ self.rows[part].T
+        if catalogue.prior is not None:
+            scores += catalogue.prior[part] / scale
+        if not catalogue.whole:
+            scores += torch.where(catalogue.present[part], 0, -inf)
+        return scores
+
+
+def side_sizes(catalogue: Catalogue, size: int) -> tuple[int, int]:
+    """The seen and the unseen classes in a shortlist. A short side leaves room to the other."""
+    seen = min(catalogue.sides[0], max(size // 2, size - catalogue.sides[1]))
+    return seen, min(catalogue.sides[1], size - seen)

@@ -50,10 +50,12 @@ def hidden_rows(
     if plan.fused:
         return plan.hidden(sample_terms[:, None], class_terms[listed]).float()
     rows, places = class_terms.new_empty(count * slots, layer_inputs(plan)[-1]), listed.flatten()
-    for start in range(0, len(rows), tile_size):
-        pairs = torch.arange(start, min(start + tile_size, len(rows)), device=rows.device)
+    every = torch.arange(len(rows), device=rows.device)
+    every = every[places >= 0] if rows.is_cpu else every  # no kernel reads an empty slot's row
+    for start in range(0, len(every), tile_size):
+        pairs = every[start : start + tile_size]
         inputs = sample_terms[pairs // slots], class_terms[places[pairs]]
-        rows[start : start + tile_size] = plan.hidden(*inputs)
+        rows[pairs] = plan.hidden(*inputs)
     return rows.view(count, slots, rows.shape[1])
 
 

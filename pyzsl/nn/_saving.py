@@ -23,7 +23,7 @@ from pyzsl.nn._fitted_margin import FittedMargin
 from pyzsl.nn._layers import Layers, copy
 from pyzsl.nn._plan import Plan
 from pyzsl.nn._plan_format import flattened, unflattened
-from pyzsl.nn._settings import Settings
+from pyzsl.nn._settings import NO_RULE, Rule, Settings
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.nn._sources import MADE, plan_of_callable, plan_of_prototypes
 from pyzsl.ops import _checks
@@ -32,8 +32,12 @@ EXTRA, _PLAN = "_extra_state", "plan"
 _VERSION = 3
 _FIRST = "k", "scale", "margin", "shortlist_size", "shortlist_components", "shortlist_classes"
 _SECOND = *_FIRST, "precision", "activation", "negative_slope", "attributes_first", "latent_size"
-_FIELDS: dict[float, tuple[str, ...]] = {1: _FIRST, 2: _SECOND, 3: (*_SECOND, "metric", "source")}
-_REAL = "scale", "margin", "negative_slope"
+_FIELDS: dict[float, tuple[str, ...]] = {
+    1: _FIRST,
+    2: _SECOND,
+    3: (*_SECOND, "metric", "source", *Rule._fields),
+}
+_REAL = "scale", "margin", "negative_slope", *Rule._fields
 # A name is saved as its place here, so new ones go at the end.
 _NAMES = {
     "precision": ("float32", "bfloat16", "int8"),
@@ -139,6 +143,7 @@ def on_device(snapshot: Snapshot, device: torch.device) -> Snapshot:
 def _encoded(snapshot: Snapshot) -> Tensor:
     settings = snapshot.settings
     values = settings._asdict() | {"source": snapshot.plan.source}
+    values |= (settings.shortlist_rule or NO_RULE)._asdict()
     values |= {name: names.index(values[name]) for name, names in _NAMES.items()}
     numbers = [-1 if values[name] is None else values[name] for name in _FIELDS[_VERSION]]
     numbers += settings.fitted_margin.numbers() if settings.fitted_margin else []
@@ -174,7 +179,8 @@ def _decoded(extra: Tensor) -> tuple[int, dict[str, Any]]:
             values[name] = _NAMES[name][int(number)] if name in _NAMES else int(number)
         else:
             raise ValueError(f"{EXTRA} holds {number:g}, which is no valid {name}")
-    return int(version), values
+    rule = [values.pop(name, none) for name, none in NO_RULE._asdict().items()]
+    return int(version), values | {"shortlist_rule": Rule.from_numbers(rule)}
 
 
 def state_of(snapshot: Snapshot) -> dict[str, Tensor]:
@@ -238,11 +244,12 @@ def loaded(snapshot: Snapshot, state: Mapping[str, Any], assign: bool) -> Snapsh
 def pickled(snapshot: Snapshot) -> dict[str, Any]:
     """Plain data, which names none of the gate's inner classes."""
     settings = snapshot.settings._asdict()
-    fitted = settings.pop("fitted_margin")
+    fitted, rule = settings.pop("fitted_margin"), settings.pop("shortlist_rule")
     tensors = {name: tensor.clone() for name, tensor in _with_index(snapshot).items()}
     return {
         "settings": settings,
         "fitted_margin": fitted.numbers() if fitted else [],
+        "shortlist_rule": list(rule or NO_RULE),
         "source": snapshot.plan.source,
         "generate": _code_of(snapshot),
         # A new process is handed a tensor's shared memory, and these copies are freed before that.
@@ -253,7 +260,8 @@ def pickled(snapshot: Snapshot) -> dict[str, Any]:
 def unpickled(saved: Mapping[str, Any]) -> Snapshot:
     tensors, fitted = saved["tensors"], FittedMargin.from_numbers(saved.get("fitted_margin", []))
     tensors = pickle.loads(tensors) if isinstance(tensors, bytes) else tensors
-    settings = Settings(**saved["settings"], fitted_margin=fitted)
+    rule = Rule.from_numbers(saved.get("shortlist_rule", NO_RULE))
+    settings = Settings(**saved["settings"], fitted_margin=fitted, shortlist_rule=rule)
     source = saved.get("source", "layers" if saved["generate"] is None else "generator")
     return _assembled(settings, source, saved["generate"], tensors, tensors["seen"].device)
 

@@ -1,6 +1,7 @@
 """The numbers and names that a gate holds beside its tensors."""
 
-from math import inf
+from collections.abc import Sequence
+from math import inf, isnan
 from typing import NamedTuple
 
 from pyzsl.nn._fitted_margin import FittedMargin
@@ -15,6 +16,28 @@ SOURCES_WITH = {
     "prune": ("layers", "module", "prototypes"),
     "tile_size": ("module", "generator"),
 }
+
+
+class Rule(NamedTuple):
+    """How a tuned shortlist follows the sample. See _shortlist.py. Distances are at scale 1."""
+
+    deviations: float
+    most_distance: float
+    most_spread: float
+    most_latent_distance: float  # from the nearest centre
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[float]) -> "Rule | None":
+        if numbers[0] == NO_RULE.deviations:
+            return None
+        rule = cls(*numbers)
+        if not 0 <= rule.deviations < inf or any(map(isnan, rule)):
+            raise ValueError(f"a tuned shortlist cannot have {rule}")
+        return rule
+
+
+# Stands for a shortlist of fixed size, where a number must.
+NO_RULE = Rule(-1, inf, inf, inf)
 
 
 class Settings(NamedTuple):
@@ -34,6 +57,7 @@ class Settings(NamedTuple):
     shortlist_classes: int = 0  # how many classes there were when its components were fitted
     fitted_margin: FittedMargin | None = None  # which `margin` then follows
     metric: str = "sqeuclidean"
+    shortlist_rule: Rule | None = None  # with which the CPU ignores `shortlist_size`
 
     def checked(self) -> "Settings":
         _checks.choice("precision", self.precision, PRECISIONS)

@@ -110,7 +110,7 @@ class ShardedGate(nn.Module):
                     f"allowed has {allowed.shape[-1]} classes but this process holds class {last}"
                 )
             allowed = allowed[..., classes]
-        logits, local, normalizer = snapshot.rank(x, z, bool(normalize), allowed)
+        logits, local, normalizer = snapshot.rank(x, z, bool(normalize), allowed, decides=False)
         length = self._agree(x, settings, bool(normalize), logits.shape[2])
         logits, local = padded(logits, local, length)
         own = renumbered(Ranking(logits, local, normalizer), classes)

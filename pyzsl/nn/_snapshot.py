@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from math import prod
+from functools import partial
+from math import nan, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,22 +15,23 @@ from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._at_origin import AtOrigin
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Engine, Query, autocast, check_width
+from pyzsl.nn._fused import Fused
 from pyzsl.nn._index import Index, k_means
 from pyzsl.nn._layers import Layers, copy
-from pyzsl.nn._plan import Linear, Plan
+from pyzsl.nn._native_shortlist import NativeShortlist
+from pyzsl.nn._plan import Plan
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._settings import Settings
+from pyzsl.nn._shortlist import Attempt, as_needed, of_fixed_size
 from pyzsl.nn._sources import engine_of
 from pyzsl.ops import GateOutput, _checks
 from pyzsl.ops._gate import decide
 from pyzsl.ops._problem import Ranking
 
 # Settings that nothing prepared depends on.
-_READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin"}
+_READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin", "shortlist_size", "shortlist_rule"}
 # Settings that leave the counterfactuals, and so the shortlist's index, as they are.
 _SAME_OUTPUTS = _READ_AT_EACH_CALL | {"precision", "prune", "memory_budget", "tile_size"}
-# The most far classes that join a shortlist off the CPU.
-_MOST_FAR = 1024
 
 
 @contextmanager
@@ -46,6 +48,7 @@ class _Cache:
     prototypes: AtOrigin | None = None  # most gates never need this [C, D] table
     shortlist: Index | None = None
     draft: Index | None = None  # becomes the shortlist if the generator has not changed by then
+    native: NativeShortlist | None = None  # of the shortlist, for the latest catalogue that used it
 
     @property
     def kept(self) -> Index | None:
@@ -120,9 +123,9 @@ class Snapshot(NamedTuple):
 
     def _check_classes(self, attributes: Tensor, present: Tensor | None = None) -> None:
         arguments.finite(attributes, self.largest_attributes, present)
-        if not isinstance(self.plan.class_branch, Linear | None):
+        if self.plan.source == "module" and self.largest_attributes is None:
             with own_mode(self.device):
-                arguments.finite_terms(self.plan, attributes, present)
+                arguments.finite_outputs(self.plan, attributes, present, self.catalogue.sample(8))
 
     def _indexed(self, classes: int) -> "Snapshot":
         """With the shortlist's components fitted on so many of the first classes."""
@@ -153,6 +156,8 @@ class Snapshot(NamedTuple):
     def with_settings(self, **values: Any) -> "Snapshot":
         if "margin" in values:  # one that is assigned stays as it is
             values.setdefault("fitted_margin", None)
+        if values.get("metric", self.settings.metric) != self.settings.metric:
+            values["shortlist_rule"] = None  # its distances were of the other metric
         settings = self.settings._replace(**values).checked()
         if values.keys() <= _READ_AT_EACH_CALL or settings == self.settings:
             return self._replace(settings=settings)
@@ -188,9 +193,6 @@ class Snapshot(NamedTuple):
         if attributes.shape[0] == 0:
             return self
         with own_mode(self.device):
-            if self.plan.source == "module" and not self.plan.fused:
-                for part in attributes.split(self.settings.tile_size):
-                    self.engine.generate(self._origin(), part)  # it may not take them
             catalogue = self.catalogue.extended(attributes, seen, prior)
             engine, count = self.engine.extended(catalogue, attributes), len(catalogue)
             cache, prototypes = _Cache(), self.cache.prototypes
@@ -202,6 +204,7 @@ class Snapshot(NamedTuple):
             if count > 2 * self.settings.shortlist_classes:
                 return new._indexed(count)
             cache.shortlist = shortlist.extended(engine.generate, attributes)
+            cache.native = self.cache.native
             return new
 
     def without_classes(self, indices: Tensor) -> "Snapshot":
@@ -218,19 +221,35 @@ class Snapshot(NamedTuple):
     def with_shortlist(
         self, z: Tensor | None, size: int, centres: int, components: int
     ) -> "Snapshot":
-        z = self._origin() if self.plan.source == "prototypes" else self.latents("z_examples", z)
+        if self.plan.source == "prototypes":
+            arguments.no_latents("z_examples", z, "size")
+            z = self._origin()
+        else:
+            z = self.latents("z_examples", z)
         if len(z) == 0 or not z.float().isfinite().all():
             raise ValueError("z_examples must have at least one row, and be finite")
         settings = self.settings._replace(
             shortlist_size=_checks.integer("size", size, 2, _checks.MAX_K),
             shortlist_components=_checks.integer("components", components, 1, 1024),
+            shortlist_rule=None,
         )
         with own_mode(self.device):
             found = copy(k_means(z, _checks.integer("centres", centres, 1, 1024)), self.device)
             return self._replace(settings=settings, centres=found)._indexed(len(self.catalogue))
 
     def without_shortlist(self) -> "Snapshot":
-        return self._replace(centres=self.centres[:0], cache=_Cache(self.cache.prototypes))
+        settings, cache = self.settings._replace(shortlist_rule=None), _Cache(self.cache.prototypes)
+        return self._replace(settings=settings, centres=self.centres[:0], cache=cache)
+
+    def with_components(self, count: int) -> "Snapshot":
+        """With a shortlist that has no more of them."""
+        index = self.shortlist()
+        assert index is not None
+        with own_mode(self.device):
+            cache = _Cache(self.cache.prototypes, index.narrowed(count))
+        return self._replace(
+            settings=self.settings._replace(shortlist_components=count), cache=cache
+        )
 
     def latents(self, name: str, z: Any) -> Tensor:
         """Checks them, and gives them as the engines take them."""
@@ -256,14 +275,15 @@ class Snapshot(NamedTuple):
         plan = self.plan
         arguments.batch("x", x, "B, D", self.catalogue.seen, any_shape=plan.source != "layers")
         x = x.detach().flatten(1).float()
+        if plan.source == "prototypes":
+            arguments.no_latents("z", z, "allowed")
+            return x, x[:, :0]
         if plan.source == "layers":
             assert plan.head is not None
             outputs, meaning = plan.head.bias.shape[0], "the generator's output width"
             _checks.sizes("x", x.shape[1], "features", "fc2", outputs, meaning)
         elif plan.head is not None or plan.fused:
             check_width(x, len(plan.head.bias) if plan.head else plan.steps[-1].width)
-        if plan.source == "prototypes":
-            return x, x[:, :0]
         if z is not None:
             z = self.latents("z", z)
             _checks.sizes("z", z.shape[0], "rows", "x", x.shape[0], "the batch size")
@@ -272,10 +292,45 @@ class Snapshot(NamedTuple):
     def answer(
         self, x: Tensor, z: Tensor | None, normalize: bool = False, allowed: Tensor | None = None
     ) -> GateOutput:
-        ranking, margin = self.rank(x, z, normalize, allowed), self.settings.margin
-        if allowed is not None and self.settings.fitted_margin is not None:
-            return decide(*ranking, self._margins(x, allowed), self.settings.k)
-        return decide(*ranking, margin, self.settings.k)
+        settings = self.settings
+        if allowed is None and not normalize and len(self.centres):
+            x, z = self.samples(x, z)
+            if z is not None and (out := self._answer_in_one_call(x, z)) is not None:
+                return out
+        ranking = self.rank(x, z, normalize, allowed)
+        if allowed is not None and settings.fitted_margin is not None:
+            return decide(*ranking, self._margins(x, allowed), settings.k)
+        return decide(*ranking, settings.margin, settings.k)
+
+    def _answer_in_one_call(self, x: Tensor, z: Tensor) -> GateOutput | None:
+        catalogue, settings = self.catalogue, self.settings
+        if settings.k > max(catalogue.sides) or catalogue.has_twins:
+            return None
+        if (shortlist := self._native(catalogue)) is None:
+            return None
+        fields, unresolved, _ = shortlist.run(x, z, settings.k, settings, settings.margin)
+        out = GateOutput(*map(torch.from_numpy, fields))
+        if unresolved is not None:
+            rows = torch.from_numpy(unresolved)
+            full = self.without_shortlist().answer(x[rows], z[rows])
+            for name, field in vars(full).items():
+                if field is not None:
+                    getattr(out, name)[rows] = field
+        return out
+
+    def trial(self, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The labels before any full search, and an `Attempt`'s `unresolved` and `work`."""
+        catalogue, settings, query = self.catalogue, self.settings, self._query(x, z, False)
+        count = sum(catalogue.sides)
+        with own_mode(self.device):
+            if (index := self.shortlist()) is None:
+                ranking, unresolved, work = Attempt(self.engine.rank(catalogue, query), None)
+            else:
+                ranking, unresolved, work = self._attempt(index, catalogue, query, True)
+                count = min(count, settings.shortlist_size)
+            label = decide(*catalogue.settled(ranking), settings.margin).label
+        unresolved = torch.zeros_like(label, dtype=torch.bool) if unresolved is None else unresolved
+        return label, unresolved, x.new_full((len(x), 1), count) if work is None else work
 
     def _margins(self, x: Tensor, allowed: Tensor) -> Any:
         """[B] or [1]: the fitted margin, for the sides that `allowed` leaves."""
@@ -286,53 +341,80 @@ class Snapshot(NamedTuple):
         margins = [fitted.at(each) for each in sides.view(2, -1).T.tolist()]
         return torch.tensor(margins, dtype=torch.float32, device=self.device)
 
+    def _query(self, x: Tensor, z: Tensor | None, normalize: bool) -> Query:
+        settings = self.settings
+        k = max(1, min(settings.k, max(self.catalogue.sides)))
+        return Query(x, x if z is None else z, k, settings.scale, normalize, settings.metric)
+
     def rank(
-        self, x: Tensor, z: Tensor | None, normalize: bool, allowed: Tensor | None = None
+        self,
+        x: Tensor,
+        z: Tensor | None,
+        normalize: bool,
+        allowed: Tensor | None = None,
+        decides: bool = True,
     ) -> Ranking:
-        """Its lists have length k, or that of the longer side if that is less."""
-        (x, z), catalogue, settings = self.samples(x, z), self.catalogue, self.settings
-        k = max(1, min(settings.k, max(catalogue.sides)))
-        query = Query(x, x if z is None else z, k, settings.scale, normalize, settings.metric)
+        """Its lists have length k, or that of the longer side if that is less.
+
+        `decides` says whether they alone decide the labels, as those of a shard do not.
+        """
+        (x, z), catalogue = self.samples(x, z), self.catalogue
+
+        def among(catalogue: Catalogue, query: Query) -> Ranking:
+            if z is None:
+                ranking = self._prototypes().rank(self.engine.generate, catalogue, query)
+            elif normalize or (index := self.shortlist()) is None:
+                ranking = self.engine.rank(catalogue, query)
+            else:
+                ranking, unresolved, _ = self._attempt(index, catalogue, query, decides)
+                if unresolved is not None:
+                    fully, found = partial(self.engine.rank, catalogue), ranking
+                    ranking = query.either(unresolved, fully, lambda _: found)
+            return catalogue.settled(ranking)
+
+        query = self._query(x, z, normalize)
         with own_mode(x.device):
             if allowed is None:
-                return self._rank(catalogue, query, z is None)
+                return among(catalogue, query)
             allowed = arguments.allowed(allowed, x, self.device, len(catalogue))
             if allowed.dim() == 1:
-                return self._rank(catalogue.among(allowed), query, z is None)
-            out = Ranking.empty(x, k, normalize)
+                return among(catalogue.among(allowed), query)
+            out = Ranking.empty(x, query.k, normalize)
             for mask, rows in _alike(allowed):
-                part = self._rank(catalogue.among(mask), query.part(rows), z is None)
+                part = among(catalogue.among(mask), query.part(rows))
                 for field, values in zip(out, part, strict=True):
                     field[:, rows] = values
             return out
 
-    def _rank(self, catalogue: Catalogue, query: Query, at_origin: bool) -> Ranking:
-        """`catalogue` is the gate's own, or a part of it."""
-        if at_origin:
-            ranking = self._prototypes().rank(self.engine.generate, catalogue, query)
-        elif query.normalize or (shortlist := self.shortlist()) is None:
-            ranking = self.engine.rank(catalogue, query)
-        else:
-            ranking = self._rank_shortlist(shortlist, catalogue, query)
-        return catalogue.settled(ranking)
+    def _attempt(self, index: Index, catalogue: Catalogue, query: Query, decides: bool) -> Attempt:
+        """By the shortlist. `catalogue` is the gate's own, or a part of it."""
+        engine, settings = self.engine, self.settings
+        margin = self._with_catalogue(catalogue).settings.margin if decides else nan
+        if (shortlist := self._native(catalogue)) is not None:
+            return shortlist.attempt(query, settings, margin)
+        # Asking each sample would wait for a device, and cannot be put into a graph.
+        asks = query.x.is_cpu and not is_exported()
+        if asks and settings.shortlist_rule is not None and any(catalogue.sides) and len(query.x):
+            return as_needed(
+                index, engine, self.plan, catalogue, query, settings.shortlist_rule, margin
+            )
+        return of_fixed_size(index, engine, catalogue, query, settings.shortlist_size)
 
-    def _rank_shortlist(self, index: Index, catalogue: Catalogue, query: Query) -> Ranking:
-        engine, size = self.engine, self.settings.shortlist_size
-
-        def fully(query: Query) -> Ranking:
-            return engine.rank(catalogue, query._replace(candidates=None))
-
-        # Asking each sample whether it is astray would wait for a GPU, so all try the far classes.
-        tries_far = index.any_far and not query.x.is_cpu
-        if tries_far and index.far_count > _MOST_FAR:
-            return fully(query)
-        listed = index.candidates(engine.generate, catalogue, query, size)
-        if tries_far:
-            listed = index.with_far(catalogue, listed)
-        query = query._replace(candidates=listed)
-        if tries_far or not index.any_far:
-            return engine.rank(catalogue, query)
-        return query.either(index.astray(listed), fully, lambda own: engine.rank(catalogue, own))
+    def _native(self, catalogue: Catalogue) -> NativeShortlist | None:
+        """The shortlist as one call, where the kernels can run it."""
+        engine, cache = self.engine, self.cache
+        found = cache.native
+        if found is not None and found.catalogue is catalogue and found.engine is engine:
+            return found
+        if not (isinstance(engine, Fused) and catalogue.seen.is_cpu and any(catalogue.sides)):
+            return None
+        if not self.plan.fused or engine.class_terms is None or (index := self.shortlist()) is None:
+            return None
+        with own_mode(self.device):
+            made = NativeShortlist.of(index, engine, catalogue, found)
+        if found is None or catalogue is self.catalogue:
+            cache.native = made
+        return made
 
     def _origin(self) -> Tensor:
         """One latent of zeros."""

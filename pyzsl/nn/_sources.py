@@ -88,7 +88,8 @@ def engine_of(plan: Plan, catalogue: Catalogue, settings: Settings) -> Engine:
     if settings.precision == "int8":
         raise ValueError(
             "precision must be 'float32' or 'bfloat16' here: int8 needs a generator that "
-            "from_module has read, and whose last layer is an nn.Linear"
+            "from_module has read, and that ends in an nn.Linear followed by "
+            "just a sigmoid, ReLU, tanh or nothing"
         )
     assert plan.body is not None
     function = plan.body if plan.source == "generator" else plan

@@ -130,14 +130,16 @@ class Tiled(NamedTuple):
         """[B, rows of attributes], or [B, M] for the rows that are listed."""
         x, width = query.x, len(attributes) if listed is None else listed.shape[1]
         distances = x.new_empty(len(x) * width)
-        for start in range(0, len(distances), self.pairs):
-            end = min(start + self.pairs, len(distances))
-            pairs = torch.arange(start, end, device=x.device)
+        every = torch.arange(len(distances), device=x.device)
+        if listed is not None and x.is_cpu and not is_exported():
+            every = every[listed.flatten() >= 0]
+        for start in range(0, len(every), self.pairs):
+            pairs = every[start : start + self.pairs]
             samples, slots = pairs // width, pairs % width
             rows = slots if listed is None else listed[samples, slots]
             generated = self._call(query.z[samples], attributes[rows], bfloat16)
             check_width(x, generated.shape[1])
-            distances[start:end] = measure(query.metric, x[samples], generated)
+            distances[pairs] = measure(query.metric, x[samples], generated)
         return distances.view(len(x), width)
 
     def rank(self, catalogue: Catalogue, query: Query) -> Ranking:

@@ -64,6 +64,18 @@ class TwoLayer(Fused):
     def generate(self, z: Tensor, attributes: Tensor) -> Tensor:
         return self._network.generate(z, attributes)
 
+    @property
+    def latent_branch(self) -> Linear | None:
+        network = self._network
+        return None if self._folding else Linear(network.latent_weight, network.hidden_bias)
+
+    def operands(self, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        terms = self._network.sample_terms(z)
+        if self._folding is None:
+            return x, terms.float()
+        assert self._bounds is not None
+        return self._folding(x, terms, self._bounds)
+
     def _products(self, attributes: Tensor) -> Tensor:
         """At z = 0, before the activation, which shrinks rounding errors and spacings alike."""
         network = self._network
@@ -129,12 +141,7 @@ class TwoLayer(Fused):
     def rank(self, catalogue: Catalogue, query: Query) -> Ranking:
         if len(query.x) == 0:
             return Ranking.empty(query.x, query.k, query.normalize)
-        terms, narrow = self._network.sample_terms(query.z), self._narrow
-        if self._folding is None:
-            query = query._replace(operands=(query.x, terms.float()))
-        else:
-            assert self._bounds is not None
-            query = query._replace(operands=self._folding(query.x, terms, self._bounds))
+        query, narrow = query._replace(operands=self.operands(query.x, query.z)), self._narrow
         if catalogue.prior is not None:  # the checks below read distances off the logits
             return self._rank_checked(catalogue, query)
 

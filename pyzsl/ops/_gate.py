@@ -55,16 +55,21 @@ def padded(logits: Tensor, classes: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return torch.cat([logits, filler], -1), pad(classes, (0, missing), value=-1)
 
 
+def log_sums(logits: Tensor, classes: Tensor) -> Tensor:
+    """[2, B]: the log-sum-exp of each side's list."""
+    # Both sides count the same number of classes, or the smaller one would gain. Each keeps its
+    # best in any case, so an empty side is -inf against something finite.
+    uneven = classes.amin(0) < 0
+    uneven[:, 0] = False
+    return logits.masked_fill(uneven, -inf).logsumexp(-1)
+
+
 def decide(
     logits: Tensor, classes: Tensor, normalizer: Tensor, margin: float, k: int | None = None
 ) -> GateOutput:
     """Takes the fields of a `Ranking`. The answer's lists are padded to `k`, if that is given."""
     seen_classes, unseen_classes = classes.unbind()
-    # Both sides count the same number of classes, or the smaller one would gain. Each keeps its
-    # best in any case, so an empty side is -inf against something finite.
-    uneven = torch.minimum(seen_classes, unseen_classes) < 0
-    uneven[:, 0] = False
-    log_seen, log_unseen = logits.masked_fill(uneven, -inf).logsumexp(-1).unbind()
+    log_seen, log_unseen = log_sums(logits, classes).unbind()
     log_odds = log_seen - log_unseen
     label, is_seen = pick_side(log_odds, margin, seen_classes, unseen_classes)
     if k is not None and k != logits.shape[-1]:

@@ -123,6 +123,8 @@ def test_nan_spoils_its_own_sample_alone_and_a_batch_may_be_empty(name, precisio
         assert gate(x[:0], f.z[:0]).seen_logits.shape == (0, 3)
     gate.remove_classes(torch.arange(300))
     assert (gate(f.x, f.z).label == -1).all()
+    gate.prior = f.prior
+    assert (gate(f.x, f.z, normalize=True).log_normalizer == -torch.inf).all()
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -160,6 +162,10 @@ def test_a_linear_head_is_a_table_with_priors():
     gate.fit_shortlist(size=200)
     assert_ranks(gate(x), head(x).detach().double(), seen)
     assert gate.shortlist_agreement(x) == 1
+    with pytest.raises(TypeError, match="give size= by name"):
+        gate.fit_shortlist(512)
+    with pytest.raises(TypeError, match="give allowed= by name"):
+        gate(x, seen)
     assert gate.plan.fused
     assert not list(gate.parameters())
 

@@ -78,7 +78,7 @@ def test_the_gate_holds_copies_until_it_is_refreshed():
     gate.refresh(f.module)
     assert_ranks(gate(f.x, f.z), f.logits(), f.seen)
     f.module = Form("residual").module
-    gate.refresh(f.module, f.z)
+    gate.refresh(f.module, example_z=f.z)
     assert not gate.plan.fused
     assert_ranks(gate(f.x, f.z), f.logits(), f.seen)
 
@@ -96,10 +96,19 @@ class ByDirection(Joined):
         return super().forward(z, a / a.norm(dim=1, keepdim=True))
 
 
-def test_a_class_that_the_generator_turns_into_nan_is_refused():
-    f = Form("module", module=lambda: ByDirection(nn.Linear(Z + A, H), nn.ELU(), nn.Linear(H, D)))
+@pytest.mark.parametrize("between", [nn.ELU(), nn.Softplus()], ids=["fused", "tiled"])
+def test_a_class_that_the_generator_turns_into_nan_is_refused(between):
+    f = Form("module", module=lambda: ByDirection(nn.Linear(Z + A, H), between, nn.Linear(H, D)))
     with pytest.raises(ValueError, match="NaN or infinity of row 1"):
         f.gate().add_classes(torch.eye(2, A).index_fill(0, torch.tensor(1), 0), False)
+    f.attributes[77] = 0
+    with pytest.raises(ValueError, match="NaN or infinity of row 77"):
+        f.gate()
+
+
+def test_a_class_that_overflows_is_refused():
+    with pytest.raises(ValueError, match="NaN or infinity of row 0"):
+        Form("deep").gate().add_classes(torch.full((1, A), 1e25), False)
 
 
 class Branching(Joined):
@@ -151,7 +160,7 @@ def made(f, z=None, **options):
         (lambda f: made(f, f.z[:0]), ValueError, "at least one latent"),
         (lambda f: made(f, 3), TypeError, "example_z must be a tensor, not int"),
         (lambda f: made(f, k=0), ValueError, "k must be"),
-        (lambda f: made(f, precision="int8"), ValueError, "last layer is an nn.Linear"),
+        (lambda f: made(f, precision="int8"), ValueError, "ends in an nn.Linear"),
         (lambda f: made(f)(f.x, f.z[:, 1:]), ValueError, r"shape \[2\] but example_z had \[3\]"),
         (lambda f: made(f)(f.x[:, 1:], f.z), ValueError, "x has 47 numbers"),
     ],

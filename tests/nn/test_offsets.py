@@ -223,7 +223,7 @@ def test_a_shortlist_finds_late_far_classes_that_a_sigmoid_keeps_near():
 def test_one_far_class_leaves_the_others_their_shortlist(precisions):
     case = Case(EDITS["a late far class"])
     case.gate(shortlist=True)(case.x, case.z)
-    assert precisions == [("float32", B), ("float32", 1)]
+    assert precisions == [("float32", 1)]  # the full search, for the sample of that class
 
 
 @pytest.mark.parametrize("name", ["two groups", "a late far class", "a late near group"])

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/isa/product_kernels.h"
+#include "cpu/isa/scan_kernel.h"
 #include "cpu/isa/step_kernels.h"
 
 namespace pyzsl::cpu {
@@ -290,6 +291,7 @@ constexpr SearchKernels search_kernels_of() {
           .advance = Search::advance,
           .compare = Search::compare,
           .project = Search::project,
+          .scan = ScanKernel<Isa>::scan,
           .combine = StepKernels<Isa>::combine,
           .activate = StepKernels<Isa>::activate,
           .normalize = StepKernels<Isa>::normalize};

@@ -1,0 +1,441 @@
+#include "cpu/shortlist.h"
+
+#include <cmath>
+#include <utility>
+
+#include "common/top_k.h"
+#include "cpu/dispatch.h"
+#include "cpu/search.h"
+
+namespace pyzsl::cpu {
+namespace {
+
+// The fewest classes of a side from which the estimates' error is judged.
+constexpr int64_t kLeastFirst = 8;
+// The classes of a side in the second round. Each later round takes twice as many.
+constexpr int64_t kSecondRound = 12;
+// A class passes the screen if int8 leaves it within this many spreads of what matters.
+constexpr double kScreenSlack = 0.5;
+// A task has more samples where a pair is dear, since they share each pass over the weights, and
+// fewer where it is cheap, so that their estimates stay in the L2 cache.
+constexpr int64_t kWorkPerSample = 1 << 14, kLeastGroup = 4, kMostGroup = 16;
+// The panels that all of a task's samples scan while they are in the L1 cache.
+constexpr int64_t kScanBytes = 1 << 14;
+
+// A side's list, best first, and padded with -inf.
+using List = std::span<const float>;
+
+// Over the places that both sides fill, as `decide` in pyzsl/ops/_gate.py.
+BySide<double> log_sums(const BySide<List>& lists) {
+  BySide<double> found;
+  for (const bool seen : {true, false}) {
+    const List own = lists[seen], other = lists[!seen];
+    float sum = 1;
+    for (size_t i = 1; i < own.size() && std::min(own[i], other[i]) > -INFINITY; ++i) {
+      sum += std::exp(own[i] - own[0]);
+    }
+    found[seen] = double{own[0]} + std::log(sum);
+  }
+  return found;
+}
+
+// The logit that so many more classes of a side would need, to change the label.
+BySide<double> logits_that_matter(const BySide<List>& lists, float margin, double classes) {
+  const BySide<double> sums = log_sums(lists);
+  const double lead = sums[true] - sums[false] - margin;
+  const double gap = std::isnan(lead) ? 0 : std::abs(lead);
+  BySide<double> needed;
+  for (const bool seen : {true, false}) {
+    // They would take the last places, and raise the side's sum by the factor exp(gap).
+    const double last = lists[seen].back(),
+                 more = sums[seen] + gap + std::log(-std::expm1(-gap) / classes);
+    needed[seen] = more > last        ? more + std::log1p(std::exp(last - more))
+                   : more > -INFINITY ? last + std::log1p(std::exp(more - last))
+                                      : last;
+    if ((lead > 0) == seen) needed[seen] = std::min<double>(needed[seen], lists[seen].front());
+  }
+  return needed;
+}
+
+// Takes some samples through every stage.
+class Group {
+ public:
+  Group(const Shortlist& shortlist, const ShortlistCall& call, Range rows, const Answers& out,
+        Team& team)
+      : s_(shortlist),
+        call_(call),
+        queries_(*shortlist.queries),
+        rows_(rows),
+        out_(out),
+        team_(team),
+        classes_(shortlist.class_terms.rows),
+        adaptive_(call.deviations >= 0),
+        length_(adaptive_ ? std::max(call.k, kLeastFirst) : call.k),
+        best_(rows.count, length_),
+        samples_(rows.count) {}
+
+  void run() {
+    prepare();
+    estimate_all();
+    score_first_round();
+    for (int64_t most = kSecondRound; adaptive_ && score_later_round(most); most *= 2) {
+    }
+    for (int64_t i = 0; i < rows_.count; ++i) answer(i);
+  }
+
+ private:
+  struct Sample {
+    Question question;
+    std::optional<Likeliest> likeliest;
+    std::vector<Estimate> round;  // the classes that it tries next
+    std::vector<Estimate> first;  // those of the first round, with their true logits
+    std::vector<int64_t> done;
+    BySide<int64_t> tried = {};
+    double shift = 0, spread = 0;  // the mean of logit - estimate, and its standard deviation
+    double first_spread = NAN, latent_distance = 0;
+    bool unresolved = false;
+  };
+
+  struct Lists {
+    Lists(int64_t samples, int64_t length)
+        : samples(samples), length(length), logits(2 * samples * length), classes(logits.size()) {}
+
+    int64_t at(int64_t sample, bool seen) const { return (sample + !seen * samples) * length; }
+    Ranking ranking() {
+      return {{logits.data(), 2 * samples, length, length},
+              {classes.data(), 2 * samples, length, length},
+              {}};
+    }
+
+    int64_t samples, length;
+    std::vector<float> logits;
+    std::vector<int64_t> classes;
+  };
+
+  // Gives `x` the network's order, and forms the samples' terms.
+  void prepare() {
+    const int64_t width = call_.x.columns, count = rows_.count;
+    const int64_t terms = s_.latent_weight.data ? s_.latent_weight.columns : 0;
+    float* memory = inputs_.reserve(count * (width + terms));
+    x_ = {memory, count, width, width};
+    for (int64_t i = 0; i < count; ++i) {
+      const float* given = call_.x[rows_.first + i];
+      float* row = memory + i * width;
+      for (int64_t d = 0; d < width; ++d) row[d] = given[s_.order ? s_.order[d] : d];
+      if (queries_.metric() == Metric::cosine) make_unit({row, size_t(width)});
+    }
+    if (!s_.latent_weight.data) {
+      const View<const float>& given = call_.sample_terms;
+      terms_ = {given[rows_.first], count, given.columns, given.stride};
+      return;
+    }
+    memory += count * width;
+    terms_ = {memory, count, terms, terms};
+    // In double precision, an offset of the latents cancels against the bias without loss.
+    std::vector<double> sums(terms);
+    for (int64_t i = 0; i < count; ++i) {
+      std::copy_n(s_.latent_bias, terms, sums.data());
+      for (int64_t latent = 0; latent < call_.z.columns; ++latent) {
+        const double value = call_.z[rows_.first + i][latent];
+        const float* weights = s_.latent_weight[latent];
+        for (int64_t h = 0; h < terms; ++h) sums[h] += value * weights[h];
+      }
+      std::copy_n(sums.data(), terms, memory + i * terms);
+    }
+  }
+
+  void estimate_all() {
+    const int64_t stride = round_up(classes_ + 64, 16);
+    estimates_ = {memory_.reserve(rows_.count * stride), rows_.count, classes_, stride};
+    std::vector<Question> questions;
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      const auto [centre, distance] = queries_.nearest_centre(call_.z[rows_.first + i]);
+      samples_[i].question = {i, centre};
+      samples_[i].latent_distance = distance;
+      questions.push_back(samples_[i].question);
+    }
+    estimate(questions);
+    const int64_t least =
+        adaptive_ ? length_ : std::max<int64_t>({call_.sizes[0], call_.sizes[1], 1});
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      samples_[i].likeliest.emplace(std::span(estimates_[i], classes_), s_.seen, least);
+    }
+  }
+
+  void estimate(std::span<const Question> questions) {
+    const int64_t count = std::ssize(questions), components = queries_.components();
+    const int64_t width = round_up(components + 1, 64);
+    std::vector<float> memory((count + 2) * width);
+    const View<float> projected{memory.data(), count, components, width};
+    queries_.project(questions, x_, terms_, s_.class_terms, projected);
+
+    // -distance is so many times x · prototype, less so many times its squared length.
+    const Metric metric = queries_.metric();
+    const float of_product = call_.scale * (metric == Metric::sqeuclidean ? 2 : 1);
+    const float of_length = metric == Metric::dot ? 0 : of_product / 2;
+    const SearchKernels& kernels = s_.segments.front()->kernels();
+    Trials queries(count, s_.segments.front()->depth());
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t r = 0; r < components; ++r) projected[i][r] *= of_product;
+      kernels.encode(projected[i], projected[count], components, 1, projected[count + 1],
+                     *queries.data()[i]);
+    }
+
+    int64_t start = 0;
+    for (const Segment* segment : s_.segments) {
+      const int64_t step =
+          round_up(ceil_div(kScanBytes, 4 * kernels.columns * (segment->depth() + 1)), 4);
+      for (int64_t part = 0; part * step < segment->panels(); ++part) {
+        const Range panels = piece(part, step, segment->panels());
+        for (int64_t i = 0; i < count; ++i) {
+          float* out = estimates_[questions[i].sample] + start + panels.first * kernels.columns;
+          segment->scan(*queries.data()[i], questions[i].centre, of_length, panels, out);
+        }
+      }
+      start += segment->classes();
+    }
+    for (const Question& question : questions) {
+      float* own = estimates_[question.sample];
+      if (s_.offsets) kernels.combine(own, s_.offsets, classes_, false, own);
+    }
+  }
+
+  // Moves classes into the sample's round, and gives the likeliest of them, or -1.
+  int64_t take(Sample& sample, bool seen, int64_t most, float floor) {
+    const std::span<const Estimate> taken = sample.likeliest->take(seen, most, floor);
+    sample.round.insert(sample.round.end(), taken.begin(), taken.end());
+    sample.tried[seen] += taken.size();
+    for (const Estimate& each : taken) sample.done.push_back(each.klass);
+    return taken.empty() ? -1 : taken.front().klass;
+  }
+
+  // Ranks each sample's round. Its first `likely` classes go first, and set the limits.
+  void score(const Network& network, Lists& out, int64_t likely, View<const float> floor) {
+    int64_t slots = 0;
+    for (const Sample& sample : samples_) slots = std::max(slots, std::ssize(sample.round));
+    std::vector<int64_t> listed(rows_.count * slots + 1, -1);
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      std::ranges::transform(samples_[i].round, &listed[i * slots], &Estimate::klass);
+    }
+    const auto part = [&](int64_t first, int64_t count) {
+      return Slots{rows_.count, count,
+                   View<const int64_t>{&listed[first], rows_.count, count, slots}};
+    };
+    likely = std::min(likely, slots);
+    const Search search{.x = x_,
+                        .sample_terms = terms_,
+                        .class_terms = s_.class_terms,
+                        .seen = s_.seen,
+                        .scale = call_.scale,
+                        .metric = queries_.metric(),
+                        .prior = s_.prior,
+                        .first = part(0, likely),
+                        .rest = part(likely, slots - likely),
+                        .floor = floor};
+    cpu::search(search, network, out.ranking(), team_);
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      samples_[i].unresolved |= std::isnan(out.logits[out.at(i, true)]);
+    }
+  }
+
+  void score_first_round() {
+    const int64_t likely = adaptive_ ? length_ : length_ + 2;
+    for (Sample& sample : samples_) {
+      sample.unresolved =
+          sample.likeliest->met_nan() || sample.latent_distance > call_.most_latent_distance;
+      if (sample.unresolved) continue;
+      for (const bool seen : {true, false}) {
+        const int64_t most = adaptive_ ? likely : std::min(likely, call_.sizes[seen]);
+        const int64_t first = take(sample, seen, most, -INFINITY);
+        sample.unresolved |= s_.far && first >= 0 && s_.far[first];
+      }
+      if (adaptive_) continue;
+      for (const bool seen : {true, false}) {
+        take(sample, seen, call_.sizes[seen] - sample.tried[seen], -INFINITY);
+      }
+    }
+    score(queries_.network(), best_, 2 * likely, {});
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      Sample& sample = samples_[i];
+      sample.unresolved |= sample.round.empty();
+      if (adaptive_) sample.first = listed(best_, i);
+    }
+  }
+
+  static std::vector<Estimate> listed(const Lists& lists, int64_t i) {
+    std::vector<Estimate> found;
+    for (const bool seen : {true, false}) {
+      const int64_t first = lists.at(i, seen);
+      for (int64_t at = first; at < first + lists.length && lists.classes[at] >= 0; ++at) {
+        found.push_back({lists.logits[at], lists.classes[at]});
+      }
+    }
+    return found;
+  }
+
+  // Estimates are best near their anchor, so each sample's best class becomes that.
+  void follow_leaders() {
+    std::vector<Question> questions;
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      Question& question = samples_[i].question;
+      const int64_t seen = best_.at(i, true), unseen = best_.at(i, false);
+      const int64_t leader =
+          best_.classes[best_.logits[unseen] > best_.logits[seen] ? unseen : seen];
+      samples_[i].unresolved |= leader < 0;
+      if (samples_[i].unresolved || leader == question.klass) continue;
+      question.klass = leader;
+      question.components = s_.rows[leader];
+      questions.push_back(question);
+    }
+    if (!questions.empty()) estimate(questions);
+    for (const Question& question : questions) {
+      Sample& sample = samples_[question.sample];
+      float* estimates = estimates_[question.sample];
+      judge(estimates, sample);
+      for (const int64_t klass : sample.done) estimates[klass] = -INFINITY;
+      sample.likeliest.emplace(std::span(estimates, classes_), s_.seen, 0);
+    }
+  }
+
+  void judge(const float* estimates, Sample& sample) const {
+    const auto error = [&](const Estimate& known) {
+      return double{known.logit} - estimates[known.klass];
+    };
+    const double count = sample.first.size();
+    double sum = 0, squares = 0;
+    for (const Estimate& known : sample.first) sum += error(known);
+    sample.shift = sum / count;
+    for (const Estimate& known : sample.first) squares += std::pow(error(known) - sample.shift, 2);
+    sample.spread = std::sqrt(squares / std::max(count - 1, 1.0));
+    if (std::isnan(sample.first_spread)) sample.first_spread = sample.spread;
+    sample.unresolved =
+        std::isnan(sample.spread) || sample.first_spread > double{call_.most_spread} * call_.scale;
+  }
+
+  BySide<List> lists(int64_t i) const {
+    return {List(&best_.logits[best_.at(i, false)], call_.k),
+            List(&best_.logits[best_.at(i, true)], call_.k)};
+  }
+
+  // Chooses a sample's next round, and gives the logits below which its classes are of no interest.
+  BySide<double> choose_round(int64_t i, int64_t most) {
+    Sample& sample = samples_[i];
+    const BySide<double> needed = logits_that_matter(lists(i), call_.margin, 1);
+    BySide<float> floors;
+    for (const bool seen : {true, false}) {
+      // A side that did not fill its first round has no more classes.
+      const double floor = needed[seen] - sample.shift - call_.deviations * sample.spread;
+      floors[seen] = sample.tried[seen] < length_ ? INFINITY : floor;
+    }
+    if (most == kSecondRound) sample.likeliest->gather(floors);
+    for (const bool seen : {true, false}) {
+      take(sample, seen, most, floors[seen]);
+      sample.unresolved |= sample.tried[seen] > std::max(call_.sizes[seen], length_);
+    }
+    sample.unresolved |= sample.likeliest->met_nan();
+    if (sample.unresolved) sample.round.clear();
+    return sample.round.empty() ? needed : logits_that_matter(lists(i), call_.margin, call_.k);
+  }
+
+  // Returns whether any sample had classes left that might matter.
+  bool score_later_round(int64_t most) {
+    follow_leaders();
+    const int64_t count = rows_.count;
+    std::vector<float> floors(4 * count);  // [2, samples], and the same for the screen
+    for (int64_t i = 0; i < count; ++i) {
+      Sample& sample = samples_[i];
+      const bool settled = sample.unresolved || sample.round.empty();
+      sample.round.clear();
+      if (settled) continue;
+      const BySide<double> least = choose_round(i, most);
+      for (const bool seen : {true, false}) {
+        floors[!seen * count + i] = least[seen];
+        floors[(2 + !seen) * count + i] = least[seen] - kScreenSlack * sample.spread;
+      }
+    }
+    if (std::ranges::all_of(samples_, [](const Sample& own) { return own.round.empty(); }))
+      return false;
+
+    Lists found(count, call_.k);
+    std::vector<std::vector<Estimate>> rounds(count);
+    if (s_.rough) {
+      score(*s_.rough, found, 0, {&floors[2 * count], 2, count, count});
+      for (int64_t i = 0; i < count; ++i)
+        rounds[i] = std::exchange(samples_[i].round, listed(found, i));
+    }
+    score(queries_.network(), found, 0, {floors.data(), 2, count, count});
+    for (int64_t i = 0; i < count; ++i) {
+      if (!samples_[i].round.empty() && !samples_[i].unresolved) {
+        for (const bool seen : {true, false}) merge(found, i, seen);
+      }
+      if (s_.rough) samples_[i].round = std::move(rounds[i]);
+    }
+    return true;
+  }
+
+  void merge(const Lists& found, int64_t i, bool seen) {
+    const int64_t own = best_.at(i, seen), other = found.at(i, seen), k = call_.k;
+    // Worst first, a sorted list is a heap.
+    std::reverse(&best_.logits[own], &best_.logits[own] + k);
+    std::reverse(&best_.classes[own], &best_.classes[own] + k);
+    const TopK best{&best_.logits[own], &best_.classes[own], k};
+    for (int64_t at = other; at < other + k; ++at) best.offer(found.logits[at], found.classes[at]);
+    best.sort();
+  }
+
+  void answer(int64_t i) {
+    const Sample& sample = samples_[i];
+    const int64_t row = rows_.first + i;
+    double nearest = INFINITY;
+    for (const bool seen : {true, false}) {
+      const int64_t first = best_.at(i, seen), klass = best_.classes[first];
+      std::copy_n(&best_.logits[first], call_.k, out_.logits[seen][row]);
+      std::copy_n(&best_.classes[first], call_.k, out_.classes[seen][row]);
+      const double prior = s_.prior && klass >= 0 ? s_.prior[klass] : 0;
+      nearest = std::min(nearest, (prior - best_.logits[first]) / call_.scale);
+    }
+    const BySide<double> sums = log_sums(lists(i));
+    const float log_odds = out_.log_odds[row] = sums[true] - sums[false];
+    const bool seen = out_.is_seen[row] = log_odds > call_.margin || log_odds == INFINITY;
+    out_.label[row] = out_.classes[seen][row][0];
+    out_.unresolved[row] =
+        sample.unresolved || std::isnan(log_odds) || nearest > call_.most_distance;
+    float* work = out_.work[row];
+    work[0] = sample.tried[0] + sample.tried[1];
+    work[1] = nearest;
+    work[2] = sample.first_spread / call_.scale;
+    work[3] = sample.latent_distance;
+  }
+
+  const Shortlist& s_;
+  const ShortlistCall& call_;
+  const Queries& queries_;
+  const Range rows_;
+  const Answers& out_;
+  Team& team_;
+  const int64_t classes_;
+  const bool adaptive_;
+  const int64_t length_;  // of the first round's lists
+  Lists best_;
+  std::vector<Sample> samples_;
+  Buffer<float> inputs_, memory_;
+  View<float> estimates_;
+  View<const float> x_, terms_;
+};
+
+}  // namespace
+
+void gate_by_shortlist(const Shortlist& shortlist, const ShortlistCall& call, const Answers& out,
+                       Team& team) {
+  const int64_t samples = call.x.rows, work = shortlist.queries->network().work();
+  if (samples == 0) return;
+  if (samples == 1) return Group(shortlist, call, {0, 1}, out, team).run();
+  const int64_t size = std::min(std::clamp(work / kWorkPerSample, kLeastGroup, kMostGroup),
+                                ceil_div(samples, 2 * team.size()));
+  team.run(ceil_div(samples, size), [&](int64_t task, int) {
+    Team alone(1);
+    Group(shortlist, call, piece(task, size, samples), out, alone).run();
+  });
+}
+
+}  // namespace pyzsl::cpu

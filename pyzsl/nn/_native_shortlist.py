@@ -1,0 +1,178 @@
+"""Prepares the CPU's shortlist for a fused plan, and calls it. See csrc/cpu/shortlist.h."""
+
+from math import inf
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from pyzsl.nn._catalogue import Catalogue
+from pyzsl.nn._engine import Query, autocast
+from pyzsl.nn._fused import SAMPLE, Fused
+from pyzsl.nn._index import Index, side_sizes
+from pyzsl.nn._runner import layer_inputs
+from pyzsl.nn._settings import NO_RULE, Settings
+from pyzsl.nn._shortlist import Attempt, most_tried
+from pyzsl.ops._native import native
+from pyzsl.ops._problem import Ranking
+from pyzsl.ops._search import MOST_INT8_HIDDEN, Network
+
+# From so many multiply-adds for a pair, int8 screens a tuned shortlist's later rounds.
+_LEAST_SCREENED = 1 << 16
+# The table is kept in bytes if, for nine in ten of so many classes taken as samples, rounding moves
+# an estimate by under this share of the lead over the eighth class.
+_PROBES, _RIVAL, _MOST_MOVE = 32, 8, 0.1
+
+
+def _bytes_suffice(index: Index) -> bool:
+    rows, grams = index.rows, index.components.grams[0]
+    count = len(grams)
+    if len(rows) <= _RIVAL or count == 0:
+        return False
+    places = torch.linspace(0, len(rows) - 1, _PROBES, device="cpu").long()
+    own = rows[places, :count]
+    queries = 2 * own @ grams
+    best = torch.addmm(rows[:, count], queries, rows[:, :count].T, beta=-1).topk(_RIVAL).values
+    # A query has 127 steps over its range, and a class 254. Each errs by a twelfth of a square.
+    steps = 2 * vector_norm(queries, inf, 1) * own.norm(dim=1)
+    steps += vector_norm(own, inf, 1) * queries.norm(dim=1)
+    fine = steps / (127 * 12**0.5) <= _MOST_MOVE * (best[:, 0] - best[:, -1])
+    return bool(fine.float().mean() >= 0.9)
+
+
+class _Tables(NamedTuple):
+    """The index, as the kernels read it. It serves every catalogue that has these classes first."""
+
+    instruction_set: str
+    precision: str
+    segments: tuple[native.Segment, ...] = ()
+    ends: tuple[int, ...] = (0,)
+
+    def covering(self, index: Index) -> "_Tables":
+        """Each segment is under half the one before, so that new classes cost what they are."""
+        end, segments, ends = len(index.rows), list(self.segments), list(self.ends)
+        if end == ends[-1]:
+            return self
+        while segments and ends[-1] - ends[-2] <= 2 * (end - ends[-1]):
+            del segments[-1], ends[-1]
+        sizes = index.components.basis.shape[2], torch.get_num_threads()
+        new = native.Segment(self.instruction_set, self.precision, index.rows[ends[-1] :], *sizes)
+        return self._replace(segments=(*segments, new), ends=(*ends, end))
+
+
+class _Queries(NamedTuple):
+    layers: Any  # what the engine's layers are known by
+    packed: native.Queries
+    rough: native.Network | None
+    order: Tensor | None
+
+    @classmethod
+    def of(cls, index: Index, engine: Fused, catalogue: Catalogue) -> "_Queries":
+        plan, own = engine.plan, index.components
+        basis, anchored, order = own.basis, own.anchored, None
+        if plan.head is not None:
+            outputs = engine.generate(own.centres[:1], catalogue.sample(SAMPLE))[0]
+            order = (
+                (outputs - outputs.mean(0)).square().sum(0).argsort(descending=True, stable=True)
+            )
+            basis, anchored = basis[:, order], anchored[:, order]
+        network = Network.of(plan.steps, plan.head, plan.activation, order, "float32")
+        components = SimpleNamespace(
+            centres=own.centres.flatten(1).contiguous(),
+            basis=basis.mT.flatten(0, 1).contiguous(),
+            grams=own.grams.flatten(0, 1).contiguous(),
+            anchored=anchored.contiguous(),
+            anchors=plan.class_terms(own.anchors).contiguous(),
+        )
+        packed = native.Queries(network.packed, components, index.metric, torch.get_num_threads())
+        weights = [step.weight for step in plan.steps] + [plan.head and plan.head.weight]
+        work, rough = sum(weight.numel() for weight in weights if weight is not None), None
+        if work >= _LEAST_SCREENED and max(layer_inputs(plan)) <= MOST_INT8_HIDDEN:
+            rough = Network.of(plan.steps, plan.head, plan.activation, order, "int8").packed
+        return cls(plan, packed, rough, order)
+
+
+class NativeShortlist(NamedTuple):
+    """For one engine and one catalogue."""
+
+    engine: Fused
+    catalogue: Catalogue
+    tables: _Tables
+    queries: _Queries
+    packed: native.Shortlist
+
+    @classmethod
+    def of(
+        cls, index: Index, engine: Fused, catalogue: Catalogue, earlier: "NativeShortlist | None"
+    ) -> "NativeShortlist":
+        """`earlier` was made of the same index, before any classes were added to that."""
+        if earlier is None:
+            tables = _Tables(
+                native.instruction_set(), "int8" if _bytes_suffice(index) else "float32"
+            )
+        else:
+            tables = earlier.tables
+        tables = tables.covering(index)
+        if earlier is not None and earlier.queries.layers is engine.plan:
+            queries = earlier.queries
+        else:
+            queries = _Queries.of(index, engine, catalogue)
+        offsets, branch = catalogue.prior, engine.latent_branch
+        if not catalogue.whole:
+            offsets = torch.where(
+                catalogue.present, 0.0 if offsets is None else offsets, -inf
+            ).float()
+        given = SimpleNamespace(
+            queries=queries.packed,
+            rough=queries.rough,
+            rows=index.rows,
+            segments=tables.segments,
+            order=queries.order,
+            latent_weight=branch and branch.weight.T.float().contiguous(),
+            latent_bias=branch and branch.bias.double(),
+            class_terms=engine.class_terms,
+            seen=catalogue.seen,
+            prior=catalogue.prior,
+            offsets=offsets,
+            far=index.components.are_far(index.rows) if index.any_far else None,
+        )
+        return cls(engine, catalogue, tables, queries, native.Shortlist(given))
+
+    def run(
+        self, x: Tensor, z: Tensor, k: int, settings: Settings, margin: float
+    ) -> tuple[tuple[Any, ...], Any, Any]:
+        """As arrays: the fields of a `GateOutput`, and an `Attempt`'s `unresolved` and `work`."""
+        terms, rule = None, settings.shortlist_rule
+        if self.engine.latent_branch is None:
+            with torch.no_grad(), autocast(x.device, False):
+                x, found = self.engine.operands(x, z)
+            terms = found.numpy()
+        if rule is None:
+            rule, sizes = NO_RULE, side_sizes(self.catalogue, settings.shortlist_size)
+        else:
+            sizes = (most_tried(self.catalogue, k),) * 2
+        latents = (z if z.dim() == 2 else z.flatten(1)).float().numpy(force=True)
+        return self.packed.answer(
+            x.numpy(force=True),
+            latents,
+            terms,
+            k,
+            settings.scale,
+            margin,
+            sizes,
+            rule,
+            torch.get_num_threads(),
+        )
+
+    def attempt(self, query: Query, settings: Settings, margin: float) -> Attempt:
+        fields, unresolved, work = self.run(query.x, query.z, query.k, settings, margin)
+        seen_classes, seen_logits, unseen_classes, unseen_logits = map(torch.from_numpy, fields[3:])
+        ranking = Ranking(
+            torch.stack([seen_logits, unseen_logits]),
+            torch.stack([seen_classes, unseen_classes]),
+            seen_logits.new_empty(0, len(seen_logits)),
+        )
+        unresolved = None if unresolved is None else torch.from_numpy(unresolved)
+        return Attempt(ranking, unresolved, torch.from_numpy(work))

@@ -1,0 +1,185 @@
+"""`tune`, and the shortlist that follows the sample."""
+
+import copy
+import pickle
+from functools import cache
+from math import inf
+
+import pytest
+import torch
+from scipy.stats import beta
+
+from pyzsl.nn import _native_shortlist, _tune
+from pyzsl.nn._settings import Rule
+from pyzsl.nn._snapshot import Snapshot
+from pyzsl.ops._metrics import METRICS
+from pyzsl.ops._native import native
+from tests.nn.forms import Form
+from tests.nn.many import assert_ranks, assert_same
+from tests.ops.support import instruction_set, threads
+
+
+@pytest.fixture(autouse=True)
+def shortlists_win(monkeypatch):
+    """No test depends on a clock."""
+
+    def seconds(snapshots, *_):
+        return [1.0 if len(snapshot.centres) else 100.0 for snapshot in snapshots]
+
+    monkeypatch.setattr(_tune, "_seconds", seconds)
+
+
+def noisy(name, samples):
+    f = Form(name, classes=800, samples=samples)
+    f.x += 0.5 * f.x.std(0).mean() * torch.randn_like(f.x)
+    return f
+
+
+@cache
+def _tuned():
+    f = noisy("deep", 1200)
+    gate = f.gate()
+    return f, gate, gate.tune(f.x[:600], f.z[:600], 0.98)
+
+
+def tuned():
+    f, gate, result = _tuned()
+    return f, copy.copy(gate), result
+
+
+def with_rule(f, deviations, **options):
+    gate = f.gate(**options)
+    gate.fit_shortlist(f.z.nan_to_num(), 20, centres=2, components=8)
+    rule = Rule(deviations, inf, inf, inf)
+    gate._change(lambda old: old.with_settings(shortlist_rule=rule))
+    return gate
+
+
+@pytest.mark.parametrize(("differing", "samples"), [(0, 1), (0, 299), (3, 800), (40, 5000)])
+def test_the_bound_is_that_of_clopper_and_pearson(differing, samples):
+    expected = beta.ppf(0.05, samples - differing, differing + 1)
+    assert _tune.least_agreement(differing, samples) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_agreement_holds_on_new_samples_and_after_changes():
+    f, gate, result = tuned()
+    assert (result.mode, result.samples) == ("shortlist", 450)
+    assert result.agreement > result.least_agreement >= 0.98
+    assert 16 <= result.classes_tried < 200
+    assert "450 held-out samples" in str(result)
+    x, z = f.x[600:], f.z[600:]
+    assert gate.shortlist_agreement(x, z) >= 0.98
+    for _ in range(2):  # the second time, the catalogue has doubled
+        gate.add_classes(f.attributes[:500] + 0.5 * torch.randn(500, 6), False)
+        gate.remove_classes(gate.present.nonzero()[:50, 0])
+        assert gate.shortlist_agreement(x[:300], z[:300]) >= 0.97
+
+
+@pytest.mark.parametrize("shift", ["latents", "noise", "nothing like a class"])
+def test_unusual_samples_get_more_work_and_no_worse_answer(shift):
+    f, gate, result = tuned()
+    x, z = f.x[600:800], f.z[600:800]
+    if shift == "latents":
+        z = 4 * z + 2
+        x = f.module(z, f.attributes[f.labels[600:800]]).detach() + 0.1 * torch.randn_like(x)
+    else:
+        x = x + torch.randn_like(x) if shift == "noise" else torch.rand_like(x)
+    _, unresolved, work = gate._snapshot.trial(x, z)
+    assert work[:, 0].masked_fill(unresolved, 800).mean() > 1.5 * result.classes_tried
+    assert gate.shortlist_agreement(x, z) >= 0.98
+
+
+def test_the_choice_is_saved():
+    f, gate, _ = tuned()
+    other = Form("deep", classes=5, seed=1).gate()
+    other.load_state_dict(gate.state_dict())
+    for each in (other, copy.deepcopy(gate), pickle.loads(pickle.dumps(gate))):
+        assert "shortlist=tuned" in repr(each)
+        assert_same(each(f.x[:100], f.z[:100]), gate(f.x[:100], f.z[:100]))
+
+
+@pytest.mark.parametrize(("samples", "agreement"), [(1, 0.5), (300, 0.99), (600, 1.0)])
+def test_too_few_samples_for_the_agreement_leave_the_search_exact(samples, agreement):
+    f, gate, _ = tuned()
+    gate.precision = "int8"
+    result = gate.tune(f.x[:samples], f.z[:samples], agreement)
+    assert (result.mode, result.precision, result.agreement) == ("exact", "float32", 1)
+    assert_same(gate(f.x[:50], f.z[:50]), f.gate()(f.x[:50], f.z[:50]))
+
+
+@pytest.mark.parametrize("name", ["layers", "residual", "convolutional", "function", "prototypes"])
+def test_every_form_is_tuned(name):
+    f = noisy(name, 200)
+    gate = f.gate()
+    assert gate.tune(f.x[:100], f.z[:100], 0.95).mode == "shortlist"
+    assert gate.shortlist_agreement(f.x[100:], f.z[100:]) >= 0.95
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("name", ["layers", "one layer", "deep"])
+def test_the_native_call_does_what_the_plain_definition_does(monkeypatch, name, metric):
+    monkeypatch.setattr(_native_shortlist, "_bytes_suffice", lambda index: False)
+    f = noisy(name, 40)
+    gate = with_rule(f, 2.0, metric=metric, scale=3.0, margin=0.2, prior=f.prior / 8)
+    gate.remove_classes(f.labels[:3])
+    found = gate._snapshot.trial(f.x, f.z)
+    with threads(3):
+        decided_apart = gate(f.x, f.z, allowed=gate.present)
+    torch.testing.assert_close(vars(gate(f.x, f.z)), vars(decided_apart))
+    monkeypatch.setattr(Snapshot, "_native", lambda *_: None)
+    expected = gate._snapshot.trial(f.x, f.z)
+    assert torch.equal(found[0], expected[0])
+    assert (found[2][:, 0] == expected[2][:, 0]).float().mean() >= 0.9
+    assert found[2][:, 0].max() > 16 or name != "deep"
+    torch.testing.assert_close(found[2][:, 1:], expected[2][:, 1:], rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", native.instruction_sets())
+@pytest.mark.parametrize("in_bytes", [False, True])
+def test_a_wide_rule_gives_the_exact_labels_with_exact_logits(monkeypatch, name, in_bytes):
+    monkeypatch.setattr(_native_shortlist, "_bytes_suffice", lambda index: in_bytes)
+    monkeypatch.setattr(_native_shortlist, "_LEAST_SCREENED", 0 if in_bytes else inf)
+    f = noisy("layers", 37)
+    f.x[5, 0] = f.z[9, 1] = torch.nan
+    with instruction_set(name):
+        gate = with_rule(f, 8.0, classes=slice(700))
+        gate(f.x[:1], f.z[:1])
+        for start in range(700, 800, 25):
+            gate.add_classes(f.attributes[start : start + 25], f.seen[start : start + 25])
+            out = gate(f.x, f.z)
+        assert torch.equal(gate(f.x[:1], f.z[:1]).seen_classes, out.seen_classes[:1])
+    exact, fine = f.gate()(f.x, f.z), out.label >= 0
+    assert torch.equal(out.label, exact.label)
+    assert int(fine.sum()) == 35
+    expected = f.logits()[fine].gather(1, out.unseen_classes[fine]).float()
+    torch.testing.assert_close(out.unseen_logits[fine], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["layers", "function"])
+@pytest.mark.parametrize("seen", [0, 2, 800])
+def test_a_side_may_be_short_or_empty(name, seen):
+    f = Form(name, classes=800)
+    f.seen = torch.arange(800) < seen
+    gate = with_rule(f, 6.0)
+    out, exact = gate(f.x, f.z), f.gate()(f.x, f.z)
+    assert torch.equal(out.label, exact.label)
+    assert torch.equal(out.seen_classes < 0, exact.seen_classes < 0)
+    few = torch.arange(800) % 200 == 0
+    assert_ranks(gate(f.x, f.z, allowed=few), f.logits().where(few, -inf), f.seen)
+    assert gate(f.x[:0], f.z[:0]).label.shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda f, gate: gate.tune(f.x, f.z, 99), "agreement must be from 0.5 to 1"),
+        (lambda f, gate: gate.tune(f.x), "needs the samples' latents"),
+        (lambda f, gate: gate.tune(f.x[:0], f.z[:0]), "at least one row"),
+        (lambda f, gate: gate.tune(f.x / 0, f.z), "finite"),
+    ],
+)
+def test_errors_name_the_cause_and_change_nothing(call, message):
+    f, gate, _ = tuned()
+    with pytest.raises(ValueError, match=message):
+        call(f, gate)
+    assert "shortlist=tuned" in repr(gate)
