@@ -32,12 +32,13 @@ Queries queries_of(const Network& network, py::handle source, Name metric, int t
   require(network.kernels().per_word == 1, "the network is not of float32");
   Components own;
   own.centres = floats(source, "centres", kAny, kAny);
-  own.basis = floats(source, "basis", kAny, network.outputs());
+  own.basis = floats(source, "basis", kAny, kAny);
   own.anchored = floats(source, "anchored", own.centres.rows, network.outputs());
   own.anchors = floats(source, "anchors", kAny, kAny);
   require(own.centres.rows > 0 && own.basis.rows % own.centres.rows == 0,
           "basis has the wrong shape");
-  own.grams = floats(source, "grams", own.basis.rows, own.basis.rows / own.centres.rows);
+  require(own.basis.columns == network.outputs() + own.basis.rows / own.centres.rows,
+          "basis has the wrong width");
   require(own.anchors.columns >= network.reach(Step::Source::klass), "anchors has too few columns");
   std::optional<Queries> made;
   run(threads, [&](Team& team) { made.emplace(network, own, metric_named(metric), team); });

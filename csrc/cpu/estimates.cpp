@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/dispatch.h"
+#include "cpu/queries.h"
 
 namespace pyzsl::cpu {
 namespace {
@@ -33,11 +34,8 @@ Segment::Segment(const SearchKernels& kernels, View<const float> rows, int64_t c
 }
 
 void Segment::scan(Trial& query, int64_t centre, float weight, Range some, float* out) const {
-  const Panel first = components_.panel(some.first);
-  const int64_t stride =
-      some.count > 1 ? components_.panel(some.first + 1).weights - first.weights : 0;
   const float* lengths = lengths_.data() + (centre * panels() + some.first) * kernels_.columns;
-  kernels_.scan(query, first, stride, some.count, lengths, weight, out);
+  cpu::scan(kernels_, components_, some, query, lengths, weight, out);
 }
 
 // The estimates are dealt into buckets. The n-th largest of the buckets' maxima has n at or above

@@ -5,6 +5,15 @@
 
 namespace pyzsl::cpu {
 
+void scan(const SearchKernels& kernels, const Layer& layer, Range panels, Trial& row,
+          const float* lengths, float weight, float* out) {
+  if (panels.count == 0) return;
+  const Panel first = layer.panel(panels.first);
+  const int64_t stride =
+      panels.count > 1 ? layer.panel(panels.first + 1).weights - first.weights : 0;
+  kernels.scan(row, first, stride, panels.count, lengths, weight, out);
+}
+
 void make_unit(std::span<float> row) {
   const auto square = [](double value) { return value * value; };
   const double length =
@@ -72,8 +81,10 @@ void Queries::project(std::span<const Question> questions, View<const float> x,
   const int64_t count = std::ssize(questions), width = x.columns, size = components();
   const bool on_class = questions.front().components;
   const int64_t anchors = on_class ? 1 : own_.anchors.rows;
-  std::vector<float> memory((count + 1) * width);
-  const View<float> offsets{memory.data(), count, width, width};
+  // Each row is an offset and then its anchor's components. The last one stays zero.
+  const int64_t stride = width + round_up(size, 64);
+  std::vector<float> memory((count + 1) * stride);
+  const View<float> offsets{memory.data(), count, width, stride};
   std::vector<Pair> pairs;
   for (int64_t i = 0; i < count; ++i) {
     const Question& question = questions[i];
@@ -93,15 +104,10 @@ void Queries::project(std::span<const Question> questions, View<const float> x,
     float *offset = offsets[i], *found = out[i];
     for (int64_t d = 0; shifts && !on_class && d < width; ++d)
       offset[d] -= own_.anchored[centre][d];
-    kernels.encode(offset, offsets[count], width, 1, nullptr, **trial.data());
-    const Layer& basis = bases_[centre];
-    for (int64_t panel = 0; panel < basis.panels(); ++panel) {
-      kernels.project(trial.data(), 1, basis.panel(panel), {found, 1, out.columns, 0});
-    }
-    for (int64_t r = 0; shifts && on_class && r < size; ++r) {
-      const float *gram = own_.grams[centre * size + r], own = questions[i].components[r];
-      for (int64_t other = 0; other < size; ++other) found[other] += own * gram[other];
-    }
+    if (shifts && on_class) std::copy_n(questions[i].components, size, offset + width);
+    kernels.encode(offset, offsets[count], width + size, 1, nullptr, **trial.data());
+    scan(kernels, bases_[centre], {0, bases_[centre].panels()}, **trial.data(), offsets[count], 0,
+         found);
   }
 }
 

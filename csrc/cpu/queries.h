@@ -8,8 +8,7 @@ namespace pyzsl::cpu {
 // All in the order in which the network gives its outputs.
 struct Components {
   View<const float> centres;   // [J, Z]
-  View<const float> basis;     // [J * R, D]
-  View<const float> grams;     // [J * R, R]
+  View<const float> basis;     // [J * R, D + R]: each row goes on with that of the Gram matrix
   View<const float> anchored;  // [J, D]
   View<const float> anchors;   // their class terms
 };
@@ -52,6 +51,10 @@ class Queries {
   const Metric metric_;
   std::vector<Layer> bases_;
 };
+
+// `SearchKernels::scan`, over some of a layer's panels.
+void scan(const SearchKernels& kernels, const Layer& layer, Range panels, Trial& row,
+          const float* lengths, float weight, float* out);
 
 // To length 1, as torch.nn.functional.normalize does.
 void make_unit(std::span<float> row);

@@ -1,7 +1,6 @@
 #include "cpu/shortlist.h"
 
 #include <cmath>
-#include <utility>
 
 #include "common/top_k.h"
 #include "cpu/dispatch.h"
@@ -14,6 +13,8 @@ namespace {
 constexpr int64_t kLeastFirst = 8;
 // The classes of a side in the second round. Each later round takes twice as many.
 constexpr int64_t kSecondRound = 12;
+// The first estimates settle a sample if they leave this many more spreads than the rule asks.
+constexpr double kClearance = 3;
 // A class passes the screen if int8 leaves it within this many spreads of what matters.
 constexpr double kScreenSlack = 0.5;
 // A task has more samples where a pair is dear, since they share each pass over the weights, and
@@ -93,7 +94,7 @@ class Group {
     BySide<int64_t> tried = {};
     double shift = 0, spread = 0;  // the mean of logit - estimate, and its standard deviation
     double first_spread = NAN, latent_distance = 0;
-    bool unresolved = false;
+    bool unresolved = false, settled = false;
   };
 
   struct Lists {
@@ -258,7 +259,23 @@ class Group {
     for (int64_t i = 0; i < rows_.count; ++i) {
       Sample& sample = samples_[i];
       sample.unresolved |= sample.round.empty();
-      if (adaptive_) sample.first = listed(best_, i);
+      if (adaptive_ && !sample.unresolved) judge_first_round(i);
+    }
+  }
+
+  void judge_first_round(int64_t i) {
+    Sample& sample = samples_[i];
+    sample.first = listed(best_, i);
+    judge(estimates_[i], sample);
+    sample.first_spread = sample.spread;
+    sample.unresolved |= sample.spread > double{call_.most_spread} * call_.scale;
+    const BySide<double> needed = logits_that_matter(lists(i), call_.margin, 1);
+    const double reach = sample.shift + (call_.deviations + kClearance) * sample.spread;
+    sample.settled = true;
+    for (const bool seen : {true, false}) {
+      if (sample.tried[seen] < length_) continue;
+      const Estimate& last = seen ? sample.round[length_ - 1] : sample.round.back();
+      sample.settled &= last.logit + reach < needed[seen];
     }
   }
 
@@ -282,7 +299,7 @@ class Group {
       const int64_t leader =
           best_.classes[best_.logits[unseen] > best_.logits[seen] ? unseen : seen];
       samples_[i].unresolved |= leader < 0;
-      if (samples_[i].unresolved || leader == question.klass) continue;
+      if (samples_[i].unresolved || samples_[i].settled || leader == question.klass) continue;
       question.klass = leader;
       question.components = s_.rows[leader];
       questions.push_back(question);
@@ -307,9 +324,7 @@ class Group {
     sample.shift = sum / count;
     for (const Estimate& known : sample.first) squares += std::pow(error(known) - sample.shift, 2);
     sample.spread = std::sqrt(squares / std::max(count - 1, 1.0));
-    if (std::isnan(sample.first_spread)) sample.first_spread = sample.spread;
-    sample.unresolved =
-        std::isnan(sample.spread) || sample.first_spread > double{call_.most_spread} * call_.scale;
+    sample.unresolved = std::isnan(sample.spread);
   }
 
   BySide<List> lists(int64_t i) const {
@@ -344,10 +359,10 @@ class Group {
     std::vector<float> floors(4 * count);  // [2, samples], and the same for the screen
     for (int64_t i = 0; i < count; ++i) {
       Sample& sample = samples_[i];
-      const bool settled = sample.unresolved || sample.round.empty();
       sample.round.clear();
-      if (settled) continue;
+      if (sample.unresolved || sample.settled) continue;
       const BySide<double> least = choose_round(i, most);
+      sample.settled = sample.round.empty();
       for (const bool seen : {true, false}) {
         floors[!seen * count + i] = least[seen];
         floors[(2 + !seen) * count + i] = least[seen] - kScreenSlack * sample.spread;
@@ -357,18 +372,15 @@ class Group {
       return false;
 
     Lists found(count, call_.k);
-    std::vector<std::vector<Estimate>> rounds(count);
     if (s_.rough) {
       score(*s_.rough, found, 0, {&floors[2 * count], 2, count, count});
-      for (int64_t i = 0; i < count; ++i)
-        rounds[i] = std::exchange(samples_[i].round, listed(found, i));
+      for (int64_t i = 0; i < count; ++i) samples_[i].round = listed(found, i);
     }
     score(queries_.network(), found, 0, {floors.data(), 2, count, count});
     for (int64_t i = 0; i < count; ++i) {
       if (!samples_[i].round.empty() && !samples_[i].unresolved) {
         for (const bool seen : {true, false}) merge(found, i, seen);
       }
-      if (s_.rough) samples_[i].round = std::move(rounds[i]);
     }
     return true;
   }

@@ -290,7 +290,7 @@ class Index(NamedTuple):
     def estimates_near(
         self, catalogue: Catalogue, query: Query, classes: Tensor, outputs: Tensor
     ) -> Tensor:
-        """[B, C] logits, up to a constant for each sample, anchored on a class and its `outputs`."""
+        """[B, C] logits, up to a constant a sample, anchored on a class and its `outputs`."""
         own, x, anchors = self.components, query.x, None
         if self.metric != "dot":
             x = unit(x) - unit(outputs) if self.metric == "cosine" else x - outputs

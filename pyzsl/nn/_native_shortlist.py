@@ -12,6 +12,7 @@ from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query, autocast
 from pyzsl.nn._fused import SAMPLE, Fused
 from pyzsl.nn._index import Index, side_sizes
+from pyzsl.nn._plan import Plan
 from pyzsl.nn._runner import layer_inputs
 from pyzsl.nn._settings import NO_RULE, Settings
 from pyzsl.nn._shortlist import Attempt, most_tried
@@ -19,11 +20,17 @@ from pyzsl.ops._native import native
 from pyzsl.ops._problem import Ranking
 from pyzsl.ops._search import MOST_INT8_HIDDEN, Network
 
-# From so many multiply-adds for a pair, int8 screens a tuned shortlist's later rounds.
-_LEAST_SCREENED = 1 << 16
+# The multiply-adds from which a pair is dear. int8 then screens a tuned shortlist's later rounds.
+_DEAR = 1 << 16
 # The table is kept in bytes if, for nine in ten of so many classes taken as samples, rounding moves
 # an estimate by under this share of the lead over the eighth class.
 _PROBES, _RIVAL, _MOST_MOVE = 32, 8, 0.1
+
+
+def is_dear(plan: Plan) -> bool:
+    """Whether scoring a pair costs much beside estimating every class."""
+    weights = [step.weight for step in plan.steps] + [plan.head and plan.head.weight]
+    return not plan.fused or sum(w.numel() for w in weights if w is not None) >= _DEAR
 
 
 def _bytes_suffice(index: Index) -> bool:
@@ -81,15 +88,13 @@ class _Queries(NamedTuple):
         network = Network.of(plan.steps, plan.head, plan.activation, order, "float32")
         components = SimpleNamespace(
             centres=own.centres.flatten(1).contiguous(),
-            basis=basis.mT.flatten(0, 1).contiguous(),
-            grams=own.grams.flatten(0, 1).contiguous(),
+            basis=torch.cat([basis.mT, own.grams], 2).flatten(0, 1),
             anchored=anchored.contiguous(),
             anchors=plan.class_terms(own.anchors).contiguous(),
         )
         packed = native.Queries(network.packed, components, index.metric, torch.get_num_threads())
-        weights = [step.weight for step in plan.steps] + [plan.head and plan.head.weight]
-        work, rough = sum(weight.numel() for weight in weights if weight is not None), None
-        if work >= _LEAST_SCREENED and max(layer_inputs(plan)) <= MOST_INT8_HIDDEN:
+        rough = None
+        if is_dear(plan) and max(layer_inputs(plan)) <= MOST_INT8_HIDDEN:
             rough = Network.of(plan.steps, plan.head, plan.activation, order, "int8").packed
         return cls(plan, packed, rough, order)
 

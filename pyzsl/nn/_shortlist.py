@@ -2,9 +2,9 @@
 
 A fitted shortlist scores a fixed number of them. A tuned one follows the sample:
 
-1. It scores each side's first few.
-2. It estimates again, with the best class so far as the anchor. The first few show how far these
-   estimates are off for this sample: their shift and their spread.
+1. It scores each side's first few. They show how far the estimates are off for this sample: their
+   shift and their spread. If no other class comes near to mattering, it stops.
+2. It estimates again, with the best class so far as the anchor, and measures those two again.
 3. It scores the likeliest of the classes whose estimates lie within so many spreads of the logit
    that would change the label, and goes back to 2 until there are none.
 
@@ -31,6 +31,8 @@ from pyzsl.ops._problem import Ranking
 
 # The fewest classes of a side from which the estimates' error is judged.
 _LEAST_FIRST = 8
+# The first estimates settle a sample if they leave this many more spreads than the rule asks.
+_CLEARANCE = 3
 # The classes of a side in the second round. Each later round takes twice as many.
 _SECOND_ROUND = 12
 # The most classes of a side that a tuned search tries: a quarter of the catalogue, within these.
@@ -90,7 +92,7 @@ def as_needed(
         return engine.rank(catalogue, query._replace(candidates=candidates, k=k))
 
     length, most = max(query.k, _LEAST_FIRST), most_tried(catalogue, query.k)
-    listed = index.likeliest(engine.generate, catalogue, query, length).classes
+    guesses, listed, _ = index.likeliest(engine.generate, catalogue, query, length)
     first, tried = scored(listed, length), listed
     unresolved = first.logits[0, :, 0].isnan() | (first.classes[..., 0] < 0).all(0)
     centres = index.components.centres.flatten(1)
@@ -98,40 +100,47 @@ def as_needed(
     unresolved |= strangeness > rule.most_latent_distance
     if index.any_far:
         unresolved |= index.astray(listed[..., 0].T)
-    best, quota, spreads = cut(first, query.k), _SECOND_ROUND, []
-    while True:
+    best, quota, guesses = cut(first, query.k), _SECOND_ROUND, guesses * query.scale
+    places = listed.argsort(dim=2).gather(2, first.classes.argsort(dim=2).argsort(dim=2))
+    shift, first_spread = _errors(first, guesses.gather(2, places))
+    unresolved |= ~(first_spread <= rule.most_spread * query.scale)
+    reach = shift + (rule.deviations + _CLEARANCE) * first_spread
+    near = (listed[..., -1] >= 0) & (guesses[..., -1] + reach >= _logits_that_matter(best, margin))
+    while (pending := near.any(0) & ~unresolved).any():
         leaders = best.classes[..., 0].gather(0, best.logits[..., 0].argmax(0, keepdim=True))[0]
         outputs = plan(query.z, catalogue.attributes[leaders])
         estimates = index.estimates_near(catalogue, query, leaders, outputs)
-        shift, spread = _errors(first, estimates)
-        spreads.append(spread / query.scale)
-        unresolved |= spread.isnan() | (spreads[0] > rule.most_spread)
+        shift, spread = _errors(
+            first, estimates.expand(2, -1, -1).gather(2, first.classes.clamp(min=0))
+        )
         floors = _logits_that_matter(best, margin) - shift - rule.deviations * spread
         wanted = estimates >= floors[0, :, None].where(catalogue.seen, floors[1, :, None])
         done = tried.transpose(0, 1).flatten(1)
         wanted.scatter_(1, done.where(done >= 0, leaders.clamp(min=0)[:, None]), False)
-        wanted &= ~unresolved[:, None]
+        wanted &= pending[:, None]
         listed = rank_logits(estimates.where(wanted, -inf), catalogue.seen, quota).classes
         listed = listed[..., (listed >= 0).any(1).any(0)]
         if listed.shape[2] == 0:
             break
         best, tried = merge([best, scored(listed, query.k)]), torch.cat([tried, listed], 2)
         unresolved |= ((tried >= 0).sum(2) > most).any(0)
-        quota *= 2
+        near, quota = listed[..., 0] >= 0, 2 * quota
 
     logits = best.logits[..., 0]
     if catalogue.prior is not None:
         logits = logits - catalogue.prior[best.classes[..., 0]].nan_to_num(0, 0, 0)
     nearest = logits.amax(0) / -query.scale
-    work = torch.stack([(tried >= 0).sum((0, 2)), nearest, spreads[0], strangeness], 1)
+    work = torch.stack(
+        [(tried >= 0).sum((0, 2)), nearest, first_spread / query.scale, strangeness], 1
+    )
     return Attempt(best, unresolved | (nearest > rule.most_distance), work)
 
 
 def _errors(known: Ranking, estimates: Tensor) -> tuple[Tensor, Tensor]:
     """[B] each: the mean and the standard deviation of logit - estimate."""
-    logits, classes = (field.transpose(0, 1).flatten(1) for field in known[:2])
-    errors = (logits - estimates.gather(1, classes.clamp(min=0))).where(classes >= 0, 0)
-    counts = (classes >= 0).sum(1)
+    fields = known.logits - estimates, known.classes
+    errors, classes = (field.transpose(0, 1).flatten(1) for field in fields)
+    errors, counts = errors.where(classes >= 0, 0), (classes >= 0).sum(1)
     shift = errors.sum(1) / counts
     offsets = (errors - shift[:, None]).where(classes >= 0, 0)
     return shift, offsets.norm(dim=1) / (counts - 1).clamp(min=1).sqrt()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl.nn._native_shortlist import is_dear
 from pyzsl.nn._settings import NO_RULE, PRECISIONS, Rule
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.ops import _checks
@@ -19,7 +20,9 @@ _RISK = 0.05
 # labels may differ.
 _MOST_EXAMPLES, _DIFFERING = 512, 20
 # What is tried, from the cheapest on. Wide tables are not tried on a catalogue of this size.
-_CENTRES, _COMPONENTS, _HUGE = 16, (128, 64), 50_000
+_COMPONENTS, _HUGE = (128, 64), 50_000
+# More centres spare pairs and cost cache, so they pay where a pair is dear. Each needs examples.
+_CENTRES, _MORE_CENTRES, _EXAMPLES_EACH = 16, 64, 8
 _DEVIATIONS = (0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10, 12)
 _SIZES = (32, 48, 64, 96, 128, 192, 256, 512, 1024)
 # A sample is unlike the others if it lies this far beyond the farthest, as a share of that one's
@@ -139,7 +142,10 @@ class _Tuner:
         if self.classes < 2 * _SIZES[0] or self.classes < 8 * exact.settings.k:
             return
         counts = _COMPONENTS[1:] if self.classes > _HUGE else _COMPONENTS
-        widest = exact.with_shortlist(examples, _checks.MAX_K, _CENTRES, counts[0])
+        centres = _CENTRES
+        if self.classes <= _HUGE and is_dear(exact.plan):
+            centres = max(centres, min(_MORE_CENTRES, len(examples) // _EXAMPLES_EACH))
+        widest = exact.with_shortlist(examples, _checks.MAX_K, centres, counts[0])
         for count in counts:
             indexed = widest.with_components(count)
             choice = self.as_needed(indexed) if on_cpu else self.of_fixed_size(indexed)

@@ -138,7 +138,7 @@ def test_the_native_call_does_what_the_plain_definition_does(monkeypatch, name, 
 @pytest.mark.parametrize("in_bytes", [False, True])
 def test_a_wide_rule_gives_the_exact_labels_with_exact_logits(monkeypatch, name, in_bytes):
     monkeypatch.setattr(_native_shortlist, "_bytes_suffice", lambda index: in_bytes)
-    monkeypatch.setattr(_native_shortlist, "_LEAST_SCREENED", 0 if in_bytes else inf)
+    monkeypatch.setattr(_native_shortlist, "_DEAR", 1 if in_bytes else inf)
     f = noisy("layers", 37)
     f.x[5, 0] = f.z[9, 1] = torch.nan
     with instruction_set(name):
