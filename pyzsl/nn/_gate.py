@@ -5,6 +5,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pyzsl.nn import _answers as answers
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn import _gate_operator as gate_operator
 from pyzsl.nn import _sources as sources
@@ -305,10 +306,10 @@ class CounterfactualGate(SnapshotModule):
         """
 
         def fitted(old: Snapshot) -> Snapshot:
-            old.samples(x, z)
+            answers.samples(old, x, z)
             rows = arguments.indices("labels", labels, old.catalogue.present)
             _checks.per_sample("labels", rows, "B", x)
-            found = FittedMargin.of(old.answer(x, z), rows, old.catalogue)
+            found = FittedMargin.of(answers.answer(old, x, z), rows, old.catalogue)
             return old.with_settings(margin=found.margin, fitted_margin=found)
 
         return self._change(fitted).settings.margin
@@ -385,8 +386,8 @@ class CounterfactualGate(SnapshotModule):
             raise RuntimeError("the gate has no shortlist; call fit_shortlist first")
         if snapshot.plan.source != "prototypes":
             snapshot.latents("z", z)
-        full = snapshot.without_shortlist().answer(x, z)
-        return float((snapshot.answer(x, z).label == full.label).double().mean())
+        full = answers.answer(snapshot.without_shortlist(), x, z)
+        return float((answers.answer(snapshot, x, z).label == full.label).double().mean())
 
     def extra_repr(self) -> str:
         snapshot = self._snapshot

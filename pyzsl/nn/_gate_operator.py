@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pyzsl.nn import _answers as answers
 from pyzsl.nn import _saving as saving
 from pyzsl.nn._recording import is_exported, is_recorded
 from pyzsl.nn._snapshot import Snapshot
@@ -47,15 +48,15 @@ def answer(
     normalize: bool,
     allowed: Tensor | None,
 ) -> GateOutput:
-    """`Snapshot.answer`, in a way that whatever is recording this call can keep."""
+    """`answers.answer`, in a way that whatever is recording this call can keep."""
     if not is_recorded():
-        return snapshot.answer(x, z, normalize, allowed)
+        return answers.answer(snapshot, x, z, normalize, allowed)
     if not is_exported():
         call, which = torch.ops.pyzsl.live_gate, handle
     elif snapshot.plan.source != "generator":
         call, which = torch.ops.pyzsl.saved_gate, _state_of(snapshot)
     elif allowed is None:  # a function is no data, so its operations go into the graph
-        return snapshot.answer(x, z, normalize)
+        return answers.answer(snapshot, x, z, normalize)
     else:
         raise ValueError("to export a call with allowed=, make the gate with from_module")
     z = None if z is None else z.detach()
@@ -87,7 +88,7 @@ def _fields(
 ) -> list[Tensor]:
     if k != snapshot.settings.k:  # assigned since the graph was made
         snapshot = snapshot.with_settings(k=k)
-    out = snapshot.answer(x, z, normalize, allowed)
+    out = answers.answer(snapshot, x, z, normalize, allowed)
     found = (getattr(out, field.name) for field in fields(out))
     # An operator's results may not share memory.
     return [t.clone(memory_format=torch.contiguous_format) for t in found if t is not None]

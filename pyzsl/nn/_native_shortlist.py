@@ -107,6 +107,7 @@ class NativeShortlist(NamedTuple):
     tables: _Tables
     queries: _Queries
     packed: native.Shortlist
+    widths: tuple[int, ...]  # of a sample and of a latent
 
     @classmethod
     def of(
@@ -143,7 +144,22 @@ class NativeShortlist(NamedTuple):
             offsets=offsets,
             far=index.components.are_far(index.rows) if index.any_far else None,
         )
-        return cls(engine, catalogue, tables, queries, native.Shortlist(given))
+        widths = index.components.means.shape[1], *index.components.centres.shape[1:]
+        return cls(engine, catalogue, tables, queries, native.Shortlist(given), widths)
+
+    def takes(self, x: Any, z: Any) -> bool:
+        """Whether the batch is in the usual form, which needs no more checks. Those take long."""
+        if not (type(x) is type(z) is Tensor and x.dtype is z.dtype is torch.float32):
+            return False
+        if not (x.is_cpu and z.is_cpu and x.layout is z.layout is torch.strided):
+            return False
+        shape, latents = x.shape, z.shape
+        same = len(shape) == len(latents) == 2 and shape[0] == latents[0]
+        return (
+            same
+            and (shape[1], latents[1]) == self.widths
+            and not (x.requires_grad or z.requires_grad)
+        )
 
     def run(
         self, x: Tensor, z: Tensor, k: int, settings: Settings, margin: float
@@ -158,10 +174,11 @@ class NativeShortlist(NamedTuple):
             rule, sizes = NO_RULE, side_sizes(self.catalogue, settings.shortlist_size)
         else:
             sizes = (most_tried(self.catalogue, k),) * 2
-        latents = (z if z.dim() == 2 else z.flatten(1)).float().numpy(force=True)
+        z = z if z.dim() == 2 and z.dtype is torch.float32 else z.flatten(1).float()
+        x, z = (x.resolve_neg(), z.resolve_neg()) if x.is_neg() or z.is_neg() else (x, z)
         return self.packed.answer(
-            x.numpy(force=True),
-            latents,
+            x.numpy(),
+            z.numpy(),
             terms,
             k,
             settings.scale,

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pyzsl.nn import _answers as answers
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._duplicates import levelled
 from pyzsl.nn._gate import CounterfactualGate
@@ -110,7 +111,9 @@ class ShardedGate(nn.Module):
                     f"allowed has {allowed.shape[-1]} classes but this process holds class {last}"
                 )
             allowed = allowed[..., classes]
-        logits, local, normalizer = snapshot.rank(x, z, bool(normalize), allowed, decides=False)
+        logits, local, normalizer = answers.rank(
+            snapshot, x, z, bool(normalize), allowed, decides=False
+        )
         length = self._agree(x, settings, bool(normalize), logits.shape[2])
         logits, local = padded(logits, local, length)
         own = renumbered(Ranking(logits, local, normalizer), classes)

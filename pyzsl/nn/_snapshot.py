@@ -3,30 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from math import nan, prod
+from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._at_origin import AtOrigin
 from pyzsl.nn._catalogue import Catalogue
-from pyzsl.nn._engine import Engine, Query, autocast, check_width
-from pyzsl.nn._fused import Fused
+from pyzsl.nn._engine import Engine, autocast
 from pyzsl.nn._index import Index, k_means
 from pyzsl.nn._layers import Layers, copy
 from pyzsl.nn._native_shortlist import NativeShortlist
 from pyzsl.nn._plan import Plan
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._settings import Settings
-from pyzsl.nn._shortlist import Attempt, as_needed, of_fixed_size
 from pyzsl.nn._sources import engine_of
-from pyzsl.ops import GateOutput, _checks
-from pyzsl.ops._gate import decide
-from pyzsl.ops._problem import Ranking
+from pyzsl.ops import _checks
 
 # Settings that nothing prepared depends on.
 _READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin", "shortlist_size", "shortlist_rule"}
@@ -167,10 +161,12 @@ class Snapshot(NamedTuple):
         return Snapshot.of(settings, self.generator, self.catalogue, self.centres, index)
 
     def _with_catalogue(self, catalogue: Catalogue, **prepared: Any) -> "Snapshot":
-        settings = self.settings
-        if settings.fitted_margin is not None:
-            settings = settings._replace(margin=settings.fitted_margin.at(catalogue.sides))
+        settings = self.settings._replace(margin=self.margin_for(catalogue))
         return self._replace(settings=settings, catalogue=catalogue, **prepared)
+
+    def margin_for(self, catalogue: Catalogue) -> float:
+        fitted = self.settings.fitted_margin
+        return self.settings.margin if fitted is None else fitted.at(catalogue.sides)
 
     def refreshed(self, generator: Layers | Plan, catalogue: Catalogue) -> "Snapshot":
         settings = self.settings._replace(shortlist_classes=len(catalogue))
@@ -270,152 +266,6 @@ class Snapshot(NamedTuple):
         found: Tensor = z.detach()
         return found.float() if source == "module" else found
 
-    def samples(self, x: Tensor, z: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Checks a batch, and gives it as the engines take it."""
-        plan = self.plan
-        arguments.batch("x", x, "B, D", self.catalogue.seen, any_shape=plan.source != "layers")
-        x = x.detach().flatten(1).float()
-        if plan.source == "prototypes":
-            arguments.no_latents("z", z, "allowed")
-            return x, x[:, :0]
-        if plan.source == "layers":
-            assert plan.head is not None
-            outputs, meaning = plan.head.bias.shape[0], "the generator's output width"
-            _checks.sizes("x", x.shape[1], "features", "fc2", outputs, meaning)
-        elif plan.head is not None or plan.fused:
-            check_width(x, len(plan.head.bias) if plan.head else plan.steps[-1].width)
-        if z is not None:
-            z = self.latents("z", z)
-            _checks.sizes("z", z.shape[0], "rows", "x", x.shape[0], "the batch size")
-        return x, z
-
-    def answer(
-        self, x: Tensor, z: Tensor | None, normalize: bool = False, allowed: Tensor | None = None
-    ) -> GateOutput:
-        settings = self.settings
-        if allowed is None and not normalize and len(self.centres):
-            x, z = self.samples(x, z)
-            if z is not None and (out := self._answer_in_one_call(x, z)) is not None:
-                return out
-        ranking = self.rank(x, z, normalize, allowed)
-        if allowed is not None and settings.fitted_margin is not None:
-            return decide(*ranking, self._margins(x, allowed), settings.k)
-        return decide(*ranking, settings.margin, settings.k)
-
-    def _answer_in_one_call(self, x: Tensor, z: Tensor) -> GateOutput | None:
-        catalogue, settings = self.catalogue, self.settings
-        if settings.k > max(catalogue.sides) or catalogue.has_twins:
-            return None
-        if (shortlist := self._native(catalogue)) is None:
-            return None
-        fields, unresolved, _ = shortlist.run(x, z, settings.k, settings, settings.margin)
-        out = GateOutput(*map(torch.from_numpy, fields))
-        if unresolved is not None:
-            rows = torch.from_numpy(unresolved)
-            full = self.without_shortlist().answer(x[rows], z[rows])
-            for name, field in vars(full).items():
-                if field is not None:
-                    getattr(out, name)[rows] = field
-        return out
-
-    def trial(self, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The labels before any full search, and an `Attempt`'s `unresolved` and `work`."""
-        catalogue, settings, query = self.catalogue, self.settings, self._query(x, z, False)
-        count = sum(catalogue.sides)
-        with own_mode(self.device):
-            if (index := self.shortlist()) is None:
-                ranking, unresolved, work = Attempt(self.engine.rank(catalogue, query), None)
-            else:
-                ranking, unresolved, work = self._attempt(index, catalogue, query, True)
-                count = min(count, settings.shortlist_size)
-            label = decide(*catalogue.settled(ranking), settings.margin).label
-        unresolved = torch.zeros_like(label, dtype=torch.bool) if unresolved is None else unresolved
-        return label, unresolved, x.new_full((len(x), 1), count) if work is None else work
-
-    def _margins(self, x: Tensor, allowed: Tensor) -> Any:
-        """[B] or [1]: the fitted margin, for the sides that `allowed` leaves."""
-        fitted, catalogue = self.settings.fitted_margin, self.catalogue
-        assert fitted is not None
-        left = arguments.allowed(allowed, x, self.device, None) & catalogue.present
-        sides = torch.stack([(left & side).sum(-1) for side in (catalogue.seen, ~catalogue.seen)])
-        margins = [fitted.at(each) for each in sides.view(2, -1).T.tolist()]
-        return torch.tensor(margins, dtype=torch.float32, device=self.device)
-
-    def _query(self, x: Tensor, z: Tensor | None, normalize: bool) -> Query:
-        settings = self.settings
-        k = max(1, min(settings.k, max(self.catalogue.sides)))
-        return Query(x, x if z is None else z, k, settings.scale, normalize, settings.metric)
-
-    def rank(
-        self,
-        x: Tensor,
-        z: Tensor | None,
-        normalize: bool,
-        allowed: Tensor | None = None,
-        decides: bool = True,
-    ) -> Ranking:
-        """Its lists have length k, or that of the longer side if that is less.
-
-        `decides` says whether they alone decide the labels, as those of a shard do not.
-        """
-        (x, z), catalogue = self.samples(x, z), self.catalogue
-
-        def among(catalogue: Catalogue, query: Query) -> Ranking:
-            if z is None:
-                ranking = self._prototypes().rank(self.engine.generate, catalogue, query)
-            elif normalize or (index := self.shortlist()) is None:
-                ranking = self.engine.rank(catalogue, query)
-            else:
-                ranking, unresolved, _ = self._attempt(index, catalogue, query, decides)
-                if unresolved is not None:
-                    fully, found = partial(self.engine.rank, catalogue), ranking
-                    ranking = query.either(unresolved, fully, lambda _: found)
-            return catalogue.settled(ranking)
-
-        query = self._query(x, z, normalize)
-        with own_mode(x.device):
-            if allowed is None:
-                return among(catalogue, query)
-            allowed = arguments.allowed(allowed, x, self.device, len(catalogue))
-            if allowed.dim() == 1:
-                return among(catalogue.among(allowed), query)
-            out = Ranking.empty(x, query.k, normalize)
-            for mask, rows in _alike(allowed):
-                part = among(catalogue.among(mask), query.part(rows))
-                for field, values in zip(out, part, strict=True):
-                    field[:, rows] = values
-            return out
-
-    def _attempt(self, index: Index, catalogue: Catalogue, query: Query, decides: bool) -> Attempt:
-        """By the shortlist. `catalogue` is the gate's own, or a part of it."""
-        engine, settings = self.engine, self.settings
-        margin = self._with_catalogue(catalogue).settings.margin if decides else nan
-        if (shortlist := self._native(catalogue)) is not None:
-            return shortlist.attempt(query, settings, margin)
-        # Asking each sample would wait for a device, and cannot be put into a graph.
-        asks = query.x.is_cpu and not is_exported()
-        if asks and settings.shortlist_rule is not None and any(catalogue.sides) and len(query.x):
-            return as_needed(
-                index, engine, self.plan, catalogue, query, settings.shortlist_rule, margin
-            )
-        return of_fixed_size(index, engine, catalogue, query, settings.shortlist_size)
-
-    def _native(self, catalogue: Catalogue) -> NativeShortlist | None:
-        """The shortlist as one call, where the kernels can run it."""
-        engine, cache = self.engine, self.cache
-        found = cache.native
-        if found is not None and found.catalogue is catalogue and found.engine is engine:
-            return found
-        if not (isinstance(engine, Fused) and catalogue.seen.is_cpu and any(catalogue.sides)):
-            return None
-        if not self.plan.fused or engine.class_terms is None or (index := self.shortlist()) is None:
-            return None
-        with own_mode(self.device):
-            made = NativeShortlist.of(index, engine, catalogue, found)
-        if found is None or catalogue is self.catalogue:
-            cache.native = made
-        return made
-
     def _origin(self) -> Tensor:
         """One latent of zeros."""
         if len(self.centres):
@@ -426,7 +276,7 @@ class Snapshot(NamedTuple):
             raise ValueError("z is needed, because from_generator was given no latent_size")
         return self.centres.new_zeros(1, self.settings.latent_size)
 
-    def _prototypes(self) -> AtOrigin:
+    def prototypes(self) -> AtOrigin:
         if self.cache.prototypes is not None:
             return self.cache.prototypes
         options = self.settings.memory_budget, self.settings.metric
@@ -434,12 +284,3 @@ class Snapshot(NamedTuple):
         if not is_exported():  # whose tensors hold no values
             self.cache.prototypes = made
         return made
-
-
-def _alike(masks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each distinct row, with the rows that are equal to it."""
-    groups: dict[bytes, list[int]] = {}
-    for row, bits in enumerate(np.packbits(masks.numpy(force=True), axis=1)):
-        groups.setdefault(bits.tobytes(), []).append(row)
-    for rows in groups.values():
-        yield masks[rows[0]], torch.tensor(rows, device=masks.device)

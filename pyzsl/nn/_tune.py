@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl.nn import _answers as answers
 from pyzsl.nn._native_shortlist import is_dear
 from pyzsl.nn._settings import NO_RULE, PRECISIONS, Rule
 from pyzsl.nn._snapshot import Snapshot
@@ -103,7 +104,7 @@ class _Tuner:
         self.exact, self.agreement = exact, agreement
         self.batches = list(zip(x.split(_CHUNK), z.split(_CHUNK), strict=True))
         self.samples, self.classes = len(x), sum(exact.catalogue.sides)
-        self.labels = [exact.answer(*batch).label for batch in self.batches]
+        self.labels = [answers.answer(exact, *batch).label for batch in self.batches]
 
     def passes(self, differing: int) -> bool:
         few = differing <= (1 - self.agreement) * self.samples
@@ -113,7 +114,7 @@ class _Tuner:
         """None as soon as too many labels differ."""
         differing, tried = 0, 0.0
         for batch, labels in zip(self.batches, self.labels, strict=True):
-            found, unresolved, work = snapshot.trial(*batch)
+            found, unresolved, work = answers.trial(snapshot, *batch)
             differing += int(((found != labels) & ~unresolved).sum())
             tried += float(work[:, 0].masked_fill(unresolved, self.classes).sum())
             if not self.passes(differing):
@@ -131,7 +132,7 @@ class _Tuner:
 
     def as_needed(self, indexed: Snapshot) -> _Choice | None:
         open_ended = indexed.with_settings(shortlist_rule=NO_RULE._replace(deviations=0))
-        work = torch.cat([open_ended.trial(*batch)[2] for batch in self.batches])
+        work = torch.cat([answers.trial(open_ended, *batch)[2] for batch in self.batches])
         most, usual = work.nan_to_num(0, 0, 0).amax(0), work.nanmedian(0).values.nan_to_num(0, 0, 0)
         limits = (most + _BEYOND * (most - usual))[1:].tolist()
         rules = (Rule(deviations, *limits) for deviations in _DEVIATIONS)
@@ -162,7 +163,9 @@ def _seconds(snapshots: list[Snapshot], x: Tensor, z: Tensor, batch_size: int) -
         for place, snapshot in enumerate(snapshots):
             start, done = time.perf_counter(), 0
             while done == 0 or time.perf_counter() - start < _SECONDS:
-                snapshot.answer(*batches[done % len(batches)]).label.cpu()  # which waits for a GPU
+                answers.answer(
+                    snapshot, *batches[done % len(batches)]
+                ).label.cpu()  # which waits for a GPU
                 done += 1
             best[place] = min(best[place], (time.perf_counter() - start) / done)
     return best
@@ -173,7 +176,7 @@ def tuned(
 ) -> tuple[Snapshot, Tuning]:
     agreement = _checks.number("agreement", agreement, 0.5, 1, "from 0.5 to 1")
     batch_size = _checks.integer("batch_size", batch_size, 1, 1 << 31)
-    x, z = old.samples(x, z)
+    x, z = answers.samples(old, x, z)
     if z is None:
         raise ValueError("tune needs the samples' latents z; gate(x) has nothing to tune")
     if len(x) == 0 or not (x.isfinite().all() and z.isfinite().all()):

@@ -9,9 +9,8 @@ import pytest
 import torch
 from scipy.stats import beta
 
-from pyzsl.nn import _native_shortlist, _tune
+from pyzsl.nn import _answers, _native_shortlist, _tune
 from pyzsl.nn._settings import Rule
-from pyzsl.nn._snapshot import Snapshot
 from pyzsl.ops._metrics import METRICS
 from pyzsl.ops._native import native
 from tests.nn.forms import Form
@@ -84,7 +83,7 @@ def test_unusual_samples_get_more_work_and_no_worse_answer(shift):
         x = f.module(z, f.attributes[f.labels[600:800]]).detach() + 0.1 * torch.randn_like(x)
     else:
         x = x + torch.randn_like(x) if shift == "noise" else torch.rand_like(x)
-    _, unresolved, work = gate._snapshot.trial(x, z)
+    _, unresolved, work = _answers.trial(gate._snapshot, x, z)
     assert work[:, 0].masked_fill(unresolved, 800).mean() > 1.5 * result.classes_tried
     assert gate.shortlist_agreement(x, z) >= 0.98
 
@@ -122,12 +121,12 @@ def test_the_native_call_does_what_the_plain_definition_does(monkeypatch, name, 
     f = noisy(name, 40)
     gate = with_rule(f, 2.0, metric=metric, scale=3.0, margin=0.2, prior=f.prior / 8)
     gate.remove_classes(f.labels[:3])
-    found = gate._snapshot.trial(f.x, f.z)
+    found = _answers.trial(gate._snapshot, f.x, f.z)
     with threads(3):
         decided_apart = gate(f.x, f.z, allowed=gate.present)
     torch.testing.assert_close(vars(gate(f.x, f.z)), vars(decided_apart))
-    monkeypatch.setattr(Snapshot, "_native", lambda *_: None)
-    expected = gate._snapshot.trial(f.x, f.z)
+    monkeypatch.setattr(_answers, "_native", lambda *_: None)
+    expected = _answers.trial(gate._snapshot, f.x, f.z)
     assert torch.equal(found[0], expected[0])
     assert (found[2][:, 0] == expected[2][:, 0]).float().mean() >= 0.9
     assert found[2][:, 0].max() > 16 or name != "deep"
