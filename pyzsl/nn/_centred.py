@@ -13,6 +13,7 @@ from pyzsl.ops._activations import ACTIVATIONS
 # How many times the range of the class terms an offset must be, in the hidden layer or in the
 # outputs, to be worth a product in float64 at each call.
 _HIDDEN_OFFSET, _OUTPUT_OFFSET = 1, 16
+_FEW = 4096
 
 
 def bounds_of(rows: Tensor) -> Tensor:
@@ -27,6 +28,9 @@ def _centre_of(attributes: Tensor) -> Tensor | None:
 
     Unlike a mean, this makes no class's attributes larger, and so coarser, than they were.
     """
+    # More rows only widen a column's range, so a few of them settle the usual case.
+    if len(attributes) > _FEW and _centre_of(attributes[:: 1 + len(attributes) // _FEW]) is None:
+        return None
     low, high = bounds_of(attributes)
     nearest = torch.zeros_like(low).clamp(low, high)
     centre = nearest.where(nearest.abs() > high - low, 0)

@@ -68,7 +68,7 @@ class _Run(NamedTuple):
 
     @classmethod
     def of(cls, prints: Integers, classes: Integers) -> "_Run":
-        order = prints.argsort(kind="stable")
+        order = prints.argsort()
         return cls(prints[order], classes[order])
 
 
