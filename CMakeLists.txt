@@ -15,6 +15,7 @@ find_package(OpenMP REQUIRED)
 
 add_library(pyzsl_cpu STATIC
   csrc/cpu/backward.cpp
+  csrc/cpu/cells.cpp
   csrc/cpu/dispatch.cpp
   csrc/cpu/estimates.cpp
   csrc/cpu/forward.cpp

@@ -53,6 +53,14 @@ class Segment:
         self, instruction_set: str, precision: str, rows: Tensor, components: int, threads: int, /
     ) -> None: ...
 
+class Cells:
+    def __init__(
+        self, instruction_set: str, precision: str, partition: Any, components: int, threads: int, /
+    ) -> None: ...
+
+class Roster:
+    def __init__(self, cells: Cells, seen: Tensor, offsets: Tensor | None, /) -> None: ...
+
 class Queries:
     def __init__(self, network: Network, components: Any, metric: str, threads: int, /) -> None: ...
 
@@ -68,6 +76,7 @@ class Shortlist:
         margin: float,
         sizes: Sequence[int],
         rule: Sequence[float],
+        reach: float,
         threads: int,
         /,
     ) -> tuple[tuple[NDArray[Any], ...], NDArray[Any] | None, NDArray[Any]]: ...

@@ -28,6 +28,33 @@ Segment segment_of(Name set, Name precision, py::handle rows, int64_t components
   return std::move(*made);
 }
 
+Cells cells_of(Name set, Name precision, py::handle source, int64_t components, int threads) {
+  Partition given{};
+  given.rows = floats(source, "rows", kAny, kAny);
+  given.middles = floats(source, "middles", kAny, given.rows.columns);
+  require(components >= 0 && components < given.rows.columns, "rows lacks components or lengths");
+  const size_t cells = given.middles.rows, classes = given.rows.rows;
+  given.radii = vector_of<const float>(source.attr("radii"), "radii", cells);
+  given.classes = {vector_of<const int64_t>(source.attr("classes"), "classes", classes), classes};
+  given.starts = {vector_of<const int64_t>(source.attr("starts"), "starts", cells + 1), cells + 1};
+  require(std::ranges::all_of(given.classes, [&](size_t klass) { return klass < classes; }),
+          "classes is out of range");
+  require(given.starts.front() == 0 && given.starts.back() == given.rows.rows &&
+              std::ranges::adjacent_find(given.starts, std::greater_equal()) == given.starts.end(),
+          "starts does not rise through the classes");
+  std::optional<Cells> made;
+  run(threads, [&](Team& team) {
+    made.emplace(search_kernels_for(set, precision), given, components, team);
+  });
+  return std::move(*made);
+}
+
+Roster roster_of(const Cells& cells, py::handle seen, py::handle offsets) {
+  const int64_t classes = std::ssize(cells.classes);
+  return {cells, vector_of<const uint8_t>(seen, "seen", classes),
+          optional_view<const float>(offsets, "offsets", 1, classes).data};
+}
+
 Queries queries_of(const Network& network, py::handle source, Name metric, int threads) {
   require(network.kernels().per_word == 1, "the network is not of float32");
   Components own;
@@ -49,16 +76,20 @@ Shortlist shortlist_of(py::handle source) {
   Shortlist s{};
   s.queries = source.attr("queries").cast<const Queries*>();
   const Network& network = s.queries->network();
-  int64_t classes = 0;
+  s.roster = source.attr("roster").cast<const Roster*>();
+  int64_t classes = s.roster ? std::ssize(s.roster->seen) : 0;
   for (const py::handle each : source.attr("segments")) {
-    const Segment* segment = s.segments.emplace_back(each.cast<const Segment*>());
-    require(&segment->kernels() == &s.segments.front()->kernels() &&
+    classes += s.segments.emplace_back(each.cast<const Segment*>())->classes();
+  }
+  std::vector<const Segment*> scanned = s.segments;
+  if (s.roster) scanned.push_back(&s.roster->cells.middles);
+  for (const Segment* segment : scanned) {
+    require(&segment->kernels() == &scanned.front()->kernels() &&
                 segment->components() == s.queries->components() &&
                 segment->centres() == s.queries->centres(),
             "a segment does not fit the queries");
-    classes += segment->classes();
   }
-  require(!s.segments.empty(), "there is no segment");
+  require(!scanned.empty(), "there is no segment");
   s.rough = source.attr("rough").cast<const Network*>();
   require(
       !s.rough || (s.rough->outputs() == network.outputs() &&
@@ -98,7 +129,8 @@ View<const float> view_of(const Array& array, int64_t rows, int64_t least, int64
 
 py::tuple answer(const Shortlist& s, const Array& x, const Array& z,
                  const std::optional<Array>& terms, int64_t k, float scale, float margin,
-                 std::array<int64_t, 2> sizes, std::array<float, 4> rule, int threads) {
+                 std::array<int64_t, 2> sizes, std::array<float, 4> rule, float cell_reach,
+                 int threads) {
   const Network& network = s.queries->network();
   const int64_t reach = network.reach(Step::Source::sample);
   require(k >= 1 && sizes[0] >= 0 && sizes[1] >= 0, "k or a size is too small");
@@ -112,7 +144,8 @@ py::tuple answer(const Shortlist& s, const Array& x, const Array& z,
                      rule[0],
                      rule[1],
                      rule[2],
-                     rule[3]};
+                     rule[3],
+                     cell_reach};
   const int64_t samples = call.x.rows;
   call.z = view_of(z, samples, s.queries->latents(), s.queries->latents());
   if (terms) call.sample_terms = view_of(*terms, samples, reach, INT64_MAX);
@@ -120,7 +153,7 @@ py::tuple answer(const Shortlist& s, const Array& x, const Array& z,
           "the samples' terms are missing");
 
   py::array_t<float> seen_logits({samples, k}), unseen_logits({samples, k}), log_odds(samples);
-  py::array_t<float> work({samples, int64_t{4}});
+  py::array_t<float> work({samples, int64_t{5}});
   py::array_t<int64_t> seen_classes({samples, k}), unseen_classes({samples, k}), label(samples);
   py::array_t<bool> is_seen(samples), unresolved(samples);
   const auto rows = [&]<class T>(py::array_t<T>& array) {
@@ -146,6 +179,8 @@ py::tuple answer(const Shortlist& s, const Array& x, const Array& z,
 // Each object keeps alive the arguments whose memory it reads.
 void bind_shortlist(py::module_& m) {
   py::class_<Segment>(m, "Segment").def(py::init(&segment_of));
+  py::class_<Cells>(m, "Cells").def(py::init(&cells_of));
+  py::class_<Roster>(m, "Roster").def(py::init(&roster_of), py::keep_alive<1, 2>());
   py::class_<Queries>(m, "Queries")
       .def(py::init(&queries_of), py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   py::class_<Shortlist>(m, "Shortlist")

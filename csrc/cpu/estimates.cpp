@@ -38,6 +38,14 @@ void Segment::scan(Trial& query, int64_t centre, float weight, Range some, float
   cpu::scan(kernels_, components_, some, query, lengths, weight, out);
 }
 
+void Segment::prefetch(int64_t centre) const {
+  const int64_t padded = panels() * kernels_.columns, line = 16;
+  const Panel first = components_.panel(0), last = components_.panel(panels() - 1);
+  const auto* end = reinterpret_cast<const float*>(last.weights + depth() * kernels_.columns);
+  for (const float* at = first.steps; at < end; at += line) __builtin_prefetch(at);
+  for (int64_t i = 0; i < padded; i += line) __builtin_prefetch(&lengths_[centre * padded + i]);
+}
+
 // The estimates are dealt into buckets. The n-th largest of the buckets' maxima has n at or above
 // it, and seldom many more.
 Likeliest::Likeliest(std::span<const float> estimates, const uint8_t* seen, int64_t least)

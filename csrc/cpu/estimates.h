@@ -23,6 +23,8 @@ class Segment {
   // query · components - weight * length, for the classes of these panels. `out` has room for
   // whole panels.
   void scan(Trial& query, int64_t centre, float weight, Range panels, float* out) const;
+  // Starts to fetch all that `scan` reads, which suits a short segment.
+  void prefetch(int64_t centre) const;
 
  private:
   const SearchKernels& kernels_;

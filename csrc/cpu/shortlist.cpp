@@ -58,6 +58,13 @@ BySide<double> logits_that_matter(const BySide<List>& lists, float margin, doubl
   return needed;
 }
 
+// The cells' middles are scanned like classes, before the classes that are in no cell.
+std::vector<const Segment*> scanned_by_all(const Shortlist& shortlist) {
+  std::vector<const Segment*> segments = shortlist.segments;
+  if (shortlist.roster) segments.insert(segments.begin(), &shortlist.roster->cells.middles);
+  return segments;
+}
+
 // Takes some samples through every stage.
 class Group {
  public:
@@ -70,6 +77,10 @@ class Group {
         out_(out),
         team_(team),
         classes_(shortlist.class_terms.rows),
+        cells_(shortlist.roster ? shortlist.roster->cells.count() : 0),
+        divided_(shortlist.roster ? std::ssize(shortlist.roster->seen) : 0),
+        scanned_(scanned_by_all(shortlist)),
+        encoded_(rows.count, scanned_.front()->depth()),
         adaptive_(call.deviations >= 0),
         length_(adaptive_ ? std::max(call.k, kLeastFirst) : call.k),
         best_(rows.count, length_),
@@ -88,6 +99,7 @@ class Group {
   struct Sample {
     Question question;
     std::optional<Likeliest> likeliest;
+    std::optional<Probe> probe;   // in its place, if there are cells
     std::vector<Estimate> round;  // the classes that it tries next
     std::vector<Estimate> first;  // those of the first round, with their true logits
     std::vector<int64_t> done;
@@ -95,6 +107,8 @@ class Group {
     double shift = 0, spread = 0;  // the mean of logit - estimate, and its standard deviation
     double first_spread = NAN, latent_distance = 0;
     bool unresolved = false, settled = false;
+
+    bool met_nan() const { return probe ? probe->met_nan() : likeliest->met_nan(); }
   };
 
   struct Lists {
@@ -146,8 +160,8 @@ class Group {
   }
 
   void estimate_all() {
-    const int64_t stride = round_up(classes_ + 64, 16);
-    estimates_ = {memory_.reserve(rows_.count * stride), rows_.count, classes_, stride};
+    const int64_t columns = cells_ + classes_ - divided_, stride = round_up(columns + 64, 16);
+    estimates_ = {memory_.reserve(rows_.count * stride), rows_.count, columns, stride};
     std::vector<Question> questions;
     for (int64_t i = 0; i < rows_.count; ++i) {
       const auto [centre, distance] = queries_.nearest_centre(call_.z[rows_.first + i]);
@@ -159,8 +173,28 @@ class Group {
     const int64_t least =
         adaptive_ ? length_ : std::max<int64_t>({call_.sizes[0], call_.sizes[1], 1});
     for (int64_t i = 0; i < rows_.count; ++i) {
-      samples_[i].likeliest.emplace(std::span(estimates_[i], classes_), s_.seen, least);
+      if (!s_.roster) {
+        samples_[i].likeliest.emplace(std::span(estimates_[i], classes_), s_.seen, least);
+        continue;
+      }
+      Probe& probe = samples_[i].probe.emplace(*s_.roster, s_.seen + divided_, query_of(i), least,
+                                               call_.reach);
+      if (adaptive_) continue;
+      // No later round will tell which side matters, so each looks for its own best.
+      probe.open_down_to({INFINITY, -INFINITY});
+      probe.open_down_to({-INFINITY, INFINITY});
     }
+  }
+
+  // -distance is so many times x · prototype, less so many times its squared length.
+  float of_product() const {
+    return call_.scale * (queries_.metric() == Metric::sqeuclidean ? 2 : 1);
+  }
+  float of_length() const { return queries_.metric() == Metric::dot ? 0 : of_product() / 2; }
+
+  Probe::Query query_of(int64_t i) {
+    return {encoded_.data()[i], samples_[i].question.centre, of_length(),
+            std::span(estimates_[i], estimates_.columns)};
   }
 
   void estimate(std::span<const Question> questions) {
@@ -170,40 +204,37 @@ class Group {
     const View<float> projected{memory.data(), count, components, width};
     queries_.project(questions, x_, terms_, s_.class_terms, projected);
 
-    // -distance is so many times x · prototype, less so many times its squared length.
-    const Metric metric = queries_.metric();
-    const float of_product = call_.scale * (metric == Metric::sqeuclidean ? 2 : 1);
-    const float of_length = metric == Metric::dot ? 0 : of_product / 2;
-    const SearchKernels& kernels = s_.segments.front()->kernels();
-    Trials queries(count, s_.segments.front()->depth());
+    const SearchKernels& kernels = scanned_.front()->kernels();
+    const auto query = [&](int64_t i) -> Trial& { return *encoded_.data()[questions[i].sample]; };
     for (int64_t i = 0; i < count; ++i) {
-      for (int64_t r = 0; r < components; ++r) projected[i][r] *= of_product;
-      kernels.encode(projected[i], projected[count], components, 1, projected[count + 1],
-                     *queries.data()[i]);
+      for (int64_t r = 0; r < components; ++r) projected[i][r] *= of_product();
+      kernels.encode(projected[i], projected[count], components, 1, projected[count + 1], query(i));
     }
 
     int64_t start = 0;
-    for (const Segment* segment : s_.segments) {
+    for (const Segment* segment : scanned_) {
       const int64_t step =
           round_up(ceil_div(kScanBytes, 4 * kernels.columns * (segment->depth() + 1)), 4);
       for (int64_t part = 0; part * step < segment->panels(); ++part) {
         const Range panels = piece(part, step, segment->panels());
         for (int64_t i = 0; i < count; ++i) {
           float* out = estimates_[questions[i].sample] + start + panels.first * kernels.columns;
-          segment->scan(*queries.data()[i], questions[i].centre, of_length, panels, out);
+          segment->scan(query(i), questions[i].centre, of_length(), panels, out);
         }
       }
       start += segment->classes();
     }
     for (const Question& question : questions) {
-      float* own = estimates_[question.sample];
-      if (s_.offsets) kernels.combine(own, s_.offsets, classes_, false, own);
+      float* own = estimates_[question.sample] + cells_;
+      if (s_.offsets) kernels.combine(own, s_.offsets + divided_, classes_ - divided_, false, own);
     }
   }
 
   // Moves classes into the sample's round, and gives the likeliest of them, or -1.
   int64_t take(Sample& sample, bool seen, int64_t most, float floor) {
-    const std::span<const Estimate> taken = sample.likeliest->take(seen, most, floor);
+    const std::span<const Estimate> taken = sample.probe
+                                                ? sample.probe->take(seen, most, floor)
+                                                : sample.likeliest->take(seen, most, floor);
     sample.round.insert(sample.round.end(), taken.begin(), taken.end());
     sample.tried[seen] += taken.size();
     for (const Estimate& each : taken) sample.done.push_back(each.klass);
@@ -242,8 +273,7 @@ class Group {
   void score_first_round() {
     const int64_t likely = adaptive_ ? length_ : length_ + 2;
     for (Sample& sample : samples_) {
-      sample.unresolved =
-          sample.likeliest->met_nan() || sample.latent_distance > call_.most_latent_distance;
+      sample.unresolved = sample.met_nan() || sample.latent_distance > call_.most_latent_distance;
       if (sample.unresolved) continue;
       for (const bool seen : {true, false}) {
         const int64_t most = adaptive_ ? likely : std::min(likely, call_.sizes[seen]);
@@ -266,7 +296,7 @@ class Group {
   void judge_first_round(int64_t i) {
     Sample& sample = samples_[i];
     sample.first = listed(best_, i);
-    judge(estimates_[i], sample);
+    judge(i);
     sample.first_spread = sample.spread;
     sample.unresolved |= sample.spread > double{call_.most_spread} * call_.scale;
     const BySide<double> needed = logits_that_matter(lists(i), call_.margin, 1);
@@ -276,6 +306,10 @@ class Group {
       if (sample.tried[seen] < length_) continue;
       const Estimate& last = seen ? sample.round[length_ - 1] : sample.round.back();
       sample.settled &= last.logit + reach < needed[seen];
+    }
+    if (sample.settled && sample.probe) {
+      sample.settled =
+          !sample.probe->promises({float(needed[0] - reach), float(needed[1] - reach)});
     }
   }
 
@@ -307,16 +341,21 @@ class Group {
     if (!questions.empty()) estimate(questions);
     for (const Question& question : questions) {
       Sample& sample = samples_[question.sample];
+      if (sample.probe) sample.probe->ask_again(query_of(question.sample));
+      judge(question.sample);
+      if (sample.probe) continue;
       float* estimates = estimates_[question.sample];
-      judge(estimates, sample);
       for (const int64_t klass : sample.done) estimates[klass] = -INFINITY;
       sample.likeliest.emplace(std::span(estimates, classes_), s_.seen, 0);
     }
   }
 
-  void judge(const float* estimates, Sample& sample) const {
+  void judge(int64_t i) {
+    Sample& sample = samples_[i];
     const auto error = [&](const Estimate& known) {
-      return double{known.logit} - estimates[known.klass];
+      const int64_t klass = known.klass;
+      return double{known.logit} -
+             (sample.probe ? sample.probe->estimate_of(klass) : estimates_[i][klass]);
     };
     const double count = sample.first.size();
     double sum = 0, squares = 0;
@@ -342,12 +381,16 @@ class Group {
       const double floor = needed[seen] - sample.shift - call_.deviations * sample.spread;
       floors[seen] = sample.tried[seen] < length_ ? INFINITY : floor;
     }
-    if (most == kSecondRound) sample.likeliest->gather(floors);
+    if (sample.probe) {
+      sample.probe->open_down_to(floors);
+    } else if (most == kSecondRound) {
+      sample.likeliest->gather(floors);
+    }
     for (const bool seen : {true, false}) {
       take(sample, seen, most, floors[seen]);
       sample.unresolved |= sample.tried[seen] > std::max(call_.sizes[seen], length_);
     }
-    sample.unresolved |= sample.likeliest->met_nan();
+    sample.unresolved |= sample.met_nan();
     if (sample.unresolved) sample.round.clear();
     return sample.round.empty() ? needed : logits_that_matter(lists(i), call_.margin, call_.k);
   }
@@ -417,6 +460,7 @@ class Group {
     work[1] = nearest;
     work[2] = sample.first_spread / call_.scale;
     work[3] = sample.latent_distance;
+    work[4] = sample.probe ? sample.probe->estimated() : classes_;
   }
 
   const Shortlist& s_;
@@ -425,7 +469,9 @@ class Group {
   const Range rows_;
   const Answers& out_;
   Team& team_;
-  const int64_t classes_;
+  const int64_t classes_, cells_, divided_;  // the last are the classes in cells
+  const std::vector<const Segment*> scanned_;
+  Trials encoded_;  // each sample's latest query
   const bool adaptive_;
   const int64_t length_;  // of the first round's lists
   Lists best_;

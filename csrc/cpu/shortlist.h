@@ -3,7 +3,7 @@
 // pyzsl/nn/_shortlist.py describes the method, and is its plain definition.
 #pragma once
 
-#include "cpu/estimates.h"
+#include "cpu/cells.h"
 #include "cpu/queries.h"
 
 namespace pyzsl::cpu {
@@ -13,7 +13,8 @@ struct Shortlist {
   const Queries* queries;
   const Network* rough;    // optional: the same in int8, which screens the later rounds
   View<const float> rows;  // the index's, which begin with each class's components
-  std::vector<const Segment*> segments;  // which cover the classes in their order
+  const Roster* roster;    // optional: of the first classes' cells
+  std::vector<const Segment*> segments;  // which cover the other classes in their order
   const int64_t* order;                  // optional: of the network's outputs
   View<const float> latent_weight;       // optional, [Z, terms]: the samples' branch
   const double* latent_bias;
@@ -33,6 +34,7 @@ struct ShortlistCall {
   // a sample tries before it is left to the full search.
   BySide<int64_t> sizes;
   float deviations, most_distance, most_spread, most_latent_distance;
+  float reach;  // see `Probe`
 };
 
 // A row for each sample. Where `unresolved` is set, the others but `work` mean nothing.
@@ -42,7 +44,8 @@ struct Answers {
   int64_t* label;
   bool *is_seen, *unresolved;
   float* log_odds;
-  // The classes tried, the least distance, the estimates' spread, and the latent's from its centre.
+  // The classes tried, the least distance, the estimates' spread, the latent's distance from its
+  // centre, and the classes estimated.
   View<float> work;
 };
 

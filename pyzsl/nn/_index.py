@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from pyzsl.nn._catalogue import Catalogue, Tile
+from pyzsl.nn._cells import Cells
 from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
 from pyzsl.nn._resolution import spacing, widest
 from pyzsl.nn._tables import Table
@@ -177,6 +178,7 @@ class Index(NamedTuple):
     table: Table
     metric: str
     far_count: int = 0
+    cells: Cells | None = None
 
     @classmethod
     def of(
@@ -219,6 +221,12 @@ class Index(NamedTuple):
         table = self.table.extended(form, attributes)
         return self._replace(table=table)._noting_far(self.rows.shape[0])
 
+    def divided(self) -> "Index":
+        """With cells, if its classes are many, and new ones if it has outgrown those."""
+        return self._replace(
+            cells=Cells.of(self.rows[:, : self.components.basis.shape[2]], self.cells)
+        )
+
     def narrowed(self, count: int) -> "Index":
         """With its first `count` components alone."""
         own = self.components
@@ -227,7 +235,7 @@ class Index(NamedTuple):
         basis, grams = own.basis[..., :count], own.grams[:, :count, :count]
         narrow = own._replace(basis=basis.contiguous(), grams=grams.contiguous())
         table = Table.of(lambda rows: narrow.with_lengths(rows[:, :count]), self.rows, inf)
-        return Index(narrow, table, self.metric)._noting_far(0)
+        return Index(narrow, table, self.metric, cells=self.cells)._noting_far(0)
 
     def fits(self, generate: Generate, catalogue: Catalogue) -> bool:
         """Whether the generator gives the anchors, and a few classes' rows, that are held here."""

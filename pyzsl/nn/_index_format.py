@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn._catalogue import Catalogue
+from pyzsl.nn._cells import Cells
 from pyzsl.nn._index import Index, _Components
 from pyzsl.nn._layers import copy
 from pyzsl.nn._tables import Table
@@ -24,7 +25,9 @@ _AXES = {
     "checksum": "1",
 }
 _PREFIX = "shortlist."
-NAMES = tuple(_PREFIX + name for name in _AXES)
+# A huge catalogue's index has these as well.
+_CELLS = tuple(f"{_PREFIX}cells.{name}" for name in Cells._fields)
+NAMES = (*(_PREFIX + name for name in _AXES), *_CELLS)
 
 
 def _checksum(catalogue: Catalogue) -> Tensor:
@@ -38,7 +41,8 @@ def tensors_of(index: Index | None, catalogue: Catalogue) -> dict[str, Tensor]:
         return {}
     own = index.components._asdict() | {"rows": index.rows, "checksum": _checksum(catalogue)}
     own["far"] = torch.tensor([own["far"]], dtype=torch.float64, device="cpu")
-    return {_PREFIX + name: own[name] for name in _AXES}
+    cells = dict(zip(_CELLS, index.cells, strict=True)) if index.cells else {}
+    return {_PREFIX + name: own[name] for name in _AXES} | cells
 
 
 def _check_shapes(own: Mapping[str, Tensor], catalogue: Catalogue, centres: int) -> None:
@@ -55,6 +59,14 @@ def _check_shapes(own: Mapping[str, Tensor], catalogue: Catalogue, centres: int)
             )
 
 
+def _cells_of(tensors: Mapping[str, Tensor], catalogue: Catalogue) -> Cells:
+    for name in _CELLS:
+        _checks.tensor(name, tensors[name], "N", (torch.int64,))
+    cells = Cells(*(tensors[name].to("cpu", copy=True).contiguous() for name in _CELLS))
+    cells.check(len(catalogue))
+    return cells
+
+
 def index_of(
     tensors: Mapping[str, Tensor], catalogue: Catalogue, centres: Tensor, metric: str
 ) -> Index | None:
@@ -62,7 +74,10 @@ def index_of(
     own = {name: tensors[_PREFIX + name] for name in _AXES if _PREFIX + name in tensors}
     if not own or len(centres) == 0 or centres.is_meta:
         return None
-    if absent := [name for name in NAMES if name not in tensors]:
+    divided = any(name in tensors for name in _CELLS)
+    if absent := [
+        name for name in NAMES if name not in tensors and (divided or name not in _CELLS)
+    ]:
         raise ValueError(f"the shortlist's table lacks {', '.join(absent)}")
     if own["checksum"].tolist() != _checksum(catalogue).tolist():
         return None
@@ -71,7 +86,9 @@ def index_of(
     far, device = float(own.pop("far")), centres.device
     table = Table.holding(own.pop("rows").detach().to(device, torch.float32))
     components = _Components(centres, far=far, **{n: copy(t, device) for n, t in own.items()})
-    index = Index(components, table, metric)
+    index = Index(
+        components, table, metric, cells=_cells_of(tensors, catalogue) if divided else None
+    )
     if index.rows.numel() and not all(-inf < end < inf for end in index.rows.aminmax()):
         raise ValueError(f"{_PREFIX}rows must be finite, but holds NaN or infinity")
     return index._noting_far(0)

@@ -4,11 +4,13 @@ from math import inf
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from pyzsl.nn._catalogue import Catalogue
+from pyzsl.nn._cells import Cells, reach_for
 from pyzsl.nn._engine import Query, autocast
 from pyzsl.nn._fused import SAMPLE, Fused
 from pyzsl.nn._index import Index, side_sizes
@@ -25,6 +27,7 @@ _DEAR = 1 << 16
 # The table is kept in bytes if, for nine in ten of so many classes taken as samples, rounding moves
 # an estimate by under this share of the lead over the eighth class.
 _PROBES, _RIVAL, _MOST_MOVE = 32, 8, 0.1
+_RUN = 1024
 
 
 def is_dear(plan: Plan) -> bool:
@@ -36,6 +39,13 @@ def is_dear(plan: Plan) -> bool:
 def _bytes_suffice(index: Index) -> bool:
     rows, grams = index.rows, index.components.grams[0]
     count = len(grams)
+    if index.cells is not None:  # runs of neighbours, which lie as close together as all classes do
+        classes = index.cells.classes
+        rows = rows[
+            classes.unfold(0, min(_RUN, len(classes)), 1 + len(classes) // _PROBES)
+            .flatten()
+            .unique()
+        ]
     if len(rows) <= _RIVAL or count == 0:
         return False
     places = torch.linspace(0, len(rows) - 1, _PROBES, device="cpu").long()
@@ -55,7 +65,24 @@ class _Tables(NamedTuple):
     instruction_set: str
     precision: str
     segments: tuple[native.Segment, ...] = ()
-    ends: tuple[int, ...] = (0,)
+    ends: tuple[int, ...] = (0,)  # of the cells, and then of each segment
+    cells: Cells | None = None
+    packed_cells: native.Cells | None = None
+
+    @classmethod
+    def of(cls, index: Index) -> "_Tables":
+        """Of its cells alone."""
+        kernels = native.instruction_set(), "int8" if _bytes_suffice(index) else "float32"
+        if (cells := index.cells) is None:
+            return cls(*kernels)
+        rows, count = index.rows[: len(cells.classes)], index.components.basis.shape[2]
+        means = cells.means(rows)
+        middles = index.components.with_lengths(means[:, :count])
+        # A mean squared length exceeds that of the mean by the variance.
+        radii = (means - middles)[:, count:].mean(1).nan_to_num().clamp(min=0).sqrt()
+        given = SimpleNamespace(rows=rows, middles=middles, radii=radii, **cells._asdict())
+        packed = native.Cells(*kernels, given, count, torch.get_num_threads())
+        return cls(*kernels, (), (len(rows),), cells, packed)
 
     def covering(self, index: Index) -> "_Tables":
         """Each segment is under half the one before, so that new classes cost what they are."""
@@ -67,6 +94,17 @@ class _Tables(NamedTuple):
         sizes = index.components.basis.shape[2], torch.get_num_threads()
         new = native.Segment(self.instruction_set, self.precision, index.rows[ends[-1] :], *sizes)
         return self._replace(segments=(*segments, new), ends=(*ends, end))
+
+
+def _same_start(one: Catalogue, other: Catalogue, count: int) -> bool:
+    """Whether their first classes have the same sides, presence and priors."""
+
+    def same(own: Tensor | None, others: Tensor | None) -> bool:
+        if own is None or others is None or own is others:
+            return own is others
+        return np.array_equal(own[:count].numpy(), others[:count].numpy())
+
+    return all(same(getattr(one, n), getattr(other, n)) for n in ("seen", "present", "prior"))
 
 
 class _Queries(NamedTuple):
@@ -106,6 +144,7 @@ class NativeShortlist(NamedTuple):
     catalogue: Catalogue
     tables: _Tables
     queries: _Queries
+    roster: native.Roster | None
     packed: native.Shortlist
     widths: tuple[int, ...]  # of a sample and of a latent
 
@@ -114,13 +153,9 @@ class NativeShortlist(NamedTuple):
         cls, index: Index, engine: Fused, catalogue: Catalogue, earlier: "NativeShortlist | None"
     ) -> "NativeShortlist":
         """`earlier` was made of the same index, before any classes were added to that."""
-        if earlier is None:
-            tables = _Tables(
-                native.instruction_set(), "int8" if _bytes_suffice(index) else "float32"
-            )
-        else:
-            tables = earlier.tables
-        tables = tables.covering(index)
+        if earlier is not None and earlier.tables.cells is not index.cells:
+            earlier = None
+        tables = (_Tables.of(index) if earlier is None else earlier.tables).covering(index)
         if earlier is not None and earlier.queries.layers is engine.plan:
             queries = earlier.queries
         else:
@@ -130,10 +165,17 @@ class NativeShortlist(NamedTuple):
             offsets = torch.where(
                 catalogue.present, 0.0 if offsets is None else offsets, -inf
             ).float()
+        roster, divided = None, tables.ends[0]
+        if earlier is not None and _same_start(earlier.catalogue, catalogue, divided):
+            roster = earlier.roster
+        elif tables.packed_cells is not None:
+            own = None if offsets is None else offsets[:divided]
+            roster = native.Roster(tables.packed_cells, catalogue.seen[:divided], own)
         given = SimpleNamespace(
             queries=queries.packed,
             rough=queries.rough,
             rows=index.rows,
+            roster=roster,
             segments=tables.segments,
             order=queries.order,
             latent_weight=branch and branch.weight.T.float().contiguous(),
@@ -145,7 +187,7 @@ class NativeShortlist(NamedTuple):
             far=index.components.are_far(index.rows) if index.any_far else None,
         )
         widths = index.components.means.shape[1], *index.components.centres.shape[1:]
-        return cls(engine, catalogue, tables, queries, native.Shortlist(given), widths)
+        return cls(engine, catalogue, tables, queries, roster, native.Shortlist(given), widths)
 
     def takes(self, x: Any, z: Any) -> bool:
         """Whether the batch is in the usual form, which needs no more checks. Those take long."""
@@ -185,6 +227,7 @@ class NativeShortlist(NamedTuple):
             margin,
             sizes,
             rule,
+            reach_for(settings.shortlist_rule),
             torch.get_num_threads(),
         )
 

@@ -46,7 +46,8 @@ _MOST_FAR = 1024
 class Attempt(NamedTuple):
     ranking: Ranking
     unresolved: Tensor | None  # [B], the samples that need the full search
-    work: Tensor | None = None  # [B, 4]: the classes tried, and then what a `Rule` limits
+    # [B, 5]: the classes tried, the three that a `Rule` limits, and the classes estimated
+    work: Tensor | None = None
 
 
 def most_tried(catalogue: Catalogue, k: int) -> int:
@@ -130,9 +131,9 @@ def as_needed(
     if catalogue.prior is not None:
         logits = logits - catalogue.prior[best.classes[..., 0]].nan_to_num(0, 0, 0)
     nearest = logits.amax(0) / -query.scale
-    work = torch.stack(
-        [(tried >= 0).sum((0, 2)), nearest, first_spread / query.scale, strangeness], 1
-    )
+    limited = nearest, first_spread / query.scale, strangeness
+    estimated = torch.full_like(nearest, len(catalogue))
+    work = torch.stack([(tried >= 0).sum((0, 2)), *limited, estimated], 1)
     return Attempt(best, unresolved | (nearest > rule.most_distance), work)
 
 

@@ -91,7 +91,7 @@ class Snapshot(NamedTuple):
             engine = engine_of(plan, catalogue, settings)
         made = cls(settings, generator, catalogue, centres, plan, largest, engine, _Cache())
         if index is not None:
-            made.cache.draft = index
+            made.cache.draft = made._divided(index)
             if plan.source != "generator":
                 made.shortlist()
             return made
@@ -132,9 +132,15 @@ class Snapshot(NamedTuple):
             return None
         sizes = self.settings.shortlist_components, self.settings.shortlist_classes
         with own_mode(self.device):
-            return Index.of(
+            index = Index.of(
                 engine.generate, self.catalogue, self.centres, *sizes, self.settings.metric
             )
+        return self._divided(index)
+
+    def _divided(self, index: Index) -> Index:
+        """Only the native call reads cells."""
+        with own_mode(self.device):
+            return index.divided() if self.plan.fused and self.device.type == "cpu" else index
 
     def shortlist(self) -> Index | None:
         cache, draft = self.cache, self.cache.draft
@@ -199,7 +205,7 @@ class Snapshot(NamedTuple):
                 return new
             if count > 2 * self.settings.shortlist_classes:
                 return new._indexed(count)
-            cache.shortlist = shortlist.extended(engine.generate, attributes)
+            cache.shortlist = new._divided(shortlist.extended(engine.generate, attributes))
             cache.native = self.cache.native
             return new
 

@@ -134,7 +134,7 @@ class _Tuner:
         open_ended = indexed.with_settings(shortlist_rule=NO_RULE._replace(deviations=0))
         work = torch.cat([answers.trial(open_ended, *batch)[2] for batch in self.batches])
         most, usual = work.nan_to_num(0, 0, 0).amax(0), work.nanmedian(0).values.nan_to_num(0, 0, 0)
-        limits = (most + _BEYOND * (most - usual))[1:].tolist()
+        limits = (most + _BEYOND * (most - usual))[1:4].tolist()
         rules = (Rule(deviations, *limits) for deviations in _DEVIATIONS)
         return self.first_to_pass(indexed.with_settings(shortlist_rule=rule) for rule in rules)
 
@@ -161,6 +161,8 @@ def _seconds(snapshots: list[Snapshot], x: Tensor, z: Tensor, batch_size: int) -
     batches, best = batches[:-1] or batches, [inf] * len(snapshots)
     for _ in range(_ROUNDS):
         for place, snapshot in enumerate(snapshots):
+            if _MOST_GAIN**2 * min(best) < best[place] < inf:
+                continue  # out of the running, and a million classes take seconds
             start, done = time.perf_counter(), 0
             while done == 0 or time.perf_counter() - start < _SECONDS:
                 answers.answer(
