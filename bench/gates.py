@@ -1,162 +1,116 @@
-"""Times the modes of `CounterfactualGate` against chunked PyTorch on the CPU, at batch 32 and k 10.
+"""Times the modes of `CounterfactualGate` against chunked PyTorch and FAISS on the CPU, at k 10.
 
     python bench/gates.py --model OUT/model --data OUT/hangul.npz --plot shortlist.png
-    python bench/gates.py --random hangul
+    python bench/gates.py --vae wide OUT
+    python bench/gates.py --vae layers OUT
+    python bench/gates.py --random 32,11172,256,128
 
-Agreement is the share of test samples whose label is that of the dense float32 gate.
+OUT is the folder of `bench/hangul.py` and `bench/vaes.py`. It also keeps a VAE's exact labels.
+Agreement is reported on test samples. Other test samples, without their labels, fit the shortlists
+and tune the gate.
 """
 
 import argparse
-from functools import partial
-from itertools import cycle
-from statistics import median
-from typing import NamedTuple
+import json
+from pathlib import Path
 
 import torch
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
-from rich.table import Table
+import vaes
+from generators import dense_labels
+from rich.console import Console
+from torch import nn
 
 import pyzsl
-from pyzsl._bench import clock, eager
 from pyzsl._bench.cases import parse_shape
-from pyzsl._bench.contenders import best_chunked
-from pyzsl._bench.inputs import Operands
+from pyzsl._bench.modes import measure_modes
+from pyzsl._bench.tasks import KNOWN, TESTED, Samples, Task
 from pyzsl._environment import describe
-from pyzsl.nn import CounterfactualGate, Generator
-from pyzsl.report._tables import show
-
-BATCH = 32
-SIZES = (32, 64, 128, 256, 512)
+from pyzsl.nn import Generator
+from pyzsl.report import _speed
 
 
-class Task(NamedTuple):
-    generator: Generator
-    attributes: torch.Tensor
-    seen: torch.Tensor
-    x: torch.Tensor
-    z: torch.Tensor
-    z_examples: torch.Tensor
-    scale: float = 1.0
-    margin: float = 0.0
-
-    def gate(self, shortlist=None, **options):
-        g = self.generator
-        gate = CounterfactualGate(
-            g.fc1, g.fc2, self.attributes, self.seen, activation=g.activation,
-            scale=self.scale, margin=self.margin, **options,
-        )  # fmt: skip
-        if shortlist:
-            gate.fit_shortlist(self.z_examples, shortlist)
-        return gate
+def split(x, z, count):
+    """The samples to tune on, and the first `count`, to report on."""
+    samples, count = Samples(x, z.contiguous()), min(count, len(x) // 2)
+    return samples.part(slice(count, count + KNOWN)), samples.part(slice(count))
 
 
-def trained(model, data, samples):
-    predictor, data = pyzsl.load(model, device="cpu")._predictor, pyzsl.load_dataset(data)
+def trained(model, data, count):
+    predictor, dataset = pyzsl.load(model, device="cpu")._predictor, pyzsl.load_dataset(data)
     networks, classes, calibration = predictor.model, predictor.classes, predictor.calibration
-
-    def encoded(rows, count):
-        rows = rows[torch.randperm(len(rows))[:count].numpy()]
-        return networks.encode(torch.from_numpy(data.features[rows]))
-
+    rows = dataset.test[torch.randperm(len(dataset.test))[: count + KNOWN].numpy()]
     return Task(
-        networks.generator, networks.describe(classes.attributes), classes.seen,
-        *encoded(data.test, samples), encoded(data.train, 4096)[1],
+        f"{model} on {data}.", networks.generator, networks.describe(classes.attributes),
+        classes.seen, *split(*networks.encode(torch.from_numpy(dataset.features[rows])), count),
         calibration.scale, calibration.margin,
     )  # fmt: skip
 
 
-def untrained(shape, samples):
-    """Samples that have nothing to do with the classes, so that next to nothing can be pruned."""
+def as_generator(decoder):
+    """Two layers around a leaky ReLU become a `Generator`, for which the rivals are faster."""
+    if [type(layer) for layer in decoder.layers] != [nn.Linear, nn.LeakyReLU, nn.Linear]:
+        return decoder
+    fc1, between, fc2 = decoder.layers
+    generator = Generator(
+        vaes.LATENTS, vaes.PARTS, vaes.PIXELS, hidden_size=fc1.out_features,
+        negative_slope=between.negative_slope,
+    )  # fmt: skip
+    generator.fc1, generator.fc2 = fc1, fc2
+    return generator
+
+
+def of_vae(name, folder, count):
+    """The task, and the exact labels."""
+    vae = vaes.trained(name, folder)
+    known, tested = split(vae.x, vae.z, count)
+    description = f'The "{name}" decoder of bench/vaes.py on Hangul.'
+    task = Task(description, as_generator(vae.generator), vae.attributes, vae.seen, known, tested)
+    return task, dense_labels(vae, folder / f"{name}-labels.pt", len(tested.x)).tolist()
+
+
+def untrained(shape, count):
     _, classes, hidden, features = parse_shape(shape)
+    x, z = torch.rand(count + KNOWN, features), torch.randn(count + KNOWN, 16)
     return Task(
+        f"Untrained weights (H {hidden}, D {features}), and samples that have nothing to do with "
+        f"the {classes:,} classes, so that next to nothing can be pruned.",
         Generator(16, 64, features, hidden_size=hidden), torch.randn(classes, 64),
-        torch.rand(classes) < 0.5, torch.rand(samples, features), torch.randn(samples, 16),
-        torch.randn(4096, 16),
+        torch.rand(classes) < 0.5, *split(x, z, count),
     )  # fmt: skip
 
 
-def chunked_rivals(task):
-    """Each is given its class terms and weight ready made, as the gate has them."""
-    g, x, z = task.generator, task.x[:BATCH], task.z[:BATCH]
-    five = x, g.sample_hidden(z), g.class_hidden(task.attributes), g.fc2.weight, g.fc2.bias
-    exact = task.gate(prune=False)(x, z).seen_logits
-    for rival in best_chunked(Operands(*five), sigmoid=g.activation == "sigmoid"):
-
-        def call(rival=rival):
-            return eager.masked_topk(rival()[0].mul_(-task.scale), task.seen)
-
-        torch.testing.assert_close(call()[0], exact, rtol=0.05, atol=0.05)
-        yield f"chunked {str(rival.operands.x.dtype).removeprefix('torch.')}", call
-
-
-def measure(task, rounds):
-    """Yields each mode's name, seconds, speed-up and agreement."""
-    gates = {
-        "dense float32": task.gate(prune=False),
-        "dense bfloat16": task.gate(prune=False, precision="bfloat16"),
-        "pruned float32": task.gate(),
-        "pruned bfloat16": task.gate(precision="bfloat16"),
-        "int8": task.gate(precision="int8"),
-        **{f"shortlist {size}": task.gate(size, precision="bfloat16") for size in SIZES},
-    }
-    batches = list(zip(task.x.split(BATCH), task.z.split(BATCH), strict=True))
-    rivals = dict(chunked_rivals(task))
-    calls = {
-        name: partial(lambda gate, turns: gate(*next(turns)), gate, cycle(batches))
-        for name, gate in gates.items()
-    }
-    times = clock.interleave(rivals | calls, rounds, least_seconds=0.15)
-    best = min(rivals, key=lambda name: median(times[name]))
-    labels = {name: gate(task.x, task.z).label for name, gate in gates.items()}
-    for name, seconds in times.items():
-        ratio = median(theirs / ours for theirs, ours in zip(times[best], seconds, strict=True))
-        same = labels[name] == labels["dense float32"] if name in labels else None
-        yield name, median(seconds), ratio, None if same is None else float(same.double().mean())
-
-
-def plot(rows, path):
-    figure = Figure(figsize=(6.5, 3.6), layout="constrained")
-    axes = figure.add_subplot(
-        xscale="log", xlabel="Speed-up over chunked PyTorch", ylabel="Agreement, %"
-    )
-    shortlists = [row for row in rows if row[0].startswith("shortlist")]
-    others = [row for row in rows if row[0] in ("dense bfloat16", "pruned bfloat16", "int8")]
-    for group, style, label in ((shortlists, "o-", "shortlists, by size"), (others, "s", None)):
-        axes.plot([row[2] for row in group], [100 * row[3] for row in group], style, label=label)
-        for name, _, ratio, agreement in group:
-            text, place = name.removeprefix("shortlist "), (ratio, 100 * agreement)
-            axes.annotate(text, place, (3, 5), textcoords="offset points", fontsize=8)
-    axes.legend(loc="lower left")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.xaxis.set_minor_formatter("")
-    axes.margins(0.08, 0.12)
-    figure.savefig(path, dpi=110)
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model")
+    source.add_argument("--vae", nargs=2, metavar=("NAME", "OUT"), help=", ".join(vaes.MODELS))
     source.add_argument("--random", metavar="SHAPE", help="cub, hangul, embed or B,C,H,D")
     parser.add_argument("--data")
-    parser.add_argument("--samples", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--samples", type=int, default=TESTED, help="to report on")
+    parser.add_argument("--rounds", type=int, help="9, or 3 for a VAE")
     parser.add_argument("--plot", metavar="FILE.png")
+    parser.add_argument("--json", type=Path, metavar="FILE.json")
     arguments = parser.parse_args()
+    if bool(arguments.model) != bool(arguments.data):
+        parser.error("--model and --data go together")
+    if arguments.vae and arguments.vae[0] not in vaes.MODELS:
+        parser.error(f"--vae takes one of {', '.join(vaes.MODELS)}, not {arguments.vae[0]!r}")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    if arguments.random:
+    exact, rounds = None, arguments.rounds or (3 if arguments.vae else 9)
+    if arguments.vae:
+        task, exact = of_vae(arguments.vae[0], Path(arguments.vae[1]), arguments.samples)
+    elif arguments.random:
         task = untrained(arguments.random, arguments.samples)
     else:
         task = trained(arguments.model, arguments.data, arguments.samples)
-    rows = list(measure(task, arguments.rounds))
-    title = "{cpu}, {instruction_set}, threads: {threads}".format_map(describe("cpu"))
-    table = Table("Mode", "ms", "Speed-up", "Agreement", title=title)
-    for name, seconds, ratio, agreement in rows:
-        share = "" if agreement is None else f"{agreement:.2%}"
-        table.add_row(name, f"{1e3 * seconds:.2f}", f"{ratio:.2f}x", share)
-    show(table)
+    # A VAE's dense modes take seconds a call.
+    modes = measure_modes(task, rounds=rounds, exact=exact, unpruned=not arguments.vae)
+    environment = describe("cpu")
+    Console().print(_speed.table([], environment, modes))
     if arguments.plot:
-        plot(rows, arguments.plot)
+        _speed.plot([], environment, modes).savefig(arguments.plot, dpi=110)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(modes.as_json(), indent=2) + "\n")

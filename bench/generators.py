@@ -13,7 +13,6 @@ shortlist's settings are chosen on samples other than those that its agreement i
 
 import argparse
 from bisect import bisect_left
-from copy import deepcopy
 from functools import cache, partial
 from itertools import cycle, product
 from pathlib import Path
@@ -25,7 +24,9 @@ from rich.table import Table
 from torch.nn.functional import normalize
 from vaes import trained
 
-from pyzsl._bench import clock, eager, memory
+from pyzsl._bench import clock, memory
+from pyzsl._bench.rivals import chunked, fastest, name_of
+from pyzsl._bench.tasks import Samples, Task
 from pyzsl._environment import describe
 from pyzsl.nn import CounterfactualGate
 from pyzsl.ops import topk_gate
@@ -33,8 +34,6 @@ from pyzsl.report._tables import show
 
 BATCH, K = 32, 10
 DTYPES = (torch.float32, torch.bfloat16)
-# The classes in a rival's chunk, and those on which each size is tried.
-CHUNKS, TRIAL_CLASSES = (8, 32, 128, 512), 512
 AGREEMENT = 0.99
 # A shortlist's sizes, and its centres and components.
 SIZES, INDEXES = (32, 48, 64, 128, 192, 256, 512), ((16, 48), (64, 192))
@@ -52,10 +51,6 @@ class Row(NamedTuple):
     remark: str = ""
 
 
-def name_of(dtype):
-    return str(dtype).removeprefix("torch.")
-
-
 def share(same):
     return float(same.double().mean())
 
@@ -64,11 +59,6 @@ def in_turns(call, *tensors):
     """Each call takes the next batch."""
     batches = cycle(zip(*(tensor.split(BATCH) for tensor in tensors), strict=True))
     return lambda: call(*next(batches))
-
-
-def fastest(calls):
-    times = clock.interleave(calls, rounds=3, least_seconds=0.05)
-    return min(times, key=lambda key: min(times[key]))
 
 
 def race(calls, rounds):
@@ -96,31 +86,10 @@ def dense_labels(task, path, count):
     return labels[:count]
 
 
-def chunked(generator, attributes, seen, size, x, z):
-    x, z, distances = x.to(attributes.dtype), z.to(attributes.dtype), []
-    for chunk in attributes.split(size):
-        generated = generator(z.repeat_interleave(len(chunk), 0), chunk.repeat(len(z), 1))
-        errors = generated.view(len(x), len(chunk), -1).sub_(x[:, None])
-        # Rounded to bfloat16, a distance is too coarse to rank classes by.
-        distances.append(errors.square_().sum(2, dtype=torch.float32))
-    return eager.masked_topk(torch.cat(distances, 1).neg_(), seen)
-
-
 def module_rival(task):
-    """The name and the call of the best dtype, memory format and size of chunk."""
-    has_images = any(weight.dim() == 4 for weight in task.generator.parameters())
-    formats = (torch.contiguous_format, torch.channels_last)[: 1 + has_images]
-    x, z = task.x[:BATCH], task.z[:BATCH]
-
-    def call(dtype, memory_format, size, classes=None):
-        generator = deepcopy(task.generator).to(dtype, memory_format=memory_format)
-        attributes, seen = task.attributes[:classes].to(dtype), task.seen[:classes]
-        return partial(chunked, generator, attributes, seen, size, x, z)
-
-    best = fastest({way: call(*way, TRIAL_CLASSES) for way in product(DTYPES, formats, CHUNKS)})
-    exact = gate_of(task, TRIAL_CLASSES)(x, z).seen_logits
-    torch.testing.assert_close(call(*best, TRIAL_CLASSES)()[0], exact, rtol=0.05, atol=0.05)
-    return f"PyTorch, {name_of(best[0])}, {best[2]} classes a chunk", call(*best)
+    samples = Samples(task.x, task.z)
+    setting, call = chunked(Task("", task.generator, task.attributes, task.seen, samples, samples))
+    return f"PyTorch, {setting}", call
 
 
 def best_shortlist(task, x, z, labels):

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 
 from pyzsl._bench import measure, plan
+from pyzsl._bench.modes import measure_modes
+from pyzsl._bench.tasks import composed
 from pyzsl._environment import describe
 from pyzsl._files import replacing
 
@@ -26,6 +28,11 @@ def held_to_targets(case):
     }
 
 
+def save(report, out):
+    with replacing(out) as path:
+        path.write_text(json.dumps(report))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
@@ -37,5 +44,7 @@ if __name__ == "__main__":
     for case in plan(shapes, ["distance"], ["bfloat16"], device):
         found = measure(case, rounds=rounds, with_compile=not arguments.dry).as_json()
         report["cases"].append(found | {"targets": held_to_targets(found)})
-        with replacing(arguments.out) as path:
-            path.write_text(json.dumps(report))
+        save(report, arguments.out)
+    if not arguments.dry:
+        search = measure_modes(composed().to(device), rounds=rounds)
+        save(report | {"search": search.as_json()}, arguments.out)

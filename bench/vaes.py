@@ -1,4 +1,4 @@
-"""Trains two conditional VAEs on Hangul, whose decoders `bench/generators.py` times.
+"""Trains conditional VAEs on Hangul, whose decoders `bench/gates.py` and `generators.py` time.
 
     python bench/vaes.py OUT
 
@@ -34,6 +34,10 @@ class Decoder(nn.Module):
         return self.logits(z, attributes).sigmoid()
 
 
+def wide():
+    return Decoder(nn.Linear(LATENTS + PARTS, 1024), nn.LeakyReLU(0.2), nn.Linear(1024, PIXELS))
+
+
 def three_layers():
     return Decoder(
         nn.Linear(LATENTS + PARTS, 512), nn.GELU(),
@@ -52,7 +56,7 @@ def convolutional():
 
 
 # Each decoder, and its epochs.
-MODELS = {"layers": (three_layers, 12), "convolutional": (convolutional, 6)}
+MODELS = {"wide": (wide, 8), "layers": (three_layers, 12), "convolutional": (convolutional, 6)}
 
 
 class VAE(nn.Module):

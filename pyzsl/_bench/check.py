@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyzsl._bench import eager
+from pyzsl._bench.apart import WrongAnswer
 from pyzsl._bench.contenders import Answer, Field
 from pyzsl._bench.inputs import Operands
 
@@ -14,10 +15,6 @@ from pyzsl._bench.inputs import Operands
 _DISTANCE_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.03}
 # As a share of the gradient's norm.
 _GRADIENT_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
-
-
-class WrongAnswer(RuntimeError):
-    """A contender does not compute what the others do."""
 
 
 class Checker:

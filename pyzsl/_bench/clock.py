@@ -1,16 +1,19 @@
 """Timing calls against each other."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import ceil
 from time import perf_counter
 from typing import TypeVar
 
 import torch
 
+from pyzsl._bench.apart import Unavailable
+
 Key = TypeVar("Key")
 
 
-def _now() -> float:
+def now() -> float:
     """The time at which all work that was given to the current GPU has ended."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -18,10 +21,10 @@ def _now() -> float:
 
 
 def seconds(call: Callable[[], object], repeats: int = 1) -> float:
-    start = _now()
+    start = now()
     for _ in range(repeats):
         call()
-    return (_now() - start) / repeats
+    return (now() - start) / repeats
 
 
 def turn(call: Callable[[], object], least_seconds: float) -> float:
@@ -30,14 +33,28 @@ def turn(call: Callable[[], object], least_seconds: float) -> float:
     return first if first >= least_seconds else seconds(call, ceil(least_seconds / first))
 
 
+def take_turns(
+    turns: Mapping[Key, Callable[[], float]], rounds: int
+) -> tuple[dict[Key, list[float]], dict[Key, str]]:
+    """Each takes a turn in each round, so that a drift in the machine's speed hits all.
+
+    Gives the seconds that the turns return, and the reason for each that became `Unavailable`.
+    """
+    times: dict[Key, list[float]] = {key: [] for key in turns}
+    order, lost = list(turns), {}
+    for _ in range(rounds):
+        for key in order:
+            try:
+                times[key].append(turns[key]())
+            except Unavailable as reason:
+                lost[key] = str(reason)
+                del times[key]
+        order = [key for key in order[1:] + order[:1] if key in times]
+    return times, lost
+
+
 def interleave(
     calls: Mapping[Key, Callable[[], object]], rounds: int, least_seconds: float
 ) -> dict[Key, list[float]]:
-    """Every call takes a turn in each round, so that a drift in the machine's speed hits all."""
-    times: dict[Key, list[float]] = {key: [] for key in calls}
-    order = list(calls)
-    for _ in range(rounds):
-        for key in order:
-            times[key].append(turn(calls[key], least_seconds))
-        order = order[1:] + order[:1]
-    return times
+    turns = {key: partial(turn, call, least_seconds) for key, call in calls.items()}
+    return take_turns(turns, rounds)[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyzsl import ops
 from pyzsl._bench import chunked, clock, eager, inputs, memory, search
+from pyzsl._bench.apart import Unavailable
 from pyzsl._bench.cases import DTYPES, Case
 from pyzsl._bench.inputs import NEGATIVE_SLOPE, K, Operands
 from pyzsl.ops._backends import obstacle
@@ -19,10 +20,6 @@ Answer = tuple[Tensor, ...]
 
 # With bfloat16 hardware the ratio is below one; without, it is 10 to 100.
 _MOST_BFLOAT16_SLOWDOWN = 5
-
-
-class Unavailable(Exception):
-    """A contender cannot run here, for the reason given."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +66,25 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     return True
 
 
-def best_chunked(operands: Operands, *, sigmoid: bool) -> list[chunked.Chunked]:
-    """The fastest tiling in float32, and in bfloat16 if torch multiplies that at a useful rate."""
-    dtypes = [torch.float32] + [torch.bfloat16] * (_bfloat16_slowdown() <= _MOST_BFLOAT16_SLOWDOWN)
-    layouts = [chunked.AS_STORED, chunked.TRANSPOSED, chunked.ONEDNN]
-    build = partial(chunked.Distance, sigmoid=sigmoid)
-    return [
-        search.fastest(build, operands.to(dtype), layouts if _has_onednn(dtype) else layouts[:2])
-        for dtype in dtypes
-    ]
+def useful_dtypes(device: torch.device) -> list[torch.dtype]:
+    """float32, and bfloat16 if torch multiplies that at a useful rate."""
+    useful = device.type != "cpu" or _bfloat16_slowdown() <= _MOST_BFLOAT16_SLOWDOWN
+    return [torch.float32] + [torch.bfloat16] * useful
+
+
+def best_chunked(operands: Operands, *, sigmoid: bool) -> chunked.Chunked:
+    """The fastest dtype, tiling and layout."""
+    build, best = partial(chunked.Distance, sigmoid=sigmoid), []
+    for dtype in useful_dtypes(operands.x.device):
+        onednn = [chunked.ONEDNN] * (operands.x.is_cpu and _has_onednn(dtype))
+        layouts = [chunked.AS_STORED, chunked.TRANSPOSED, *onednn]
+        best.append(search.fastest(build, operands.to(dtype), layouts))
+    trials = {
+        own: build(own.operands.part(slice(None), slice(4 * own.width)), own.rows, own.layout)
+        for own in best
+    }
+    times = clock.interleave(trials, rounds=3, least_seconds=0.02)
+    return min(best, key=lambda own: min(times[own]) / len(trials[own].operands.class_hidden))
 
 
 def _require_room(case: Case, samples: int) -> None:

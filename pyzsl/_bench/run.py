@@ -1,13 +1,17 @@
 """Checks, times and weighs the contenders of a case."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
 import torch
 
 from pyzsl._bench import clock, contenders, memory
+from pyzsl._bench.apart import Apart, Unavailable, forgiven
 from pyzsl._bench.cases import CPU, Case, Shape
 from pyzsl._bench.check import Checker
-from pyzsl._bench.contenders import Contender, Field, Unavailable
+from pyzsl._bench.contenders import Contender, Field
 from pyzsl._bench.results import Result, Timing
 
 # Long enough for a turn to outlast the scheduler's hiccups.
@@ -21,17 +25,21 @@ def admit(check: Checker, name: str) -> Contender:
     return contender
 
 
+def _guarded(name: str) -> AbstractContextManager[None]:
+    """A rival may fail in any way. Our own failures must show, unless memory has run out."""
+    return forgiven(torch.OutOfMemoryError if name.startswith("pyzsl") else Exception)
+
+
 def _prepare(case: Case, names: Sequence[str]) -> tuple[dict[str, Contender], dict[str, str]]:
     """The contenders that can run, and the reason for each that cannot."""
     check = Checker(Field(case))
     ready, skipped = {}, {}
     for name in names:
         try:
-            ready[name] = admit(check, name)
+            with _guarded(name):
+                ready[name] = admit(check, name)
         except Unavailable as reason:
             skipped[name] = str(reason)
-        except torch.OutOfMemoryError:
-            skipped[name] = "the GPU ran out of memory"
     return ready, skipped
 
 
@@ -46,21 +54,48 @@ def peak_bytes(case: Case, name: str, contender: Contender) -> int | None:
     return peak + contender.tiling.held_bytes
 
 
-def _time(ready: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
-    calls = {name: contender.call for name, contender in ready.items()}
-    return clock.interleave(calls, rounds, _TURN_SECONDS)
+def _turn(contender: Contender) -> float:
+    return clock.turn(contender.call, _TURN_SECONDS)
+
+
+def _weighed(contender: Contender, case: Case, name: str, rounds: list[float]) -> Timing:
+    return Timing(rounds, peak_bytes(case, name, contender), contender.setting)
+
+
+def _compiled(case: Case) -> Contender:
+    check = Checker(Field(case))
+    if case.op == "loss":  # whose gradients are held to those of the first contender
+        admit(check, "pyzsl")
+    return admit(check, "compiled")
+
+
+def _ask(name: str, contender: Contender, function: Callable[..., Any], *arguments: Any) -> Any:
+    """As `Apart.ask` does, but in this process."""
+    with _guarded(name):
+        return function(contender, *arguments)
 
 
 def measure(case: Case, *, rounds: int, with_compile: bool = True) -> Result:
-    names = [name for name in contenders.names(case) if with_compile or name != "compiled"]
-    ready, skipped = _prepare(case, names)
-    times = _time(ready, rounds)
-    # Weighing comes last: it hands pages back to the system, and the next call pays to refault.
-    timings = {
-        name: Timing(times[name], peak_bytes(case, name, contender), contender.setting)
-        for name, contender in ready.items()
-    }
-    return Result(case, timings, skipped)
+    names = contenders.names(case)
+    ready, skipped = _prepare(case, [name for name in names if name != "compiled"])
+    asks: dict[str, Callable[..., Any]] = {name: partial(_ask, name, ready[name]) for name in ready}
+    timings = {}
+    with Apart() as apart:
+        if with_compile:
+            try:
+                apart.build(_compiled, case)
+                asks["compiled"] = apart.ask
+            except Unavailable as reason:
+                skipped["compiled"] = str(reason)
+        turns = {name: partial(asks[name], _turn) for name in names if name in asks}
+        times, lost = clock.take_turns(turns, rounds)
+        # Weighing comes last: it hands pages back to the system, and the next call must refault.
+        for name, own in times.items():
+            try:
+                timings[name] = asks[name](_weighed, case, name, own)
+            except Unavailable as reason:
+                lost[name] = str(reason)
+    return Result(case, timings, skipped | lost)
 
 
 def speedup(shape: tuple[int, int, int, int], device: torch.device = CPU) -> dict[str, float]:
@@ -68,8 +103,10 @@ def speedup(shape: tuple[int, int, int, int], device: torch.device = CPU) -> dic
     case = Case("gate", Shape(*shape), device=device)
     rivals = [name for name in contenders.names(case) if name.startswith("chunked")]
     ready, _ = _prepare(case, ["pyzsl", "eager", *rivals])
-    seconds = {name: Timing(rounds).seconds for name, rounds in _time(ready, rounds=3).items()}
-    seconds["chunked"] = min(seconds[name] for name in rivals if name in seconds)
+    times = clock.interleave({name: own.call for name, own in ready.items()}, 3, _TURN_SECONDS)
+    seconds = {name: Timing(rounds).seconds for name, rounds in times.items()}
+    if ran := [seconds[name] for name in rivals if name in seconds]:
+        seconds["chunked"] = min(ran)
     return {
-        name: seconds[name] / seconds["pyzsl"] for name in ("chunked", "eager") if name in ready
+        name: seconds[name] / seconds["pyzsl"] for name in ("chunked", "eager") if name in seconds
     }

@@ -20,6 +20,9 @@ def _make_writable(folder: Path) -> None:
 
 
 def bench(
+    full: Annotated[
+        bool, typer.Option("--full", help="Time the search and the kernels. It takes minutes.")
+    ] = False,
     shape: Annotated[
         list[str] | None,
         typer.Option(
@@ -54,15 +57,19 @@ def bench(
     ] = None,
     device: DeviceOption = None,
 ) -> None:
-    """Time the kernels against plain PyTorch on this machine.
+    """Time the gate's search, or the kernels, against plain PyTorch on this machine.
 
-    With no options it takes a few minutes: distance on the three named shapes, loss and gate on
-    embed, and topk on 256 x 100,000 logits. --op alone runs on all three shapes. On a GPU
-    the named shapes have larger batches, which fill it.
+    With no options it takes under a minute, and shows each search mode's speed and agreement on a
+    generator that it trains. FAISS is a second rival, if it is installed.
+
+    --shape, --op and --dtype time the kernels instead, and --full times both. The kernels' default
+    is distance on the three named shapes, loss and gate on embed, and topk on 256 x 100,000
+    logits. --op alone runs on all three shapes. On a GPU the named shapes have larger batches,
+    which fill it.
     """
     from rich.console import Console
 
-    from pyzsl._bench import measure, plan
+    from pyzsl._bench import measure, modes, plan, tasks
     from pyzsl._device import resolve
     from pyzsl._environment import describe
     from pyzsl._files import replacing
@@ -70,22 +77,31 @@ def bench(
     from pyzsl.report import _speed
 
     place = resolve(device)
-    cases = plan(shape or (), op or (), dtype or (), place)
+    chosen = bool(shape or op or dtype)
+    cases = plan(shape or (), op or (), dtype or (), place) if full or chosen else []
     if out is not None:
         _make_writable(out)
+    search = None
+    if full or not chosen:
+        with Console(stderr=True).status("Timing the search", refresh_per_second=2):
+            search = modes.measure_modes(tasks.composed().to(place), rounds=rounds)
     results = [
-        measure(case, rounds=rounds, with_compile=not no_compile) for case in track(cases, "Timing")
+        measure(case, rounds=rounds, with_compile=not no_compile)
+        for case in track(cases, "Timing the kernels", show=bool(cases))
     ]
     environment = describe(place)
-    document = json.dumps(
-        {"environment": environment, "cases": [result.as_json() for result in results]}, indent=2
-    )
+    report = {
+        "environment": environment,
+        "search": search and search.as_json(),
+        "cases": [result.as_json() for result in results],
+    }
+    document = json.dumps(report, indent=2)
     if as_json:
         print(document)
     else:
-        Console().print(_speed.table(results, environment))
+        Console().print(_speed.table(results, environment, search))
     if out is not None:
         with replacing(out / "bench.json") as path:
             path.write_text(document + "\n", encoding="utf-8")
         with replacing(out / "bench.png") as path:
-            _speed.plot(results, environment).savefig(path, dpi=130)
+            _speed.plot(results, environment, search).savefig(path, dpi=130)

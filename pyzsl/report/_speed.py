@@ -11,21 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from pyzsl._bench import Result
-
-_OURS, _RIVAL, _OTHER = "#0072b2", "#e69f00", "#b8b8b8"
+from pyzsl._bench.modes import Modes
+from pyzsl.report import _modes
+from pyzsl.report._cells import OTHER, OURS, RIVAL, cell, milliseconds
 
 
 def _machine(environment: Mapping[str, object]) -> str:
     hardware = "{gpu}" if environment["gpu"] else "{cpu}, {instruction_set}, threads: {threads}"
     return ("pyzsl {pyzsl}, torch {torch}, " + hardware).format_map(environment)
-
-
-def _cell(value: float | None, template: str) -> str:
-    return "-" if value is None else template.format(value)
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{1e3 * seconds:,.0f}" if seconds >= 0.1 else f"{1e3 * seconds:#.3g}"
 
 
 def _mebibytes(count: int | None) -> str:
@@ -45,19 +38,23 @@ def _case_table(result: Result) -> Table:
     for name, timing in result.timings.items():
         grid.add_row(
             f"{name} *" if name == result.rival else name,
-            _milliseconds(timing.seconds),
-            _cell(timing.spread if len(timing.rounds) > 1 else None, "{:.0%}"),
-            _cell(result.speedup(name), "{:.2f}x"),
-            _cell(result.gflops(name), "{:,.1f}"),
-            _cell(result.share_of_mm(name), "{:.0%}"),
+            milliseconds(timing.seconds),
+            cell(timing.spread if len(timing.rounds) > 1 else None, "{:.0%}"),
+            cell(result.speedup(name), "{:.2f}x"),
+            cell(result.gflops(name), "{:,.1f}"),
+            cell(result.share_of_mm(name), "{:.0%}"),
             _mebibytes(timing.peak_bytes),
             style="bold" if name == "pyzsl" else None,
         )
     return grid
 
 
-def table(results: Sequence[Result], environment: Mapping[str, object]) -> RenderableType:
+def table(
+    results: Sequence[Result], environment: Mapping[str, object], modes: Modes | None = None
+) -> RenderableType:
     parts: list[RenderableType] = [Text(_machine(environment) + "\n")]
+    if modes is not None:
+        parts.append(_modes.table(modes))
     for result in results:
         parts.append(_case_table(result))
         for why in dict.fromkeys(result.skipped.values()):
@@ -67,17 +64,17 @@ def table(results: Sequence[Result], environment: Mapping[str, object]) -> Rende
         "ms: the median round. spread: slowest minus fastest, over the median.\n"
         "speed-up: over the rival (*). MiB: peak memory beyond the inputs."
     )
-    return Group(*parts, Text(key, style="dim"))
+    return Group(*parts, Text(key, style="dim")) if results else Group(*parts)
 
 
 def _draw(axes: Axes, result: Result) -> None:
     timings = {name: timing for name, timing in result.timings.items() if name != "mm"}
-    colours = {"pyzsl": _OURS, result.rival: _RIVAL}
+    colours = {"pyzsl": OURS, result.rival: RIVAL}
     for row, (name, timing) in enumerate(timings.items()):
         slowest = 1e3 * max(timing.rounds)
-        axes.barh(row, 1e3 * timing.seconds, color=colours.get(name, _OTHER))
+        axes.barh(row, 1e3 * timing.seconds, color=colours.get(name, OTHER))
         axes.hlines(row, 1e3 * min(timing.rounds), slowest, color="black", linewidth=1)
-        note = f"  {_cell(result.speedup(name), '{:.2f}x')}, {_mebibytes(timing.peak_bytes)} MiB"
+        note = f"  {cell(result.speedup(name), '{:.2f}x')}, {_mebibytes(timing.peak_bytes)} MiB"
         axes.text(slowest, row, note, va="center", fontsize=8)
     if share := result.share_of_mm("pyzsl"):
         at_mm_rate = 1e3 * result.timings["pyzsl"].seconds * share
@@ -91,16 +88,23 @@ def _draw(axes: Axes, result: Result) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def plot(results: Sequence[Result], environment: Mapping[str, object]) -> Figure:
-    columns = min(2, len(results))
-    rows = ceil(len(results) / columns)
-    figure = Figure(figsize=(max(7.0, 5.5 * columns), 0.8 + 2.3 * rows), layout="constrained")
+def plot(
+    results: Sequence[Result], environment: Mapping[str, object], modes: Modes | None = None
+) -> Figure:
+    """A panel for each result, below one for the search modes."""
+    columns, top = 1 + (len(results) > 1), 0 if modes is None else 1
+    heights = [3.3] * top + [2.3] * ceil(len(results) / columns)
+    figure = Figure(figsize=(max(7.0, 5.5 * columns), 0.8 + sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    if modes is not None:
+        _modes.draw(figure.add_subplot(grid[0, :]), modes)
     for index, result in enumerate(results):
-        _draw(figure.add_subplot(rows, columns, index + 1), result)
+        _draw(figure.add_subplot(grid[top * columns + index]), result)
     figure.suptitle(_machine(environment), fontsize=10)
-    figure.supxlabel(
-        "Median and range, speed-up over the rival (orange) and peak extra memory. "
-        "Dotted: at torch.mm's rate.",
-        fontsize=8,
-    )
+    if results:
+        figure.supxlabel(
+            "Median and range, speed-up over the rival (orange) and peak extra memory. "
+            "Dotted: at torch.mm's rate.",
+            fontsize=8,
+        )
     return figure

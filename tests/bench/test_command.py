@@ -24,6 +24,7 @@ def test_json_is_printed_alone_and_saved_with_a_plot(tmp_path):
     report = json.loads(invoke("--op", "gate", "--op", "topk", "--json", "--out", folder).stdout)
     assert report == json.loads((folder / "bench.json").read_text())
     assert report["environment"] == describe()
+    assert report["search"] is None
     gate, topk = report["cases"]
     assert (gate["sizes"], topk["sizes"]) == ({"B": 3, "C": 20, "H": 8, "D": 8}, {"B": 3, "C": 20})
     assert gate["contenders"][gate["rival"]]["speedup"] == 1

@@ -1,3 +1,5 @@
+import os
+import signal
 from functools import partial
 
 import pytest
@@ -5,9 +7,10 @@ import torch
 
 from pyzsl import ops
 from pyzsl._bench import Case, Shape, chunked, contenders, inputs, measure, memory, run, search
+from pyzsl._bench.apart import Unavailable, WrongAnswer
 from pyzsl._bench.cases import DTYPES, OPS
-from pyzsl._bench.check import Checker, WrongAnswer
-from pyzsl._bench.contenders import Contender, Field, Unavailable
+from pyzsl._bench.check import Checker
+from pyzsl._bench.contenders import Contender, Field
 
 SHAPE = Shape(5, 37, 19, 11)
 LAYOUTS = [chunked.AS_STORED, chunked.TRANSPOSED, chunked.ONEDNN]
@@ -87,7 +90,7 @@ def test_nan_answer_stops_the_run(monkeypatch):
 
 def test_slow_bfloat16_leaves_float32_as_the_rival(monkeypatch):
     monkeypatch.setattr(contenders, "_bfloat16_slowdown", lambda: 40)
-    result = measure(Case("distance", SHAPE, "bfloat16"), rounds=1)
+    result = measure(Case("distance", SHAPE, "bfloat16"), rounds=1, with_compile=False)
     assert list(result.timings) == ["pyzsl", "chunked-float32", "mm"]
     assert result.rival == "chunked-float32"
     assert "40 times slower" in result.skipped["chunked"]
@@ -111,3 +114,30 @@ def test_compiled_reports_a_missing_compiler(monkeypatch, tmp_path):
         pytest.raises(Unavailable, match=r"torch.compile failed: .*compiler"),
     ):
         run.admit(check, "compiled")
+
+
+def fatal(case):
+    """It passes for a contender, until it is timed."""
+    return Contender(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def test_rivals_that_raise_or_kill_their_process_lose_only_their_rows(monkeypatch):
+    monkeypatch.setattr(run, "_compiled", fatal)
+    monkeypatch.setattr(run, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(chunked.Product, "__call__", lambda self: 1 / 0)
+    result = measure(Case("distance", SHAPE), rounds=2)
+    assert result.skipped["compiled"] == "it crashed, and its process died"
+    assert "ZeroDivisionError" in result.skipped["mm"]
+    assert [len(result.timings[name].rounds) for name in ("pyzsl", "eager", "chunked")] == [2] * 3
+
+
+def test_our_own_failure_stops_the_run(monkeypatch):
+    monkeypatch.setattr(ops, "counterfactual_distance", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        measure(Case("distance", SHAPE), rounds=1)
+
+
+@pytest.mark.extended
+def test_compiled_is_checked_timed_and_weighed_in_its_own_process():
+    result = measure(Case("loss", SHAPE), rounds=1)
+    assert result.speedup("compiled") > 0

@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import contextmanager
 from copy import copy
 from itertools import product
-from math import nan
+from math import inf, nan
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
+from pyzsl.nn._settings import Rule
 from pyzsl.ops import _library, _triton
 from tests.conftest import patching_once
 from tests.device.elsewhere import DEVICE, Elsewhere, Held, aten, is_elsewhere
@@ -134,10 +135,11 @@ def search(gate, x, z):
     return tree_map_only(Held, lambda held: held.inner, vars(out)), launches
 
 
-def shortlisted(form, prior=False, **options):
+def shortlisted(form, prior=False, rule=None, **options):
     gate = form.gate(prior=form.prior if prior else None, **options)
     gate.remove_classes(form.labels[:1])
     gate.fit_shortlist(form.z, SIZE, centres=2, components=8)
+    gate._change(lambda old: old.with_settings(shortlist_rule=rule))
     return gate
 
 
@@ -185,9 +187,9 @@ def counted(form, precision="float32", **options):
 
 
 def check_many_classes():
-    """They have more scores than the CPU forms at once."""
+    """They have more scores than the CPU forms at once. Nor does a tuned gate's rule add any."""
     few, many = (Form("layers", classes, samples=128) for classes in (300, 40_000))
-    assert counted(few) == counted(many)
+    assert counted(few) == counted(many) == counted(few, rule=Rule(3, inf, inf, inf))
 
 
 def check_far_classes():

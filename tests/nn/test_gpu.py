@@ -95,3 +95,15 @@ def test_a_shortlist_answers_as_on_the_cpu_and_replays_in_a_graph(name, precisio
     for field in ("seen_logits", "unseen_logits"):
         assert_close(vars(found)[field][:, 0], vars(expected)[field][:, 0], rtol=close, atol=close)
     assert_replays(gate, x, z)
+
+
+@pytest.mark.parametrize("tuned_on", ["cpu", DEVICE])
+@pytest.mark.parametrize("name", ["layers", "deep"])
+def test_a_tuned_gate_keeps_its_agreement(name, tuned_on):
+    form = Form(name, classes=3000, samples=1200)
+    exact, gate = form.gate()(form.x[800:], form.z[800:]).label, form.gate().to(tuned_on)
+    tuning = gate.tune(form.x[:800].to(tuned_on), form.z[:800].to(tuned_on), agreement=0.98)
+    gate, x, z = moved(form, gate)
+    assert (gate(x[800:], z[800:]).label.cpu() == exact).double().mean() > 0.96
+    if tuning.mode == "shortlist":
+        assert_replays(gate, x[:32], z[:32])
