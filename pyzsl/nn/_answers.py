@@ -16,7 +16,7 @@ from pyzsl.nn._fused import Fused
 from pyzsl.nn._index import Index
 from pyzsl.nn._native_shortlist import NativeShortlist
 from pyzsl.nn._recording import is_exported
-from pyzsl.nn._shortlist import Attempt, as_needed, of_fixed_size
+from pyzsl.nn._shortlist import Attempt, Tuned, of_fixed_size
 from pyzsl.nn._snapshot import Snapshot, own_mode
 from pyzsl.ops import GateOutput, _checks
 from pyzsl.ops._gate import decide
@@ -166,9 +166,8 @@ def _attempt(
     # Asking each sample would wait for a device, and cannot be put into a graph.
     asks = query.x.is_cpu and not is_exported()
     if asks and settings.shortlist_rule is not None and any(catalogue.sides) and len(query.x):
-        return as_needed(
-            index, engine, snapshot.plan, catalogue, query, settings.shortlist_rule, margin
-        )
+        rule = settings.shortlist_rule
+        return Tuned(index, engine, snapshot.plan, catalogue, rule, margin).attempt(query)
     return of_fixed_size(index, engine, catalogue, query, settings.shortlist_size)
 
 

@@ -24,6 +24,7 @@ from torch.nn.functional import one_hot
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._cells import Cells
 from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
+from pyzsl.nn._recording import is_exported
 from pyzsl.nn._resolution import spacing, widest
 from pyzsl.nn._tables import Table
 from pyzsl.ops._metrics import unit
@@ -33,6 +34,8 @@ from pyzsl.ops._problem import Ranking
 _CLASSES_PER_COMPONENT = 8
 _ANCHORS = 4
 _MOST_EXAMPLES = 8192
+# The numbers in a centre's matrix, up to which copying it for each sample beats a loop.
+_GATHERED = 1 << 14
 # Prototypes that are generated together, where the classes are few.
 _PROTOTYPES = 512
 # Scores that exist at once, and the fewest classes among them.
@@ -156,6 +159,9 @@ class _Components(NamedTuple):
         def times(rows: Tensor, matrices: Tensor) -> Tensor:
             if centre is None:
                 return rows @ matrices[0]
+            if rows.is_cpu and not is_exported() and len(rows) and matrices[0].numel() > _GATHERED:
+                pairs = zip(rows, centre.tolist(), strict=True)
+                return torch.stack([row @ matrices[own] for row, own in pairs])
             return torch.bmm(rows.unsqueeze(1), matrices.index_select(0, centre)).squeeze(1)
 
         found = times(offsets, self.basis)

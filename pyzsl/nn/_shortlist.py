@@ -67,74 +67,106 @@ def of_fixed_size(
     return Attempt(engine.rank(catalogue, query._replace(candidates=listed)), astray)
 
 
-def as_needed(
-    index: Index,
-    engine: Engine,
-    plan: Plan,
-    catalogue: Catalogue,
-    query: Query,
-    rule: Rule,
-    margin: float,
-) -> Attempt:
+class Tuned(NamedTuple):
     """With a `margin` of NaN, every place in the lists matters, and not only the label."""
-    if len(query.x) > (size := max(1, _BLOCK // len(catalogue))):
+
+    index: Index
+    engine: Engine
+    plan: Plan
+    catalogue: Catalogue
+    rule: Rule
+    margin: float
+
+    def attempt(self, query: Query) -> Attempt:
+        size = max(1, _BLOCK // len(self.catalogue))
         starts = range(0, len(query.x), size)
-        parts = (query.part(slice(start, start + size)) for start in starts)
-        lists, *rest = zip(
-            *(as_needed(index, engine, plan, catalogue, part, rule, margin) for part in parts),
-            strict=True,
-        )
-        return Attempt(
-            Ranking(*(torch.cat(f, 1) for f in zip(*lists, strict=True))), *map(torch.cat, rest)
-        )
+        parts = [self._attempt(query.part(slice(start, start + size))) for start in starts]
+        lists, *rest = zip(*parts, strict=True)
+        ranking = Ranking(*(torch.cat(field, 1) for field in zip(*lists, strict=True)))
+        return Attempt(ranking, *map(torch.cat, rest))
 
-    def scored(listed: Tensor, k: int) -> Ranking:
+    def _scored(self, query: Query, listed: Tensor) -> Ranking:
         candidates = listed.transpose(0, 1).flatten(1)
-        return engine.rank(catalogue, query._replace(candidates=candidates, k=k))
+        return self.engine.rank(self.catalogue, query._replace(candidates=candidates))
 
-    length, most = max(query.k, _LEAST_FIRST), most_tried(catalogue, query.k)
-    guesses, listed, _ = index.likeliest(engine.generate, catalogue, query, length)
-    first, tried = scored(listed, length), listed
-    unresolved = first.logits[0, :, 0].isnan() | (first.classes[..., 0] < 0).all(0)
-    centres = index.components.centres.flatten(1)
-    strangeness = (query.z.flatten(1)[:, None] - centres).norm(dim=2).amin(1).float()
-    unresolved |= strangeness > rule.most_latent_distance
-    if index.any_far:
-        unresolved |= index.astray(listed[..., 0].T)
-    best, quota, guesses = cut(first, query.k), _SECOND_ROUND, guesses * query.scale
-    places = listed.argsort(dim=2).gather(2, first.classes.argsort(dim=2).argsort(dim=2))
-    shift, first_spread = _errors(first, guesses.gather(2, places))
-    unresolved |= ~(first_spread <= rule.most_spread * query.scale)
-    reach = shift + (rule.deviations + _CLEARANCE) * first_spread
-    near = (listed[..., -1] >= 0) & (guesses[..., -1] + reach >= _logits_that_matter(best, margin))
-    while (pending := near.any(0) & ~unresolved).any():
-        leaders = best.classes[..., 0].gather(0, best.logits[..., 0].argmax(0, keepdim=True))[0]
-        outputs = plan(query.z, catalogue.attributes[leaders])
-        estimates = index.estimates_near(catalogue, query, leaders, outputs)
-        shift, spread = _errors(
-            first, estimates.expand(2, -1, -1).gather(2, first.classes.clamp(min=0))
+    def _attempt(self, query: Query) -> Attempt:
+        index, catalogue, rule = self.index, self.catalogue, self.rule
+        longer = query._replace(k=max(query.k, _LEAST_FIRST))
+        guesses, listed, _ = index.likeliest(self.engine.generate, catalogue, query, longer.k)
+        first, guesses = self._scored(longer, listed), guesses * query.scale
+        places = listed.argsort(dim=2).gather(2, first.classes.argsort(dim=2).argsort(dim=2))
+        shift, spread = _errors(first, guesses.gather(2, places))
+        centres = index.components.centres.flatten(1)
+        strangeness = (query.z.flatten(1)[:, None] - centres).norm(dim=2).amin(1).float()
+        usual = (spread <= rule.most_spread * query.scale) & (
+            strangeness <= rule.most_latent_distance
         )
-        floors = _logits_that_matter(best, margin) - shift - rule.deviations * spread
-        wanted = estimates >= floors[0, :, None].where(catalogue.seen, floors[1, :, None])
-        done = tried.transpose(0, 1).flatten(1)
-        wanted.scatter_(1, done.where(done >= 0, leaders.clamp(min=0)[:, None]), False)
-        wanted &= pending[:, None]
-        listed = rank_logits(estimates.where(wanted, -inf), catalogue.seen, quota).classes
-        listed = listed[..., (listed >= 0).any(1).any(0)]
-        if listed.shape[2] == 0:
-            break
-        best, tried = merge([best, scored(listed, query.k)]), torch.cat([tried, listed], 2)
-        unresolved |= ((tried >= 0).sum(2) > most).any(0)
-        near, quota = listed[..., 0] >= 0, 2 * quota
+        unresolved = ~usual | (first.classes[..., 0] < 0).all(0)
+        if index.any_far:
+            unresolved |= index.astray(listed[..., 0].T)
 
-    logits = best.logits[..., 0]
-    if catalogue.prior is not None:
-        logits = logits - catalogue.prior[best.classes[..., 0]].nan_to_num(0, 0, 0)
-    nearest = logits.amax(0) / -query.scale
-    limited = nearest, first_spread / query.scale, strangeness
-    estimated = torch.full_like(nearest, len(catalogue))
-    work = torch.stack([(tried >= 0).sum((0, 2)), *limited, estimated], 1)
-    return Attempt(best, unresolved | (nearest > rule.most_distance), work)
+        tried = (listed >= 0).sum(2)
+        reach = guesses[..., -1] + shift + (rule.deviations + _CLEARANCE) * spread
+        needed = _logits_that_matter(cut(first, query.k), self.margin)
+        near = (listed[..., -1] >= 0) & (reach >= needed)
+        best = self._searched_on(query, first, (near.any(0) & ~unresolved).nonzero()[:, 0], tried)
+
+        logits = best.logits[..., 0]
+        if catalogue.prior is not None:
+            logits = logits - catalogue.prior[best.classes[..., 0]].nan_to_num(0, 0, 0)
+        nearest = logits.amax(0) / -query.scale
+        unresolved |= (nearest > rule.most_distance) | (tried > most_tried(catalogue, query.k)).any(
+            0
+        )
+        estimated = torch.full_like(nearest, len(catalogue))
+        work = torch.stack([tried.sum(0), nearest, spread / query.scale, strangeness, estimated], 1)
+        return Attempt(best, unresolved, work)
+
+    def _searched_on(self, query: Query, first: Ranking, rows: Tensor, tried: Tensor) -> Ranking:
+        """Steps 2 and 3, for these `rows` of the batch. It adds to the counts in `tried` [2, B]."""
+        catalogue, quota = self.catalogue, _SECOND_ROUND
+        best = Ranking(*(field.clone() for field in cut(first, query.k)))
+        anchors = torch.full_like(tried[0], -1)
+        estimates, floors = (
+            query.x.new_empty(len(anchors), len(catalogue)),
+            torch.zeros_like(query.x[:, 0]),
+        )
+        done = first.classes.transpose(0, 1).flatten(1)
+        while len(rows):
+            own = _rows_of(best, rows)
+            leaders = own.classes[..., 0].gather(0, own.logits[..., 0].argmax(0, keepdim=True))[0]
+            if len(moved := rows[leaders != anchors[rows]]):
+                anchors[rows], part = leaders, query.part(moved)
+                outputs = self.plan(part.z, catalogue.attributes[anchors[moved]])
+                found = self.index.estimates_near(catalogue, part, anchors[moved], outputs)
+                known = _rows_of(first, moved)
+                guesses = found.expand(2, -1, -1).gather(2, known.classes.clamp(min=0))
+                shift, spread = _errors(known, guesses)
+                estimates[moved], floors[moved] = found, -shift - self.rule.deviations * spread
+            left = estimates[rows].scatter_(
+                1, done[rows].where(done[rows] >= 0, leaders[:, None]), -inf
+            )
+            guesses, listed, _ = rank_logits(left, catalogue.seen, quota)
+            needed = _logits_that_matter(own, self.margin) + floors[rows]
+            listed = listed.where(guesses >= needed[..., None], -1)
+            listed = listed[..., (listed >= 0).any(1).any(0)]
+            if listed.shape[2] == 0:
+                break
+            own = merge([own, self._scored(query.part(rows), listed)])
+            best.logits[:, rows], best.classes[:, rows] = own.logits, own.classes
+            latest = listed.new_full((len(done), 2 * listed.shape[2]), -1)
+            done = torch.cat(
+                [done, latest.index_copy_(0, rows, listed.transpose(0, 1).flatten(1))], 1
+            )
+            tried[:, rows] += (listed >= 0).sum(2)
+            few = (tried[:, rows] <= most_tried(catalogue, query.k)).all(0)
+            goes_on = (listed[..., 0] >= 0).any(0) & ~own.logits[0, :, 0].isnan()
+            rows, quota = rows[few & goes_on], 2 * quota
+        return best
+
+
+def _rows_of(ranking: Ranking, rows: Tensor) -> Ranking:
+    return Ranking(*(field[:, rows] for field in ranking))
 
 
 def _errors(known: Ranking, estimates: Tensor) -> tuple[Tensor, Tensor]:

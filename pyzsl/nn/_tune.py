@@ -165,9 +165,8 @@ def _seconds(snapshots: list[Snapshot], x: Tensor, z: Tensor, batch_size: int) -
                 continue  # out of the running, and a million classes take seconds
             start, done = time.perf_counter(), 0
             while done == 0 or time.perf_counter() - start < _SECONDS:
-                answers.answer(
-                    snapshot, *batches[done % len(batches)]
-                ).label.cpu()  # which waits for a GPU
+                label = answers.answer(snapshot, *batches[done % len(batches)]).label
+                label.cpu()  # which waits for a GPU
                 done += 1
             best[place] = min(best[place], (time.perf_counter() - start) / done)
     return best
