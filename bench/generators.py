@@ -4,7 +4,7 @@
     python bench/generators.py OUT --rows prototypes
 
 The first run trains the generators of `bench/vaes.py` and labels their test samples densely, which
-takes a while. OUT keeps both.
+takes a while. OUT keeps those, and the tuned gates. `bench/gates.py` tunes the three layers.
 
 A rival is the fastest way that was found to do the same in PyTorch. Agreement is the share of
 samples whose label is that of the exact float32 gate, or for prototypes that of float64. A
@@ -12,8 +12,7 @@ shortlist's settings are chosen on samples other than those that its agreement i
 """
 
 import argparse
-from bisect import bisect_left
-from functools import cache, partial
+from functools import partial
 from itertools import cycle, product
 from pathlib import Path
 from statistics import median
@@ -29,18 +28,18 @@ from pyzsl._bench.rivals import chunked, fastest, name_of
 from pyzsl._bench.tasks import Samples, Task
 from pyzsl._environment import describe
 from pyzsl.nn import CounterfactualGate
+from pyzsl.nn._tune import tuned
 from pyzsl.ops import topk_gate
 from pyzsl.report._tables import show
 
 BATCH, K = 32, 10
 DTYPES = (torch.float32, torch.bfloat16)
-AGREEMENT = 0.99
-# A shortlist's sizes, and its centres and components.
-SIZES, INDEXES = (32, 48, 64, 128, 192, 256, 512), ((16, 48), (64, 192))
+# Tuning leaves a margin for how few its samples are, so the first may well give 99% too.
+AGREEMENTS = (0.98, 0.99)
 # A mode that visits every class takes long, so its agreement comes from fewer samples.
 EXACT_SAMPLES = 256
 PROTOTYPES, WIDTH = 100_000, 512
-ROWS = ("exact", "shortlist", "convolutional", "prototypes")
+ROWS = ("exact", "convolutional", "prototypes")
 
 
 class Row(NamedTuple):
@@ -92,28 +91,13 @@ def module_rival(task):
     return f"PyTorch, {setting}", call
 
 
-def best_shortlist(task, x, z, labels):
-    """The name and the gate that are fastest at AGREEMENT on these samples."""
-    # One standard error above it, since other samples will differ.
-    wanted = min(1, AGREEMENT + (AGREEMENT * (1 - AGREEMENT) / len(x)) ** 0.5)
-
-    @cache
-    def fitted(precision, index, size):
-        gate = gate_of(task, precision=precision)
-        gate.fit_shortlist(z, size, centres=index[0], components=index[1])
-        return gate
-
-    def suffices(way, size):
-        return share(fitted(*way, size)(x, z).label == labels) >= wanted
-
-    ways = []
-    for way in product(map(name_of, DTYPES), INDEXES):
-        place = bisect_left(SIZES, True, key=partial(suffices, way))
-        ways += [(*way, size) for size in SIZES[place : place + 1]]
-    if not ways:
-        return "the largest shortlist, as none sufficed", fitted("float32", INDEXES[-1], SIZES[-1])
-    best = fastest({way: in_turns(fitted(*way), x, z) for way in ways})
-    return "shortlist of {2}, {1[0]} centres, {1[1]} components, {0}".format(*best), fitted(*best)
+def tuned_gate(task, x, z, labels, agreement, path):
+    """As `gate.tune` leaves it, but without labelling the samples again. `path` keeps it."""
+    if not path.exists():
+        gate = gate_of(task)
+        gate._change(lambda old: tuned(old, x, z, agreement, BATCH, labels)[0])
+        torch.save(gate, path)
+    return torch.load(path, weights_only=False)
 
 
 def peak_memory(task):
@@ -125,20 +109,20 @@ def peak_memory(task):
     return ", ".join(parts)
 
 
-def generator_rows(name, arguments, *, exact, shortlist):
-    task, count = trained(name, arguments.out), 2 * arguments.samples
+def generator_rows(name, arguments, *, exact):
+    task = trained(name, arguments.out)
+    count = EXACT_SAMPLES if exact else arguments.tuning + arguments.samples
     dense = dense_labels(task, arguments.out / f"{name}-labels.pt", count)
-    samples = task.x[:count], task.z[:count], dense
-    held_out, (x, z, labels) = ([part[start::2].clone() for part in samples] for start in (0, 1))
+    samples, start = (task.x[:count], task.z[:count], dense), 0 if exact else arguments.tuning
+    held_out, (x, z, labels) = (
+        [part[rows] for part in samples] for rows in (slice(start), slice(start, None))
+    )
     precisions = ("float32", "bfloat16", "int8") if exact else ()
     gates = {f"exact, {p}": gate_of(task, precision=p) for p in precisions}
-    agreements = {
-        mode: share(gate(x[:EXACT_SAMPLES], z[:EXACT_SAMPLES]).label == labels[:EXACT_SAMPLES])
-        for mode, gate in gates.items()
-    }
-    if shortlist:
-        mode, gate = best_shortlist(task, *held_out)
-        gates[mode], agreements[mode] = gate, share(gate(x, z).label == labels)
+    for asked in () if exact else AGREEMENTS:
+        path = arguments.out / f"{name}-tuned-{asked}-{start}.pt"
+        gates[f"tuned to {asked:.0%}"] = tuned_gate(task, *held_out, asked, path)
+    agreements = {mode: share(gate(x, z).label == labels) for mode, gate in gates.items()}
     rival, call = module_rival(task)
     remarks = {rival: f"accuracy {share(dense == task.labels[:count]):.1%}"}
     if exact:
@@ -195,12 +179,11 @@ def prototype_rows(metric, rounds):
 
 
 def sections(arguments):
-    exact, shortlist, convolutional, prototypes = (name in arguments.rows for name in ROWS)
-    if exact or shortlist:
-        yield "Three layers", generator_rows("layers", arguments, exact=exact, shortlist=shortlist)
+    exact, convolutional, prototypes = (name in arguments.rows for name in ROWS)
+    if exact:
+        yield "Three layers", generator_rows("layers", arguments, exact=True)
     if convolutional:
-        rows = generator_rows("convolutional", arguments, exact=False, shortlist=True)
-        yield "Convolutional", rows
+        yield "Convolutional", generator_rows("convolutional", arguments, exact=False)
     for metric in ("sqeuclidean", "cosine", "dot") if prototypes else ():
         yield f"Prototypes, {metric}", prototype_rows(metric, arguments.rounds)
 
@@ -209,7 +192,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--samples", type=int, default=1024, help="to choose on, and to report on")
+    parser.add_argument("--tuning", type=int, default=768, help="samples to tune on")
+    parser.add_argument("--samples", type=int, default=512, help="others, to report on")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)

@@ -100,11 +100,15 @@ class _Choice(NamedTuple):
 
 
 class _Tuner:
-    def __init__(self, exact: Snapshot, x: Tensor, z: Tensor, agreement: float) -> None:
+    def __init__(
+        self, exact: Snapshot, x: Tensor, z: Tensor, agreement: float, labels: Tensor | None
+    ) -> None:
         self.exact, self.agreement = exact, agreement
         self.batches = list(zip(x.split(_CHUNK), z.split(_CHUNK), strict=True))
         self.samples, self.classes = len(x), sum(exact.catalogue.sides)
-        self.labels = [answers.answer(exact, *batch).label for batch in self.batches]
+        if labels is None:
+            labels = torch.cat([answers.answer(exact, *batch).label for batch in self.batches])
+        self.labels = labels.split(_CHUNK)
 
     def passes(self, differing: int) -> bool:
         few = differing <= (1 - self.agreement) * self.samples
@@ -173,8 +177,14 @@ def _seconds(snapshots: list[Snapshot], x: Tensor, z: Tensor, batch_size: int) -
 
 
 def tuned(
-    old: Snapshot, x: Tensor, z: Tensor | None, agreement: float, batch_size: int
+    old: Snapshot,
+    x: Tensor,
+    z: Tensor | None,
+    agreement: float,
+    batch_size: int,
+    labels: Tensor | None = None,
 ) -> tuple[Snapshot, Tuning]:
+    """`labels` are those of float32's full search, if the caller has them already."""
     agreement = _checks.number("agreement", agreement, 0.5, 1, "from 0.5 to 1")
     batch_size = _checks.integer("batch_size", batch_size, 1, 1 << 31)
     x, z = answers.samples(old, x, z)
@@ -186,10 +196,13 @@ def tuned(
     examples, held_out = order.tensor_split([min(_MOST_EXAMPLES, len(x) // 4)])
     held_out = held_out[: ceil(_DIFFERING / max(1 - agreement, 1 / len(x)))]
     examples, x, z = z[examples], x[held_out], z[held_out]
+    labels = None if labels is None else labels[held_out]
 
     exact = old.without_shortlist().with_settings(precision="float32")
     choices = [_Choice(exact, 0, sum(exact.catalogue.sides))]
-    tuner = _Tuner(exact, x, z, agreement) if least_agreement(0, len(x)) >= agreement else None
+    tuner = (
+        _Tuner(exact, x, z, agreement, labels) if least_agreement(0, len(x)) >= agreement else None
+    )
     if tuner is not None and len(examples):
         choices += filter(None, tuner.shortlists(examples))
     seconds = _seconds([choice.snapshot for choice in choices], x, z, batch_size)
