@@ -30,6 +30,7 @@ add_library(pyzsl_cpu STATIC
   csrc/cpu/screen.cpp
   csrc/cpu/search.cpp
   csrc/cpu/shortlist.cpp
+  csrc/cpu/sieve.cpp
   csrc/cpu/team.cpp
   csrc/cpu/weights.cpp)
 target_include_directories(pyzsl_cpu PUBLIC csrc)

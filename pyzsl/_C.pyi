@@ -9,10 +9,11 @@ from torch import Tensor
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._scan import Scan
 from pyzsl.ops._problem import Problem
-from pyzsl.ops._search import LayerFields, Screen, Search, StepFields
+from pyzsl.ops._search import LayerFields, Screen, Search, Sieve, StepFields
 
 MOST_INT16_WIDTH: int
 MOST_ROUNDED_WIDTH: int
+SIEVE_DIRECTIONS: int
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -39,7 +40,7 @@ def screened_search(
     network: Network,
     search: Search,
     screen: Screen,
-    screened_x: Tensor,
+    sieve: Sieve | None,
     best_logits: Tensor,
     best_classes: Tensor,
     threads: int,

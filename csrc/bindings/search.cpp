@@ -79,11 +79,21 @@ Search search_of(py::handle source, const Network& network) {
   return s;
 }
 
-Screen screen_of(py::handle source, py::handle x, const Search& s, const Network& network) {
+std::optional<Sieve> sieve_of(py::handle source, int64_t samples, const Network& network) {
+  if (source.is_none()) return std::nullopt;
+  if (!network.leaky_sum()) throw py::value_error("a sieve is for two layers around a leaky ReLU");
+  const auto field = [&](const char* name, int64_t rows, int64_t columns) {
+    return Tensor(source.attr(name), name, rows, columns).view<const float>();
+  };
+  return Sieve{field("weights", samples, network.hidden() * kSieveDirections),
+               field("offsets", samples, kSieveDirections),
+               source.attr("error_per_length").cast<float>(), source.attr("error").cast<float>()};
+}
+
+Screen screen_of(py::handle source, py::handle sieve, const Search& s, const Network& network) {
   const Network& rough = source.attr("network").attr("packed").cast<const Network&>();
-  Screen screen{rough, Tensor(x, "screened x", s.x.rows, rough.outputs()).view<const float>(),
-                source.attr("error_per_step").cast<std::vector<float>>(),
-                source.attr("error").cast<float>()};
+  Screen screen{rough, source.attr("error_per_step").cast<std::vector<float>>(),
+                source.attr("error").cast<float>(), sieve_of(sieve, s.x.rows, network)};
   const auto layers =
       1 + std::ranges::count(rough.steps(), Step::Operation::linear, &Step::operation);
   const auto errors = std::ssize(screen.error_per_step);
@@ -113,15 +123,16 @@ void bind_search(py::module_& m) {
   });
 
   m.def("screened_search",
-        [](const Network& network, py::handle source, py::handle given, py::handle x,
+        [](const Network& network, py::handle source, py::handle given, py::handle sieve,
            py::handle best_logits, py::handle best_classes, int threads) {
           const Search s = search_of(source, network);
-          const Screen screen = screen_of(given, x, s, network);
+          const Screen screen = screen_of(given, sieve, s, network);
           const Ranking ranking = ranking_of(best_logits, best_classes, py::none(), s.x.rows);
           run(threads, [&](Team& team) { screened_search(s, network, screen, ranking, team); });
         });
 
   m.attr("MOST_INT16_WIDTH") = kMostInt16Width;
+  m.attr("SIEVE_DIRECTIONS") = kSieveDirections;
   m.def("has_int16", [] { return has_int16(instruction_set()); });
   m.def("round_to_int16", [](py::handle weight, py::handle out) {
     const auto rows = Tensor(weight, "weight", kAny, kAny).view<const float>();

@@ -50,6 +50,13 @@ void Leaders::offer(std::span<Trial* const> trials) {
   }
 }
 
+std::vector<int64_t> rising_first(const Search& search, int64_t sample) {
+  std::vector<int64_t> classes(search.first.count);
+  for (size_t i = 0; i < classes.size(); ++i) classes[i] = search.first.class_at(sample, i);
+  std::ranges::sort(classes);
+  return classes;
+}
+
 int64_t Scorer::capacity(const Network& network) {
   const int64_t fitting = kPoolBytes / Trials::bytes_each(depth_of(network));
   return round_up(std::clamp(fitting, kLeastPool, kMostPool), network.kernels().rows);

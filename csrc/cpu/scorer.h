@@ -48,6 +48,34 @@ class Leaders {
   const double inverse_scale_;
 };
 
+// The roots of a sample's limits under the squared distance, as they are now or tighter.
+class Radii {
+ public:
+  Radii(const Search& search, const Leaders& leaders, int64_t sample)
+      : s_(search),
+        leaders_(leaders),
+        sample_(sample),
+        sides_{root(leaders.limit(sample, false, 0)), root(leaders.limit(sample, true, 0))} {}
+
+  float of(int64_t klass) const {
+    return s_.prior ? root(leaders_.limit({sample_, 0, klass})) : sides_[!!s_.seen[klass]];
+  }
+
+ private:
+  static float root(float limit) { return std::sqrt(std::max(limit, 0.0f)); }
+
+  const Search& s_;
+  const Leaders& leaders_;
+  const int64_t sample_;
+  const float sides_[2];
+};
+
+// Beyond the ratio of two sums of so many squares, which each err by half an epsilon for a term.
+inline float sum_rounding(int64_t terms) { return 1 + 2 * FLT_EPSILON * (terms + 32); }
+
+// A sample's classes in `search.first`.
+std::vector<int64_t> rising_first(const Search& search, int64_t sample);
+
 // Takes pairs through a network on one thread, and offers those that stay within their limits.
 class alignas(64) Scorer {
  public:

@@ -3,8 +3,6 @@
 #include <bit>
 #include <numeric>
 
-#include "cpu/scorer.h"
-
 namespace pyzsl::cpu {
 namespace {
 
@@ -39,8 +37,7 @@ class Screener {
         leaders_(leaders),
         scorer_(search, network, leaders, kStretch),
         slope_(network.leaky_sum()),
-        // Each of the two sums of squares errs by at most half an epsilon for each term.
-        rounding_(1 + 2 * FLT_EPSILON * (head_.outputs() + 8)),
+        rounding_(sum_rounding(head_.outputs())),
         batch_(kernels_.rows * std::min(1 + bytes_of(head_) / kBytesPerStrip, kMostStrips)),
         room_(std::max(kProbes, std::min(batch_ * head_.panels(), kMostWaiting))),
         trials_(room_, head_.depth()),
@@ -85,16 +82,12 @@ class Screener {
   void turn_to(int64_t sample) {
     sample_ = sample;
     x_ = nullptr;
-    tried_.clear();
-    for (int64_t slot = 0; slot < s_.first.count; ++slot) {
-      tried_.push_back(s_.first.class_at(sample, slot));
-    }
+    tried_ = rising_first(s_, sample);
     tried_.push_back(s_.class_terms.rows);  // which no class reaches
-    std::ranges::sort(tried_);
   }
 
   void order_outputs() {
-    x_ = screen_.x[sample_];
+    x_ = s_.x[sample_];
     if (!is_ordered(s_, head_)) return;
     const std::vector<int64_t> order = by_falling_error();
     ordered_x_.clear();
@@ -156,9 +149,7 @@ class Screener {
 
   void admit(std::span<const Pair> pairs) {
     const auto rows = body_ ? body_->run(pairs) : std::span<const float* const>{};
-    const auto root = [](float limit) { return std::sqrt(std::max(limit, 0.0f)); };
-    const float roots[] = {root(leaders_.limit(sample_, false, 0)),
-                           root(leaders_.limit(sample_, true, 0))};
+    const Radii radii(s_, leaders_, sample_);
     const std::span<const float> per_step = screen_.error_per_step;
     for (size_t i = 0; i < pairs.size(); ++i) {
       if (free_.empty()) drain();
@@ -166,8 +157,7 @@ class Screener {
       Trial& trial = *free_.back();
       free_.pop_back();
       encode(pair, body_ ? rows[i] : nullptr, trial);
-      float reach = s_.prior ? root(leaders_.limit(pair)) : roots[!!s_.seen[pair.klass]];
-      reach += screen_.error + per_step.back() * trial.step;
+      float reach = radii.of(pair.klass) + screen_.error + per_step.back() * trial.step;
       for (size_t layer = 0; layer + 1 < per_step.size(); ++layer) {
         reach += per_step[layer] * body_->step(layer, i);
       }
@@ -262,12 +252,18 @@ class Screener {
 
 void screened_search(const Search& s, const Network& network, const Screen& screen,
                      const Ranking& out, Team& team) {
-  const int64_t samples = s.x.rows, classes = s.class_terms.rows;
-  const bool saves = &screen.network != &network || is_ordered(s, *network.head());
-  if (!saves || samples * classes * network.outputs() == 0) return search(s, network, out, team);
+  const int64_t classes = s.class_terms.rows;
+  const bool saves = screen.sieve || &screen.network != &network || is_ordered(s, *network.head());
+  if (!saves || s.x.rows * classes * network.outputs() == 0) return search(s, network, out, team);
 
   Leaders leaders(s, out, team);
   score_slots(s, network, s.first, {}, leaders, team);
+  std::vector<int64_t> left(s.x.rows);
+  std::iota(left.begin(), left.end(), 0);
+  if (screen.sieve) left = sift(s, network, *screen.sieve, leaders, team);
+  const int64_t samples = std::ssize(left);
+  if (samples == 0) return leaders.finish();
+
   const int64_t shared = team.size() > 1 ? ceil_div(kTasksPerThread * team.size(), samples) : 1;
   const int64_t most = std::max(kStretch, kMostTaskWork / network.work());
   const int64_t size = ceil_div(
@@ -276,7 +272,7 @@ void screened_search(const Search& s, const Network& network, const Screen& scre
   std::vector<std::optional<Screener>> screeners(team.size());
   team.run(samples * parts, [&](int64_t task, int thread) {
     if (!screeners[thread]) screeners[thread].emplace(s, network, screen, leaders);
-    screeners[thread]->run(task / parts, piece(task % parts, size, classes));
+    screeners[thread]->run(left[task / parts], piece(task % parts, size, classes));
   });
   leaders.finish();
 }

@@ -15,6 +15,8 @@ using Word = uint32_t;
 constexpr float kHiddenLength = 32000, kWeightLength = 65000;
 constexpr int64_t kMostInt16Width = 1 << 16;
 
+constexpr int kSieveDirections = 8, kSieveBlock = 32;
+
 // One (sample, class) pair of the pruned search. Its hidden row follows it in memory.
 struct alignas(64) Trial {
   const float* x;
@@ -55,6 +57,11 @@ struct SearchKernels {
 
   // Adds to the sums what `advance` would, for outputs that are already known.
   void (*compare)(const float* outputs, int count, Metric metric, Trial& trial);
+
+  // |leaky_relu(sample + class) weights + offsets|^2 in float32, for each class of a block. Its
+  // terms are [count, kSieveBlock], and the weights [count, kSieveDirections].
+  void (*sift)(const float* sample, const float* terms, int64_t count, float slope,
+               const float* weights, const float* offsets, float* out);
 
   // Writes the panel's outputs to a row for each trial. Rows have room for whole panels.
   void (*project)(Trial* const* trials, int count, const Panel& panel, View<float> out);

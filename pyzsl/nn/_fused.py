@@ -16,12 +16,12 @@ from pyzsl.nn._resolution import widest
 from pyzsl.nn._rounds import checked_rounds
 from pyzsl.nn._runner import Runner, hidden_rows, layer_inputs, only_activation, own_slots
 from pyzsl.nn._settings import Settings
+from pyzsl.nn._sieve import LEAST_CLASSES, Spread
 from pyzsl.nn._tables import Table
 from pyzsl.ops._activations import activate
 from pyzsl.ops._merge import renumbered
 from pyzsl.ops._metrics import unit
 from pyzsl.ops._problem import Ranking
-from pyzsl.ops._search import Rotation
 
 # Pruning needs classes to drop, and outputs to skip.
 _LEAST_CLASSES_PER_K, _LEAST_OUTPUTS = 32, 33
@@ -63,19 +63,23 @@ class Fused:
         # The index of guesses is made by the first search of every class, which may never come.
         self._guided = prunes and self._terms.rows is not None
         self._guesses: Index | None = None
-        # So is each precision's screen, from some classes' outputs.
-        self._typical: Tensor | None = None
+        # So is each precision's screen.
+        self._screens = prunes and plan.fused and settings.metric == "sqeuclidean"
         self._screened: dict[str, Runner] = {}
+        self._spread: Spread | None = None
         if prunes:
-            typical = self.generate(self._origin(catalogue), catalogue.sample(SAMPLE))[0]
+            sample = catalogue.sample(SAMPLE)
+            typical = self.generate(self._origin(catalogue), sample)[0]
             order = typical.var(0).argsort(descending=True, stable=True)
-            if plan.fused and settings.metric == "sqeuclidean":
-                self._typical = typical
+            if self._screens and _suits_sieve(plan) and sum(catalogue.sides) >= LEAST_CLASSES:
+                self._spread = Spread.of(typical, plan.class_terms(sample))
 
         # float32 stands by for the samples whose classes a narrower type cannot tell apart.
         self._wide = runner("float32", searches=searches, order=order)
         self._narrow: Runner | None = None
-        if settings.precision != "float32" and layer_inputs(run):
+        # Behind a sieve that rules out most classes, it is also faster than int8.
+        outrun = settings.precision == "int8" and self._spread and self._spread.concentrated
+        if settings.precision != "float32" and layer_inputs(run) and not outrun:
             # Off the CPU, bfloat16 takes the place of integers.
             precision = settings.precision if on_cpu else "bfloat16"
             self._narrow = runner(precision, searches=searches, order=order)
@@ -205,10 +209,8 @@ class Fused:
         return query._replace(candidates=rising).in_batches(size, of_listed)
 
     def _with_screen(self, runner: Runner) -> Runner:
-        if self._typical is not None and runner.precision not in self._screened:
-            linear = self._plan.activation == "identity"
-            rotation = Rotation.principal(self._typical) if linear else None
-            self._screened[runner.precision] = runner.screened(rotation, self._fitted)
+        if self._screens and runner.precision not in self._screened:
+            self._screened[runner.precision] = runner.screened(self._fitted, self._spread)
         return self._screened.get(runner.precision, runner)
 
     def _search_all(self, catalogue: Catalogue, runner: Runner, query: Query) -> Ranking:
@@ -231,6 +233,11 @@ class Fused:
             catalogue.tiles(self._terms, self._plan.class_terms),
             lambda tile, so_far: runner.search(query, tile, floor=_floor(so_far)),
         )
+
+
+def _suits_sieve(plan: Plan) -> bool:
+    step = only_activation(plan)
+    return step is not None and (step.operation, plan.activation) == ("leaky_relu", "identity")
 
 
 def _floor(so_far: Ranking | None) -> Tensor | None:

@@ -8,14 +8,15 @@ from torch import Tensor
 from pyzsl.nn._catalogue import Tile
 from pyzsl.nn._engine import Query, autocast, rank_distances
 from pyzsl.nn._plan import Linear, Plan, Step
-from pyzsl.nn._screen import screened
+from pyzsl.nn._screen import screen_of
+from pyzsl.nn._sieve import Sieves, Spread
 from pyzsl.ops._activations import HIDDEN_ACTIVATIONS
 from pyzsl.ops._backends import multiplies_faster_in_torch
 from pyzsl.ops._cpu import pack_weight
 from pyzsl.ops._merge import renumbered
 from pyzsl.ops._metrics import measure
 from pyzsl.ops._problem import Problem, Ranking
-from pyzsl.ops._search import MOST_INT8_HIDDEN, Network, Rotation, Search
+from pyzsl.ops._search import MOST_INT8_HIDDEN, Network, Search
 
 # Numbers in the hidden rows that PyTorch forms for one call of the kernels, and the fewest rows.
 _BLOCK, _LEAST_PAIRS = 1 << 21, 256
@@ -94,17 +95,18 @@ class Runner(NamedTuple):
             network = Network.of(steps, head, plan.activation, order, precision)
         return cls(plan, precision, tile_size, only_activation(plan), weight, packed, network)
 
-    def screened(self, rotation: Rotation | None, classes: int) -> "Runner":
-        """With a screen before its search of all classes. `rotation` is for linear outputs."""
+    def screened(self, classes: int, spread: Spread | None) -> "Runner":
+        """With a screen before its search of all classes, and a sieve if there is a `spread`."""
         network, plan = self.network, self.plan
         if network is None:
             return self
-        if rotation is not None and self.precision == "int8":  # which is its own screen
+        screen = screen_of(network, plan, classes)
+        if spread is not None and self.precision != "int8":  # which errs too much for a sieve
+            assert self.weight is not None
             assert plan.head is not None
-            head = Linear(*rotation.of_layer(plan.head))
-            network = Network.of(plan.steps, head, plan.activation, None, "int8")
-            network = network._replace(rotation=rotation)
-        return self._replace(network=screened(network, plan, rotation, classes))
+            head, slope = Linear(self.weight.float(), plan.head.bias), plan.steps[-1].parameter
+            screen = screen._replace(sieves=Sieves.of(spread, head, slope, self.precision))
+        return self._replace(network=network._replace(screen=screen))
 
     @property
     def most_pairs(self) -> int | None:

@@ -9,7 +9,7 @@ from torch.linalg import vector_norm
 
 from pyzsl.nn._plan import Linear, Plan, Step
 from pyzsl.ops._native import native
-from pyzsl.ops._search import Network, Rotation, Screen
+from pyzsl.ops._search import Network, Screen
 
 # No rounded row is more steps long.
 _LONGEST = 2**15
@@ -17,7 +17,7 @@ _LONGEST = 2**15
 # product's sum, an activation among them.
 _UNIT, _OTHERS = 2**-24, 2**-18
 # Beyond the root of any sum of squares that underflow.
-_UNDERFLOW = 1e-16
+UNDERFLOW = 1e-16
 # The steepest slope of each activation, unless its parameter is steeper.
 _SLOPES = {
     "identity": 1, "relu": 1, "leaky_relu": 1, "elu": 1, "tanh": 1, "sigmoid": 0.25,
@@ -27,19 +27,16 @@ _SLOPES = {
 _STRAIGHT = "identity", "relu", "leaky_relu"
 
 
-def screened(network: Network, plan: Plan, rotation: Rotation | None, classes: int) -> Network:
-    """The plan's `network`, with the best screen that its precision and this CPU allow."""
-    assert plan.head is not None
+def screen_of(network: Network, plan: Plan, classes: int) -> Screen:
+    """The best for the plan's `network` that its precision and this CPU allow."""
     layers = _last_layers(plan)
-    widest = max(layer.weight.shape[1] for layer, _ in layers)
-    if network.precision != "float32" or not native.has_int16() or widest > native.MOST_INT16_WIDTH:
-        return network._replace(screen=Screen(network, [0], _UNDERFLOW))
-    head = plan.head if rotation is None else Linear(*rotation.of_layer(plan.head))
-    layers[-1] = head, layers[-1][1]
-    steps = plan.steps if len(layers) > 1 else [Step("load", head.weight.shape[1], "class")]
-    order = network.order if rotation is None else None
-    rough = Network.of(steps, head, plan.activation, order, "int16")._replace(rotation=rotation)
-    return network._replace(screen=Screen(rough, *_errors(layers, classes)))
+    widths = [layer.weight.shape[1] for layer, _ in layers]
+    rounds = network.precision == "float32" and native.has_int16()
+    if not rounds or max(widths) > native.MOST_INT16_WIDTH:
+        return Screen(network, [0], UNDERFLOW)
+    steps = plan.steps if len(layers) > 1 else [Step("load", widths[-1], "class")]
+    rounded = Network.of(steps, plan.head, plan.activation, network.order, "int16")
+    return Screen(rounded, *_errors(layers, classes))
 
 
 def _last_layers(plan: Plan) -> list[tuple[Linear, Step]]:
@@ -64,7 +61,7 @@ def _errors(layers: Sequence[tuple[Linear, Step]], classes: int) -> tuple[list[f
     A layer turns the rounded h + dh into (W + dW) (h + dh), which is off by at most
     |W| |dh| + |dW| |h + dh|. Each later layer and activation stretches that by at most its slope.
     """
-    per_step, constant, gain = [], _UNDERFLOW, 1.0
+    per_step, constant, gain = [], UNDERFLOW, 1.0
     for (weight, bias), activation in reversed(layers):
         outputs, inputs = weight.shape
         gain *= max(_SLOPES[activation.operation], abs(activation.parameter))
@@ -72,17 +69,27 @@ def _errors(layers: Sequence[tuple[Linear, Step]], classes: int) -> tuple[list[f
         native.round_to_int16(weight.contiguous(), rounded)
         # A product of two such matrices may cost no more than a few samples' search.
         products = min(2, 8 * classes // max(1, min(outputs, inputs)))
-        in_float32 = (1.01 * inputs * _UNIT + _OTHERS) * _spectral_bound(weight, 0)
-        stretch = _spectral_bound(weight, products)
-        of_weights = _spectral_bound(rounded.sub_(weight), min(1, products)) + in_float32
+        in_float32 = float32_error(weight)
+        stretch = spectral_bound(weight, products)
+        of_weights = spectral_bound(rounded.sub_(weight), min(1, products)) + in_float32
         per_step.append(gain * (stretch * sqrt(inputs) / 2 + of_weights * _LONGEST))
         floor = 0 if activation.operation in _STRAIGHT else sqrt(outputs)
-        constant += gain * (_OTHERS * (float(vector_norm(bias.double())) + floor) + _UNDERFLOW)
+        constant += gain * (bias_error(bias) + _OTHERS * floor + UNDERFLOW)
         gain *= stretch + in_float32
     return per_step[::-1], constant
 
 
-def _spectral_bound(matrix: Tensor, products: int) -> float:
+def float32_error(weight: Tensor) -> float:
+    """The most by which float32 moves a layer's outputs, for inputs of length 1."""
+    return (1.01 * weight.shape[1] * _UNIT + _OTHERS) * spectral_bound(weight, 0)
+
+
+def bias_error(bias: Tensor) -> float:
+    """What its bias adds to that."""
+    return _OTHERS * spectral_bound(bias, 0)
+
+
+def spectral_bound(matrix: Tensor, products: int) -> float:
     """At least the largest singular value, and the closer the more `products` it may take.
 
     |M|² = |M Mᵀ|, and the Frobenius norm is no less than either.
@@ -92,4 +99,4 @@ def _spectral_bound(matrix: Tensor, products: int) -> float:
         return size
     # In float64, which no setting of PyTorch makes coarser.
     wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).double() / size
-    return size * sqrt(_spectral_bound(wide @ wide.T, products - 1))
+    return size * sqrt(spectral_bound(wide @ wide.T, products - 1))

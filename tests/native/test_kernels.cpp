@@ -176,7 +176,7 @@ void check_search(const Example& e, const Table<Expected>& distance, const std::
   const cpu::Network screen(rough, leaky_sum(e.spec.hidden, p.negative_slope),
                             cpu::Layer(rough, weight, p.bias, team), p.activation);
   check_ranking(ranking(logits, p.slots, e.seen[0], k), false, [&](const cpu::Ranking& out) {
-    cpu::screened_search(search, network, {screen, p.x, {per_step}, 1e-4f}, out, team);
+    cpu::screened_search(search, network, {screen, {per_step}, 1e-4f}, out, team);
   });
 }
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import leaky_relu
 
 from pyzsl.nn import CounterfactualGate, _runner
-from pyzsl.nn._screen import _spectral_bound
+from pyzsl.nn._screen import screen_of, spectral_bound
 from pyzsl.ops._native import native
 from pyzsl.ops._search import Network, Search
 from tests.nn.many import A, World, Z, assert_ranks
@@ -49,11 +50,43 @@ def test_two_layers(screened, activation, precision):
     gate = w.gate(precision=precision)
     with threads(3):
         assert_ranks(gate(w.x, w.z), w.logits(w.z), w.seen, 0.03)
-    assert screened[0][1].precision == precision
+    network, linear = screened[0][1], activation == "identity"
+    assert network.precision == ("float32" if linear and precision == "int8" else precision)
+    assert (network.screen.sieves is not None) == linear
 
 
-def test_priors_masks_far_classes_and_samples_that_are_not_finite(screened):
-    w = World(CLASSES, samples=5)
+def test_int8_keeps_classes_that_vary_in_many_directions(screened):
+    torch.manual_seed(0)
+    classes = torch.randn(CLASSES, 100), torch.rand(CLASSES) < 0.5
+    layers = nn.Linear(Z + 100, 200), nn.Linear(200, 100)
+    gate = CounterfactualGate(*layers, *classes, activation="identity", precision="int8")
+    gate(torch.randn(1, 100), torch.randn(1, Z))
+    assert (screened[0][1].precision, screened[0][1].screen.sieves) == ("int8", None)
+
+
+@pytest.mark.parametrize(("precision", "offset"), [("float32", 2000), ("bfloat16", 0)])
+def test_the_bound_saves_classes_that_the_sieve_puts_too_far(screened, precision, offset):
+    """The outputs lie on a line, so that the sieve sees whole distances, as the search does."""
+    w = World(CLASSES, samples=40)
+    w.fc2.weight.data = torch.outer(w.fc2.weight.data[:, 0], w.fc2.weight.data[0]) * 10
+    w.x = w.generate(w.z, w.attributes[w.labels])
+    w.gate(precision=precision)(w.x, w.z)
+    search, network = screened[0]
+    sieves = network.screen.sieves
+    search = search._replace(sample_terms=search.sample_terms + offset)
+    hidden = leaky_relu(search.sample_terms + search.class_terms[w.labels], 0.2)
+    search = search._replace(x=sieves.head(hidden.double()).float())
+    search = search._replace(first=None, floor=search.run(network, 10).logits[..., -1])
+    search.run(network, 10)
+    careless = network.screen._replace(sieves=sieves._replace(errors=(0, 0)))
+    if precision == "float32" or native.instruction_set() == "avx512_bf16":
+        with pytest.raises(AssertionError, match="not equal"):
+            search.run(network._replace(screen=careless), 10)
+
+
+@pytest.mark.parametrize("activation", ["identity", "relu"])
+def test_priors_masks_far_classes_and_samples_that_are_not_finite(screened, activation):
+    w = World(CLASSES, activation=activation, samples=5)
     w.attributes[::500] *= torch.tensor([0, 1e-25, 1e3, 1e9, 1e19])[:, None]
     w.x[1, -1], w.x[2, 3], w.z[3, 0] = torch.nan, torch.inf, torch.nan
     prior = torch.randn(CLASSES).index_fill(0, w.labels[:1], -torch.inf)
@@ -104,17 +137,17 @@ def test_the_screen_keeps_classes_from_the_network():
         Network.of(plan.steps, (plan.head.weight, bias), "sigmoid", None, "float32")
         for bias in (plan.head.bias, plan.head.bias * torch.nan)
     )
-    spoilt = spoilt._replace(screen=_runner.screened(sound, plan, None, CLASSES).screen)
+    spoilt = spoilt._replace(screen=screen_of(sound, plan, CLASSES))
     assert search.run(spoilt, 2).logits.isnan().all()
     floor = torch.stack([best.seen_logits[:, 0], best.unseen_logits[:, 0]]) / 2
     assert (search._replace(floor=floor).run(spoilt, 2).logits == -torch.inf).all()
 
 
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
-def test_spectral_bounds_close_in_from_above(size):
+def testspectral_bounds_close_in_from_above(size):
     torch.manual_seed(0)
     matrix = size * torch.randn(50, 30)
     norm = float(torch.linalg.matrix_norm(matrix.double(), 2))
-    loose, closer, closest = (_spectral_bound(matrix, products) for products in range(3))
+    loose, closer, closest = (spectral_bound(matrix, products) for products in range(3))
     assert norm <= closest < closer < loose
     assert closest < 1.3 * norm

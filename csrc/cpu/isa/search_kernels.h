@@ -3,6 +3,7 @@
 
 #include "cpu/isa/product_kernels.h"
 #include "cpu/isa/scan_kernel.h"
+#include "cpu/isa/sieve_kernels.h"
 #include "cpu/isa/step_kernels.h"
 
 namespace pyzsl::cpu {
@@ -192,30 +193,12 @@ struct SearchKernelsOf {
     metric == Metric::sqeuclidean ? with(Sums<true>{}) : with(Sums<false>{});
   }
 
-  static constexpr int kGroup = kLanes < 8 ? kLanes : 8, kGroups = (kRows + kGroup - 1) / kGroup;
-
-  template <int... kLane>
-  static PYZSL_INLINE Floats upper_half(Floats vector, std::integer_sequence<int, kLane...>) {
-    return Floats{vector[kLane | kLanes / 2]...};
-  }
-
-  // S::sum of kGroup vectors, in the first lanes. It overwrites them.
-  static PYZSL_INLINE Floats sum_each(Floats* vectors) {
-    const auto halves = [](Floats a, Floats b)
-                            PYZSL_LAMBDA { return S::zip_low(a, b) + S::zip_high(a, b); };
-    PYZSL_UNROLL for (int count = kGroup / 2; count > 0; count /= 2) {
-      PYZSL_UNROLL for (int i = 0; i < count; ++i) vectors[i] =
-          halves(vectors[i], vectors[i + count]);
-    }
-    if constexpr (kLanes == kGroup) return vectors[0];
-    return vectors[0] + upper_half(vectors[0], typename S::Lanes{});
-  }
-
   template <bool kSquared>
   static PYZSL_INLINE void measure(Trial** trials, int count, const Panel& panel,
                                    Activation activation, int columns) {
     for_each_product(trials, count, panel, [&](int first, int height, auto outputs) PYZSL_LAMBDA {
-      Floats distances[kGroups * kGroup] = {};
+      constexpr int kPadded = (kRows + S::kSummed - 1) / S::kSummed * S::kSummed;
+      Floats distances[kPadded] = {};
       for (int row = 0; row < (kSquared ? kRows : height); ++row) {
         Trial& trial = *trials[first + (row < height ? row : 0)];
         Sums<kSquared> sums;
@@ -228,9 +211,9 @@ struct SearchKernelsOf {
         if constexpr (!kSquared) sums.add_to(trial);
       }
       if constexpr (kSquared) {
-        float totals[kGroups * kGroup + kLanes];
-        for (int row = 0; row < kRows; row += kGroup)
-          S::store(totals + row, sum_each(distances + row));
+        float totals[kPadded + kLanes];
+        for (int row = 0; row < kRows; row += S::kSummed)
+          S::store(totals + row, S::sum_each(distances + row));
         for (int row = 0; row < height; ++row) trials[first + row]->distance += totals[row];
       }
     });
@@ -290,6 +273,7 @@ constexpr SearchKernels search_kernels_of() {
           .encode = Search::encode,
           .advance = Search::advance,
           .compare = Search::compare,
+          .sift = SieveKernels<Isa>::sift,
           .project = Search::project,
           .scan = ScanKernel<Isa>::scan,
           .combine = StepKernels<Isa>::combine,

@@ -149,6 +149,23 @@ struct Simd : Isa {
     return fold(vector, [](Floats a, Floats b) PYZSL_LAMBDA { return a + b; });
   }
 
+  template <int... kLane>
+  static PYZSL_INLINE Floats upper_half(Floats vector, std::integer_sequence<int, kLane...>) {
+    return Floats{vector[kLane | kLanes / 2]...};
+  }
+
+  // The `sum` of each of kSummed vectors, in the first lanes. It overwrites them.
+  static constexpr int kSummed = kLanes < 8 ? kLanes : 8;
+  static PYZSL_INLINE Floats sum_each(Floats* vectors) {
+    PYZSL_UNROLL for (int count = kSummed / 2; count > 0; count /= 2) {
+      PYZSL_UNROLL for (int i = 0; i < count; ++i) {
+        const Floats a = vectors[i], b = vectors[i + count];
+        vectors[i] = zip_low(a, b) + zip_high(a, b);
+      }
+    }
+    return kLanes == kSummed ? vectors[0] : vectors[0] + upper_half(vectors[0], Lanes{});
+  }
+
   static PYZSL_INLINE Floats abs(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
 
   // 2^(x factor) = 2^n 2^r with |r| <= 1/2, where the minimax polynomial is off by under 1e-7.
