@@ -16,7 +16,7 @@ from pyzsl.data._reading import blaming
 from pyzsl.explain import Explainer, _explainer
 from pyzsl.openset import OpenSetRecognizer, _recognizer
 from pyzsl.zeroshot import _evaluate, _methods
-from pyzsl.zeroshot._estimator import Estimator
+from pyzsl.zeroshot._estimator import Estimator, as_mode
 
 
 def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
@@ -54,12 +54,15 @@ def evaluate(
     baselines: bool = True,
     include_training: bool = False,
     progress: bool = False,
+    agreement: float | None = None,
 ) -> dict[str, Any]:
     """Scores in percent on `data.test`. Accuracies are means over classes.
 
     Test samples that the model was trained or calibrated on are left out, with a warning.
     `include_training` scores them too, and scores `data.train` if there is no test sample.
     Calibration samples are also scored if no other is left.
+    `agreement` scores a search that is tuned to it, on up to half of the test samples and without
+    their labels. The model itself stays as it is.
 
     Returns:
         `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`, each None if it needs a
@@ -69,6 +72,7 @@ def evaluate(
         An `OpenSetRecognizer` gives the scores of its own `evaluate`.
         If samples were left out, `left_out` is their number; it is None if the model cannot tell.
         If they were scored, their number is `included_training`.
+        With `agreement`, `search` holds the `choice`, and its `agreement` on the other samples.
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
@@ -77,8 +81,10 @@ def evaluate(
     rows = data.test if len(data.test) or not include_training else data.train
     if len(rows) == 0:
         raise ValueError("the dataset has no test samples")
-    model = copy(model)
+    model, mode = copy(model), as_mode(agreement=agreement)
     if isinstance(model, OpenSetRecognizer):
+        if agreement is not None:
+            raise ValueError("agreement does not apply to an open-set model")
         labels = data.labels
         if data.class_names is not None and model.classes_.dtype.kind != "i":
             labels = np.array(data.class_names)[labels]
@@ -91,4 +97,6 @@ def evaluate(
     if not model._knows_samples:
         _evaluate.recognise(model, train, test, len(data.attributes))
     parts = _evaluate.without_leaks(model, train, test, include_training)
-    return _evaluate.evaluate(model, *parts, baselines=baselines, progress=progress).scores
+    return _evaluate.evaluate(
+        model, *parts, baselines=baselines, progress=progress, mode=mode
+    ).scores

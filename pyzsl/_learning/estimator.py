@@ -21,6 +21,7 @@ from pyzsl.data._columns import columns_of, in_order, with_columns
 from pyzsl.data._convert import as_array
 from pyzsl.data._leaks import Fingerprints, Known, Overlap
 from pyzsl.metrics._gzsl import Array
+from pyzsl.nn._engine import autocast
 from pyzsl.ops._checks import choice
 
 Fitted = TypeVar("Fitted")
@@ -33,7 +34,7 @@ class NotFittedError(ValueError, AttributeError):
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Models predict and are calibrated in float32, whatever autocast the caller is under."""
-    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+    with autocast(torch.device("cpu"), False), autocast(device, False):
         yield
 
 

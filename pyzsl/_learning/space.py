@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import linear, normalize
 
 from pyzsl._learning.lazy import lazy
 from pyzsl._learning.random import seeded
@@ -19,6 +19,8 @@ _WIDEST = 2048
 _LEAST_SCATTER = 1e-3
 LEAST_SPHERICAL = 64
 _TINY = 1e-12
+# Rows whose intermediate results stay in the cache, and the fewest that repay a call of oneDNN.
+_ROWS, _LEAST_FOR_ONEDNN = 512, 256
 
 
 def class_means(x: Tensor, labels: Tensor) -> Tensor:
@@ -44,8 +46,15 @@ def usual_scaling(x: Tensor) -> str:
 
 
 def _by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """In blocks whose intermediate results stay in the cache."""
-    return function(x) if len(x) <= 512 else torch.cat([function(rows) for rows in x.split(512)])
+    return function(x) if len(x) <= _ROWS else torch.cat([*map(function, x.split(_ROWS))])
+
+
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix`. PyTorch gives that to MKL, which has half of oneDNN's speed on AMD's CPUs."""
+    onednn = torch.backends.mkldnn
+    if x.is_cpu and len(x) >= _LEAST_FOR_ONEDNN and onednn.is_available() and onednn.enabled:
+        return linear(x.to_mkldnn(), matrix.T.to_mkldnn()).to_dense()
+    return x @ matrix
 
 
 class FeatureSpace(nn.Module):
@@ -83,6 +92,20 @@ class FeatureSpace(nn.Module):
         return (
             self._unit(_by_rows(lambda rows: self.centred(rows) @ self.projection, x)) * self.gain
         )
+
+    def for_inference(self, x: Tensor) -> Tensor:
+        """`forward` up to rounding, in place and so without gradients, at a third of the cost."""
+
+        def projected(rows: Tensor) -> Tensor:
+            scaled = rows / self.divisor
+            if self.scaling == "root":
+                # `sqrt` would go to MKL too, and take four times as long as these two.
+                scaled.abs_().rsqrt_().reciprocal_().copysign_(rows)
+            if self.spherical:
+                normalize(scaled, out=scaled)
+            return _product(scaled.sub_(self.mean), self.projection)
+
+        return self._unit(_by_rows(projected, x)).mul_(self.gain)
 
     def lengths(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[N] each: those that a spherical space divides by, before and after its projection."""
@@ -122,6 +145,8 @@ class MinMaxSpace(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.low) / self.span
+
+    for_inference = forward
 
     def restore(self, points: Tensor, x: Tensor) -> Tensor:
         return points * self.span + self.low

@@ -49,6 +49,14 @@ _GateOption = Annotated[
 ]
 
 
+_AgreementOption = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE", help="Search faster, and keep this share of the exact labels, as 0.99."
+    ),
+]
+
+
 class _Precision(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
@@ -89,6 +97,7 @@ def evaluate(
         bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes, or the other rules.")
     ] = True,
     out: _openset.FiguresOption = None,
+    agreement: _AgreementOption = None,
     gate: _GateOption = None,
     rule: RuleOption = None,
     false_rejection: RejectionOption = None,
@@ -103,7 +112,9 @@ def evaluate(
     from pyzsl.data._reading import blaming
     from pyzsl.report._tables import evaluation_table, show
     from pyzsl.zeroshot import _evaluate
+    from pyzsl.zeroshot._estimator import as_mode
 
+    mode = as_mode(agreement=agreement)
     loaded, sources = (
         pyzsl.load(model, device=device),
         Sources(splits, labels, train, backbone, device),
@@ -112,6 +123,7 @@ def evaluate(
         refuse(
             "an explainer",
             out=out,
+            agreement=agreement,
             gate=gate,
             rule=rule,
             false_rejection=false_rejection,
@@ -124,19 +136,26 @@ def evaluate(
     refuse("a model that is no explainer", captions=captions, meteor=meteor)
     loaded = _configured(loaded, model, gate, rule, false_rejection)
     if isinstance(loaded, pyzsl.OpenSetRecognizer):
-        refuse("an open-set model", labels=labels, train=train)
+        refuse("an open-set model", labels=labels, train=train, agreement=agreement)
         _openset.evaluate(loaded, data, sources, baselines, include_training, as_json, out)
         return
     refuse("a zero-shot model", out=out)
     parts = read_parts(loaded, model, data, sources, include_training)
     if parts[1] is None:
-        refuse("held-out scores, and there are no test samples", gate=gate)
+        refuse("held-out scores, and there are no test samples", gate=gate, agreement=agreement)
     with blaming(data):
-        result = _evaluate.evaluate(loaded, *parts, baselines=baselines, progress=True).scores
+        result, _ = _evaluate.evaluate(
+            loaded, *parts, baselines=baselines, progress=True, mode=mode
+        )
     if as_json:
         print(json.dumps(result, indent=2))
-    else:
-        show(evaluation_table(result, loaded._method))
+        return
+    show(evaluation_table(result, loaded._method))
+    if search := result.get("search"):
+        print(
+            f"{search['agreement']:.2%} of the labels are exact on {search['samples']} samples "
+            f"that tuning did not see. Chose {search['choice']}"
+        )
 
 
 def predict(
@@ -153,6 +172,7 @@ def predict(
             min=2, max=2**20, metavar="N", help="Try only each sample's N likeliest classes."
         ),
     ] = None,
+    agreement: _AgreementOption = None,
     gate: _GateOption = None,
     rule: RuleOption = None,
     false_rejection: RejectionOption = None,
@@ -173,10 +193,16 @@ def predict(
     check_table_name(out, samples, *kept_files(loaded, model))
     if isinstance(loaded, OpenSetRecognizer):
         inexact = precision is not _Precision.FLOAT32
-        refuse("an open-set model", top=top > 1, precision=inexact, shortlist=shortlist)
+        refuse(
+            "an open-set model",
+            top=top > 1,
+            precision=inexact,
+            shortlist=shortlist,
+            agreement=agreement,
+        )
         _openset.predict(loaded, samples, out, backbone, device)
         return
-    mode = as_mode(precision.value, shortlist)
+    mode = as_mode(precision.value, shortlist, agreement)
     predictor = loaded._predictor
     with blaming(model):
         predictor.check(mode)
@@ -193,6 +219,10 @@ def predict(
     if mode != EXACT and top > predictor.listed:
         message = f"--top above {predictor.listed} tries every class, in float32"
         warnings.warn(message, stacklevel=1)
+    elif mode.agreement is not None:
+        with blaming(samples):
+            loaded._meet(mode, len(names), found.rows)
+        print(f"Chose {predictor.choice(mode.agreement)}")
     elif mode != EXACT and len(first := first[~first.isnan().any(1)]):
         print(
             f"On the first {len(first)} samples, {predictor.agreement(first, mode):.1%} of the "

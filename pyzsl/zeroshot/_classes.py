@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyzsl._learning.estimator import as_tensor, on_host
+from pyzsl._learning.lazy import lazy
 from pyzsl.data import _convert as convert
 from pyzsl.data._attributes import Cells, Encoding
 from pyzsl.data._columns import check_order, columns_of, in_order
@@ -139,8 +140,12 @@ class Classes:
         """The row -1 has the label -1, or None among strings."""
         if self.names is None or not self.by_name:
             return rows.numpy()
-        missing = -1 if isinstance(self.names[0], int) else None
-        return np.array([*self.names, missing]).take(rows.numpy())
+        return self._labels.take(rows.numpy())
+
+    @lazy
+    def _labels(self) -> Array:
+        assert self.names is not None
+        return np.array([*self.names, -1 if isinstance(self.names[0], int) else None])
 
     @property
     def is_named(self) -> bool:

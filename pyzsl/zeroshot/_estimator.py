@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, overload
@@ -21,15 +22,16 @@ from pyzsl.data._leaks import Fingerprints, known_from
 from pyzsl.metrics._gzsl import Array
 from pyzsl.nn._gate import PRECISIONS
 from pyzsl.nn._outputs import concatenate
+from pyzsl.nn._tune import Tuning
 from pyzsl.ops import GateOutput
-from pyzsl.ops._checks import MAX_K, choice, integer, sizes
+from pyzsl.ops._checks import MAX_K, choice, integer, number, sizes
 from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix, training_columns
 from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._fit import Study, Watch
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._objective import unlabeled_weight
-from pyzsl.zeroshot._predictor import Mode, Predictor
+from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
 from pyzsl.zeroshot._presets import recipes_of
 from pyzsl.zeroshot._recipe import Recipe
 from pyzsl.zeroshot._staged import from_state
@@ -40,9 +42,19 @@ _SHORTCUTS = ("epochs", "latent_size", "k")
 _BLOCK = 1 << 22
 
 
-def as_mode(precision: str, shortlist: int | None) -> Mode:
+def as_mode(
+    precision: str = "float32", shortlist: int | None = None, agreement: float | None = None
+) -> Mode:
     choice("precision", precision, PRECISIONS)
-    return Mode(precision, None if shortlist is None else integer("shortlist", shortlist, 2, MAX_K))
+    mode = Mode(precision, None if shortlist is None else integer("shortlist", shortlist, 2, MAX_K))
+    if agreement is None:
+        return mode
+    if mode != EXACT:
+        raise ValueError(
+            "agreement chooses the precision and the shortlist, so give it without them; got "
+            + (f"precision {precision}" if shortlist is None else f"shortlist {shortlist}")
+        )
+    return Mode(agreement=number("agreement", agreement, 0.5, 1, "from 0.5 to 1"))
 
 
 def _as_unlabeled(
@@ -193,6 +205,7 @@ class Estimator(Saved[Predictor]):
         *,
         precision: str = "float32",
         shortlist: int | None = None,
+        agreement: float | None = None,
         zsl_classifier: Callable[[Array], Any] | None = None,
     ) -> Array:
         """[N], the gate's labels. A sample with NaN gets -1, or None if labels are strings.
@@ -201,22 +214,24 @@ class Estimator(Saved[Predictor]):
             features: [N, D]. An array is read in blocks, so a memory-mapped one may be of any size.
             precision: "float32", "bfloat16" or "int8", as in `CounterfactualGate`.
             shortlist: the number of likely classes that each sample tries. By default, all.
+            agreement: in place of those two, the share of the exact labels to keep, as 0.99. The
+                search is exact until the model has been given enough samples for tuning to pay,
+                about 5,000 for 0.99. That call takes some seconds to `tune` on them.
             zsl_classifier: gets the features of the samples that the gate calls unseen, and
                 returns their labels: another model's `predict_unseen`, for one.
         """
-        model, mode = copy(self), as_mode(precision, shortlist)
+        model, mode = copy(self), as_mode(precision, shortlist, agreement)
         predictor, columns = model._predictor, model._columns or columns_of(features)
 
         def rows_of(x: Tensor) -> Tensor:
             out = predictor.gate(x, mode)
-            unseen = ~out.is_seen & (out.label >= 0)
-            if zsl_classifier is None or not unseen.any():
+            if zsl_classifier is None or not (unseen := ~out.is_seen & (out.label >= 0)).any():
                 return out.label
             answer = zsl_classifier(_for_classifier(zsl_classifier, x[unseen].numpy(), columns))
             rows = predictor.classes.rows("zsl_classifier's answer", answer, int(unseen.sum()))
             return out.label.masked_scatter(unseen, rows)
 
-        return predictor.classes.labels(torch.cat([*map(rows_of, model._blocks(features))]))
+        return predictor.classes.labels(torch.cat([*map(rows_of, model._blocks(features, mode))]))
 
     def predict_unseen(self, features: Any) -> Array:
         """[N], labels chosen among the unseen classes alone, as `zsl_top1` scores them."""
@@ -236,6 +251,7 @@ class Estimator(Saved[Predictor]):
         return_probability: Literal[False] = False,
         precision: str = "float32",
         shortlist: int | None = None,
+        agreement: float | None = None,
     ) -> Array: ...
 
     @overload
@@ -247,6 +263,7 @@ class Estimator(Saved[Predictor]):
         return_probability: Literal[True],
         precision: str = "float32",
         shortlist: int | None = None,
+        agreement: float | None = None,
     ) -> tuple[Array, Array]: ...
 
     def predict_top(
@@ -257,17 +274,19 @@ class Estimator(Saved[Predictor]):
         return_probability: bool = False,
         precision: str = "float32",
         shortlist: int | None = None,
+        agreement: float | None = None,
     ) -> Array | tuple[Array, Array]:
         """[N, n]: the label of `predict`, then the most probable other classes.
 
         A probability is P(side) P(class | that side's list). With n above its length it is that of
         `predict_proba`, and every class is tried in float32.
         """
-        model, mode = copy(self), as_mode(precision, shortlist)
+        model, mode = copy(self), as_mode(precision, shortlist, agreement)
         predictor = model._predictor
         predictor.check(mode)
         n = integer("n", n, 1, len(predictor.classes))
-        parts = [predictor.top(x, n, mode) for x in model._blocks(features)]
+        blocks = model._blocks(features, mode if n <= predictor.listed else EXACT)
+        parts = [predictor.top(x, n, mode) for x in blocks]
         rows, probability = map(torch.cat, zip(*parts, strict=True))
         labels = predictor.classes.labels(rows)
         return (labels, probability.numpy()) if return_probability else labels
@@ -278,25 +297,58 @@ class Estimator(Saved[Predictor]):
         return torch.cat([*map(model._predictor.probabilities, model._blocks(features))]).numpy()
 
     def gate(
-        self, features: Any, *, precision: str = "float32", shortlist: int | None = None
+        self,
+        features: Any,
+        *,
+        precision: str = "float32",
+        shortlist: int | None = None,
+        agreement: float | None = None,
     ) -> GateOutput:
         """The gate's full answer, with NumPy arrays as fields. Its classes index `classes_`."""
-        model, mode = copy(self), as_mode(precision, shortlist)
-        out = concatenate([model._predictor.gate(x, mode) for x in model._blocks(features)])
+        model, mode = copy(self), as_mode(precision, shortlist, agreement)
+        out = concatenate([model._predictor.gate(x, mode) for x in model._blocks(features, mode)])
         return replace(out, **{name: t.numpy() for name, t in vars(out).items() if t is not None})
 
     def agreement(
-        self, features: Any, *, precision: str = "float32", shortlist: int | None = None
+        self,
+        features: Any,
+        *,
+        precision: str = "float32",
+        shortlist: int | None = None,
+        agreement: float | None = None,
     ) -> float | None:
         """The share of these samples whose label in this mode is that of the exact search.
 
         Samples with NaN have no label, and do not count. None if no other is left.
         """
-        model, mode = copy(self), as_mode(precision, shortlist)
+        model, mode = copy(self), as_mode(precision, shortlist, agreement)
         x = model._samples(features)
         x = x[~x.isnan().any(1)]
         model._predictor.check(mode)
+        model._predictor.meet(mode, len(x), lambda rows: x[rows])
         return model._predictor.agreement(x, mode) if len(x) else None
+
+    def tune(self, features: Any, agreement: float = 0.99) -> Self:
+        """Chooses the search for calls with this `agreement` now, so that none of them has to.
+
+        The samples need no labels, and should be like those to come, of seen and unseen classes.
+        0.99 uses 2,500. Too few to show the agreement leave the search exact. The choice is for
+        this machine: it is not saved, and it ends with any other change of the model.
+        """
+        mode = as_mode(agreement=agreement)
+
+        def tuned(model: Estimator) -> Learned[Predictor]:
+            x = model._samples(features, allow_nan=False)
+            if not len(x):
+                raise ValueError("features must hold at least one sample, got none")
+            return model._with(fitted=model._predictor.tuned(mode, x, len(x))[0])
+
+        return self._change(tuned)
+
+    @property
+    def tuning_(self) -> dict[float, Tuning]:
+        """What was chosen and measured, for each `agreement` that has been tuned."""
+        return self._predictor.tunings
 
     def counterfactuals(self, features: Any, classes: Any) -> Array:
         """[N, len(classes), D]: each sample as it would be in each class, in the input's space.
@@ -381,16 +433,34 @@ class Estimator(Saved[Predictor]):
     def _predictor(self) -> Predictor:
         return self._trained
 
-    def _blocks(self, features: Any) -> Iterator[Tensor]:
+    def _blocks(self, features: Any, mode: Mode = EXACT) -> Iterator[Tensor]:
         """An array may lie on disk, so it is converted a block at a time."""
         step = max(1, _BLOCK // self._width // BATCH) * BATCH
         is_matrix = isinstance(features, np.ndarray) and features.ndim == 2 and features.size > 0
         if not is_matrix:
-            yield from self._samples(features).split(step)
+            x = self._samples(features)
+            self._predictor.meet(mode, len(x), lambda rows: x[rows])
+            yield from x.split(step)
             return
+
+        def part(rows: slice | Array) -> Array:
+            return with_columns(features[rows], columns_of(features))
+
+        self._meet(mode, len(features), part)
         for start in range(0, len(features), step):
-            block = with_columns(features[start : start + step], columns_of(features))
-            yield self._samples(block, first_row=start)
+            yield self._samples(part(slice(start, start + step)), first_row=start)
+
+    def _meet(self, mode: Mode, count: int, part: Callable[[slice | Array], Any]) -> None:
+        """Lets the mode's tuner draw from features that have not been converted yet."""
+
+        def read(rows: Array) -> Tensor:
+            with suppress(ValueError):
+                return self._samples(part(rows))
+            # One by one, so that the error names the right row.
+            singly = (self._samples(part(slice(row, row + 1)), first_row=row) for row in rows)
+            return torch.cat([*singly])
+
+        self._predictor.meet(mode, count, read)
 
     @property
     def _width(self) -> int:

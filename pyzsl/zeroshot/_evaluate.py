@@ -1,6 +1,7 @@
 """Scores a model on test samples or, where there are none, gives its held-out scores."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from pyzsl.zeroshot._baselines import Baselines
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._holdout import Task
-from pyzsl.zeroshot._predictor import Predictor
+from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
 
 
 def rows_by_name(classes: Classes, names: Array) -> Tensor:
@@ -147,8 +148,45 @@ def without_leaks(
     return train, test
 
 
+def _gated(predictor: Predictor, x: Tensor, mode: Mode, title: str, progress: bool) -> GateOutput:
+    parts = track(x.split(predictor.pace), title, show=progress)
+    return concatenate([predictor.gate(rows, mode) for rows in parts])
+
+
+def _searched(
+    predictor: Predictor, x: Tensor, mode: Mode, progress: bool
+) -> tuple[GateOutput, dict[str, Any]]:
+    """The gate's answer and, for an agreement, the result's entry on it.
+
+    At most half of the samples tune a copy of the model. The others measure its agreement.
+    """
+    if mode.agreement is None:
+        return _gated(predictor, x, mode, "Evaluating", progress), {}
+    predictor, others = predictor.tuned(mode, x, len(x) // 2)
+    out, measured = _gated(predictor, x, mode, "Evaluating", progress), 1.0
+    others, tuning = others[out.label[others] >= 0], predictor.tunings.get(mode.agreement)
+    if tuning is not None and len(others):
+        exact = _gated(predictor, x[others], EXACT, "Searching exactly", progress)
+        measured = float((exact.label == out.label[others]).double().mean())
+    return out, {
+        "search": {
+            "asked": mode.agreement,
+            "agreement": measured,
+            "samples": len(others),
+            "choice": predictor.choice(mode.agreement),
+            "tuning": tuning and asdict(tuning),
+        }
+    }
+
+
 def evaluate(
-    model: Estimator, train: Part | None, test: Part | None, *, baselines: bool, progress: bool
+    model: Estimator,
+    train: Part | None,
+    test: Part | None,
+    *,
+    baselines: bool,
+    progress: bool,
+    mode: Mode = EXACT,
 ) -> Evaluation:
     """Baselines need `train`."""
     predictor, classes = model._predictor, model._predictor.classes
@@ -158,9 +196,8 @@ def evaluate(
             raise ValueError("the dataset has no test samples, and training held no classes out")
         result, out = model._record["held_out"] | {"held_out": True}, None
     else:
-        parts = track(test.x.split(predictor.pace), "Evaluating", show=progress)
-        out = concatenate([*map(predictor.gate, parts)])
-        result = scores_of(predictor, out, test.x, test.labels) | dict(test.remarks)
+        out, search = _searched(predictor, test.x, mode, progress)
+        result = scores_of(predictor, out, test.x, test.labels) | dict(test.remarks) | search
     if baselines and task is not None:
         with plain_torch(predictor.model.device):
             tuned = Baselines(task, model.seed, progress=progress)

@@ -16,17 +16,21 @@ from pyzsl._learning.storage import prefixed
 from pyzsl.nn import CounterfactualGate
 from pyzsl.nn._duplicates import fingerprints
 from pyzsl.nn._outputs import concatenate, on_host
+from pyzsl.nn._tune import Tuning
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._margin import Anchor
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
 from pyzsl.zeroshot._recipe import Inference
+from pyzsl.zeroshot._tuner import Read, Tuner
 
 # Numbers in the dense results of one batch.
 _DENSE = 1 << 24
 # Generated samples that show what new classes do to the seen ones, and their pairs with classes.
 _LEAST_PROBES, _MOST_PROBES, _PROBE_PAIRS = 16, 256, 1 << 20
+# The agreements whose tuned gates a model keeps.
+_MOST_TUNERS = 4
 
 
 class Mode(NamedTuple):
@@ -34,6 +38,7 @@ class Mode(NamedTuple):
 
     precision: str = "float32"
     shortlist: int | None = None
+    agreement: float | None = None  # in place of those two
 
 
 EXACT = Mode()
@@ -56,12 +61,14 @@ class Predictor:
     anchor: Anchor | None = field(default=None, kw_only=True)  # once classes have been added
     # The exact gate and the latest other one, once they have been used.
     _gates: dict[Mode, CounterfactualGate] = field(default_factory=dict, init=False)
+    # By agreement. No change of the model hands them on: other labels need another proof.
+    _tuners: dict[float, Tuner] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_gates": {}}
+        return vars(self) | {"_gates": {}, "_tuners": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _gates={})
+        vars(self).update(state, _gates={}, _tuners={})
 
     @lazy
     def _originals(self) -> Tensor:
@@ -97,7 +104,58 @@ class Predictor:
         if mode.precision == "int8" and not self.how.staged and not self.model.fused:
             raise ValueError("int8 cannot run a generator with feedback or a conditional encoder")
 
+    def _new_tuner(self, mode: Mode) -> Tuner | None:
+        """None if there is nothing to tune."""
+        if mode.agreement is None or mode.agreement == 1 or self.how.staged:
+            return None
+        return Tuner(self.model, self._gate(), mode.agreement)
+
+    def _kept(self, agreement: float, tuner: Tuner) -> Tuner:
+        """Or the one that another thread has just made."""
+        tuner = self._tuners.setdefault(agreement, tuner)
+        for oldest in list(self._tuners)[:-_MOST_TUNERS]:
+            self._tuners.pop(oldest, None)
+        return tuner
+
+    def meet(self, mode: Mode, count: int, read: Read) -> None:
+        """Shows a call's samples to the mode's tuner, before they are gated."""
+        if mode.agreement is None:
+            return
+        tuner = self._tuners.get(mode.agreement)
+        if tuner is None and (tuner := self._new_tuner(mode)) is not None:
+            tuner = self._kept(mode.agreement, tuner)
+        if tuner is not None:
+            tuner.meet(count, read)
+
+    def tuned(self, mode: Mode, x: Tensor, most: int) -> tuple[Self, Tensor]:
+        """A copy that is tuned on at most so many of these samples, and the rows of the others."""
+        if mode.agreement is None or (tuner := self._new_tuner(mode)) is None:
+            return self, torch.arange(len(x))
+        unread, other = tuner.tune_now(x, most), self._changed()
+        other._tuners.update(self._tuners)
+        other._tuners.pop(mode.agreement, None)
+        other._kept(mode.agreement, tuner)
+        return other, torch.from_numpy(unread)
+
+    @property
+    def tunings(self) -> dict[float, Tuning]:
+        tuners = self._tuners.copy().items()
+        return {agreement: tuner.tuned.tuning for agreement, tuner in tuners if tuner.tuned}
+
+    def choice(self, agreement: float) -> str:
+        """The search that serves this agreement, in words."""
+        if self.how.staged:
+            return "exact search: a model that labels by classifiers has nothing to tune"
+        if (tuner := self._tuners.get(agreement)) is None:
+            return "exact search"
+        if tuner.tuned is None:
+            return f"exact search: tuning pays from {tuner.due:,} distinct samples"
+        return str(tuner.tuned.tuning)
+
     def _gate(self, mode: Mode = EXACT) -> CounterfactualGate:
+        if mode.agreement is not None:
+            tuner = self._tuners.get(mode.agreement)
+            return tuner.tuned.gate if tuner and tuner.tuned else self._gate()
         gate = self._gates.get(mode)
         if gate is None:
             self.check(mode)
@@ -126,8 +184,7 @@ class Predictor:
     def _points(self, x: Tensor) -> Tensor:
         """In the feature space, and on the model's device."""
         with full_precision(self.model.device):
-            points: Tensor = self.model.space(x.to(self.model.device))
-            return points
+            return self.model.space.for_inference(x.to(self.model.device))
 
     def _gate_points(self, points: Tensor, mode: Mode = EXACT) -> GateOutput:
         with full_precision(self.model.device):

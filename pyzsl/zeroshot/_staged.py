@@ -100,7 +100,7 @@ class StagedPredictor(Predictor):
 
     def check(self, mode: Mode) -> None:
         super().check(mode)
-        if self.how.staged and mode != EXACT:
+        if self.how.staged and mode._replace(agreement=None) != EXACT:
             raise ValueError(
                 "precision and shortlist apply to a model that labels by counterfactual distance; "
                 f"this one has the {self.how.gate} gate and the {self.how.classifier} classifier"

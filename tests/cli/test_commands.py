@@ -95,6 +95,24 @@ def test_predict_gives_the_top_labels_in_the_chosen_mode(run, folder, data, tmp_
     np.testing.assert_allclose(np.float32([row[3::2] for row in rows]), probability, atol=1e-5)
 
 
+def test_the_commands_say_what_an_agreement_chose(run, folder, data, tmp_path, monkeypatch):
+    model, table = folder / "model", tmp_path / "p.csv"
+    x = np.tile(data.features, (3, 1))
+    np.save(tmp_path / "x.npy", x := x + 0.1 * np.random.default_rng(0).normal(size=x.shape))
+    command = "predict", model, tmp_path / "x.npy", "--out", table, "--agreement", 0.9
+    assert "Chose exact search: tuning pays from" in run(*command)[1]
+    monkeypatch.setattr("pyzsl.zeroshot._tuner._LEAST_PAIRS", 0)
+    assert re.match(r"Chose .* on \d+ (held-out )?samples.*\nWrote 1440", run(*command)[1])
+    names = np.array(["'=1+1", *data.class_names[1:]])[pyzsl.load(model).predict(x)]
+    assert np.mean([row[1] for row in read_table(table)[1:]] == names) > 0.9
+    status, _, err = run(*command, "--shortlist", 4)
+    assert (status, "give it without them" in err) == (1, True)
+
+    command = "evaluate", model, folder / "data.npz", "--no-baselines", "--agreement", 0.9
+    assert "exact on 105 samples that tuning did not see. Chose " in run(*command)[1]
+    assert json.loads(run(*command, "--json")[1])["search"]["agreement"] > 0.9
+
+
 def test_a_bad_value_late_in_the_input_keeps_the_earlier_table(run, folder, data, tmp_path):
     x = np.tile(data.features, (5, 1))
     x[2000, 3] = np.inf

@@ -159,6 +159,10 @@ def test_tf_vaegan_is_calibrated_and_its_answers_agree(fast, data):
     assert found["zsl_top1"] == pytest.approx(100 * hits.mean())
     with pytest.raises(ValueError, match="precision and shortlist apply to a model that labels by"):
         fast.predict(x, shortlist=4)
+    tuned = copy.copy(fast).tune(x, 0.9)
+    np.testing.assert_array_equal(tuned.predict(x, agreement=0.9), fast.predict(x))
+    search = evaluate(fast, data, baselines=False, agreement=0.9)["search"]
+    assert (tuned.tuning_, search["tuning"], search["agreement"]) == ({}, None, 1)
 
 
 @pytest.mark.parametrize("gate", ["distance", "joint", "classifier", "discriminant"])
