@@ -18,7 +18,7 @@ constexpr int64_t kLookAhead = 3;
 // this happens again at once, more do.
 constexpr int64_t kStretch = 2 * Body::kMostPairs, kBypassGrowth = 4, kLongestBypass = 64;
 // Multiply-adds in a task, if none is pruned, and the tasks that keep a thread busy to the end.
-constexpr int64_t kMostTaskWork = int64_t{1} << 34, kTasksPerThread = 4;
+constexpr int64_t kMostScreenWork = int64_t{1} << 34, kTasksPerThread = 4;
 
 int64_t bytes_of(const Layer& layer) { return layer.layout().size() * sizeof(Word); }
 
@@ -265,7 +265,7 @@ void screened_search(const Search& s, const Network& network, const Screen& scre
   if (samples == 0) return leaders.finish();
 
   const int64_t shared = team.size() > 1 ? ceil_div(kTasksPerThread * team.size(), samples) : 1;
-  const int64_t most = std::max(kStretch, kMostTaskWork / network.work());
+  const int64_t most = std::max(kStretch, kMostScreenWork / network.work());
   const int64_t size = ceil_div(
       classes, std::max(ceil_div(classes, most), std::min(shared, ceil_div(classes, kStretch))));
   const int64_t parts = ceil_div(classes, size);

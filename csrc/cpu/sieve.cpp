@@ -6,7 +6,7 @@ namespace pyzsl::cpu {
 namespace {
 
 // A group of samples visits a block of classes while their terms are in the cache.
-constexpr int64_t kGroup = 32, kBlock = kSieveBlock;
+constexpr int64_t kSiftedTogether = 32;
 // The sieve pays for a sample if at most one in so many of a block of probes passes it.
 constexpr int64_t kFewPass = 4;
 // Pairs that are scored together, and the most classes in a task.
@@ -21,11 +21,11 @@ class Sifter {
         network_(network),
         sieve_(sieve),
         leaders_(leaders),
-        scorer_(search, network, leaders, kScored + kBlock),
+        scorer_(search, network, leaders, kScored + kSieveBlock),
         slope_(*network.leaky_sum()),
         rounding_(sum_rounding(network.outputs())),
         zeros_(network.hidden()) {
-    std::fill_n(terms_.reserve(network.hidden() * kBlock), network.hidden() * kBlock, 0);
+    std::fill_n(terms_.reserve(network.hidden() * kSieveBlock), network.hidden() * kSieveBlock, 0);
   }
 
   // The share of the error that comes from these terms.
@@ -35,7 +35,7 @@ class Sifter {
     return sieve_.error_per_length * (std::sqrt(origin.distance) + kUnderflow);
   }
 
-  // The block becomes up to kBlock classes, `step` apart.
+  // The block becomes up to kSieveBlock classes, `step` apart.
   void load(Range classes, int64_t step) {
     count_ = 0;
     for (int i = 0; i < classes.count; ++i) {
@@ -46,7 +46,7 @@ class Sifter {
     if (count_ == 0) return;
     const int64_t hidden = network_.hidden(), stride = step * s_.class_terms.stride;
     transpose_({s_.class_terms[classes.first], classes.count, hidden, stride},
-               {terms_.data(), hidden, classes.count, kBlock});
+               {terms_.data(), hidden, classes.count, kSieveBlock});
   }
 
   int eligible() const { return count_; }
@@ -54,7 +54,7 @@ class Sifter {
   // The block's classes that may reach the sample's lists. They last until the next call.
   std::span<const int64_t> sift(int64_t sample, float error) {
     if (count_ == 0) return {};
-    float distances[kBlock];
+    float distances[kSieveBlock];
     network_.kernels().sift(s_.sample_terms[sample], terms_.data(), network_.hidden(), slope_,
                             sieve_.weights[sample], sieve_.offsets[sample], distances);
     const Radii radii(s_, leaders_, sample);
@@ -92,10 +92,10 @@ class Sifter {
     int place;
     float error;
   };
-  Member eligible_[kBlock];
+  Member eligible_[kSieveBlock];
   int count_ = 0;
   Buffer<float> terms_;
-  int64_t passing_[kBlock];
+  int64_t passing_[kSieveBlock];
 };
 
 struct Sifted {
@@ -111,7 +111,8 @@ std::vector<int64_t> sift(const Search& s, const Network& network, const Sieve& 
   const int64_t classes = s.class_terms.rows;
   std::vector<std::optional<Sifter>> sifters(team.size());
   Sifter& prober = sifters[0].emplace(s, network, sieve, leaders);
-  prober.load({0, std::min(kBlock, classes)}, classes / kBlock + (classes < kBlock));
+  prober.load({0, std::min<int64_t>(kSieveBlock, classes)},
+              classes / kSieveBlock + (classes < kSieveBlock));
   std::vector<Sifted> sifted;
   std::vector<int64_t> others;
   for (int64_t sample = 0; sample < s.x.rows; ++sample) {
@@ -125,14 +126,14 @@ std::vector<int64_t> sift(const Search& s, const Network& network, const Sieve& 
 
   const int64_t count = std::ssize(sifted);
   const int64_t parts = round_up(ceil_div(classes, kMostClasses), team.size());
-  const int64_t size = round_up(ceil_div(classes, parts), kBlock);
-  team.run(ceil_div(count, kGroup) * parts, [&](int64_t task, int thread) {
+  const int64_t size = round_up(ceil_div(classes, parts), kSieveBlock);
+  team.run(ceil_div(count, kSiftedTogether) * parts, [&](int64_t task, int thread) {
     if (!sifters[thread]) sifters[thread].emplace(s, network, sieve, leaders);
     Sifter& sifter = *sifters[thread];
-    const Range group = piece(task / parts, kGroup, count);
+    const Range group = piece(task / parts, kSiftedTogether, count);
     const int64_t start = task % parts * size, end = std::min(start + size, classes);
-    for (int64_t first = start; first < end; first += kBlock) {
-      sifter.load({first, std::min(kBlock, end - first)}, 1);
+    for (int64_t first = start; first < end; first += kSieveBlock) {
+      sifter.load({first, std::min<int64_t>(kSieveBlock, end - first)}, 1);
       for (const Sifted& each : std::span(sifted).subspan(group.first, group.count)) {
         for (const int64_t klass : sifter.sift(each.sample, each.error)) {
           if (!std::ranges::binary_search(each.tried, klass)) sifter.queue({each.sample, 0, klass});

@@ -14,6 +14,7 @@ latent is beyond all that tuning saw.
 This is the plain definition. For a fused plan on the CPU, csrc/cpu/shortlist.h does it in one call.
 """
 
+from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
@@ -67,7 +68,8 @@ def of_fixed_size(
     return Attempt(engine.rank(catalogue, query._replace(candidates=listed)), astray)
 
 
-class Tuned(NamedTuple):
+@dataclass(frozen=True)
+class Tuned:
     """With a `margin` of NaN, every place in the lists matters, and not only the label."""
 
     index: Index

@@ -59,7 +59,7 @@ class Sieves(NamedTuple):
         return cls(spread, head, (head.weight.T @ spread.directions.T).float(), slope, errors)
 
     def __call__(self, x: Tensor, sample_terms: Tensor) -> Sieve:
-        (directions, middle), (weight, bias), x = self.spread, self.head, x.double()
+        (directions, middle, _), (weight, bias), x = self.spread, self.head, x.double()
         width = weight.shape[1]
         own = self.head(leaky_relu(sample_terms[:, :width] + middle[:width], self.slope)) - x
         own = normalize(own.addmm_(own @ directions.T, directions, alpha=-1)).nan_to_num_(0)
