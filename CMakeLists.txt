@@ -52,13 +52,24 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
   add_instruction_set(avx512_vnni ${avx512} -mavx512vnni)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mamx-tile knows_amx)
+  if(knows_amx)
+    add_instruction_set(amx ${avx512} -mavx512bf16 -mavx512vnni -mamx-tile -mamx-bf16 -mamx-int8)
+    target_compile_definitions(pyzsl_cpu PRIVATE PYZSL_AMX)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_instruction_set(neon)
   add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 if(PYZSL_NATIVE_TESTS)
-  add_executable(test_kernels tests/native/test_kernels.cpp)
+  add_executable(test_kernels
+    tests/native/operations.cpp
+    tests/native/prototypes.cpp
+    tests/native/search.cpp
+    tests/native/shortcuts.cpp
+    tests/native/test_kernels.cpp)
   target_link_libraries(test_kernels PRIVATE pyzsl_cpu)
 else()
   set(PYBIND11_FINDPYTHON ON)

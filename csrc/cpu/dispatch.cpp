@@ -6,6 +6,11 @@
 #ifdef __aarch64__
 #include <sys/auxv.h>
 #endif
+#ifdef PYZSL_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace pyzsl::cpu {
 namespace {
@@ -17,7 +22,19 @@ struct InstructionSet {
   const SearchKernels* int8;
   const PrototypeKernels* prototypes;
   const SearchKernels* int16 = nullptr;
+  const SearchKernels* bfloat16_search = &bfloat16->search;
 };
+
+#ifdef PYZSL_AMX
+// Linux lends the tiles only to a process that asks. See its Documentation/arch/x86/xstate.rst.
+bool may_use_amx() {
+  constexpr unsigned kBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
@@ -31,6 +48,11 @@ std::vector<InstructionSet> detect() {
     const PrototypeKernels* prototypes = vnni ? &kVnniPrototypes : &kAvx2Prototypes;
     const SearchKernels* int16 = vnni ? &kVnniInt16 : nullptr;
     if (__builtin_cpu_supports("avx512bf16")) {
+#ifdef PYZSL_AMX
+      if (vnni && may_use_amx()) {
+        sets.push_back({"amx", &kAvx512, &kAvx512Bf16, &kAmxInt8, prototypes, int16, &kAmxBf16});
+      }
+#endif
       sets.push_back({"avx512_bf16", &kAvx512, &kAvx512Bf16, int8, prototypes, int16});
     }
     sets.push_back({"avx512", &kAvx512, &kAvx512, int8, prototypes, int16});
@@ -84,7 +106,7 @@ const SearchKernels& search_kernels_for(const std::string& name, const std::stri
     if (!set.int16) throw std::invalid_argument(name + " has no int16 kernels");
     return *set.int16;
   }
-  return (precision == "bfloat16" ? set.bfloat16 : set.float32)->search;
+  return precision == "bfloat16" ? *set.bfloat16_search : set.float32->search;
 }
 
 const PrototypeKernels& prototype_kernels_for(const std::string& name) {

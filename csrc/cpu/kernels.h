@@ -84,6 +84,6 @@ struct Kernels {
 
 extern const Kernels kPortable, kNeon, kAvx2, kAvx512, kAvx512Bf16;
 extern const SearchKernels kPortableInt8, kNeonDotInt8, kAvx2Int8, kVnniInt8;
-extern const SearchKernels kAvx2Int16, kVnniInt16;
+extern const SearchKernels kAvx2Int16, kVnniInt16, kAmxBf16, kAmxInt8;
 
 }  // namespace pyzsl::cpu

@@ -32,7 +32,7 @@ void round_weight(const SearchKernels& kernels, View<const float> weight, View<f
 Panels::Panels(const SearchKernels& kernels, int64_t outputs, int64_t hidden)
     : kernels_(kernels),
       outputs_(outputs),
-      depth_(round_up(ceil_div(hidden, kernels.per_word), kernels.spacing)) {}
+      depth_(round_up(ceil_div(hidden, kernels.per_word), kernels.depth_step)) {}
 
 void Panels::pack(View<const float> weight, const float* bias, Word* out, Team& team) const {
   const SearchKernels& k = kernels_;

@@ -43,6 +43,7 @@ struct Panel {
 struct SearchKernels {
   int rows, columns;
   int per_word, spacing;  // a word holds numbers that lie `spacing` apart in depth
+  int depth_step;         // a row's words are padded to a multiple of this
   bool integers;
 
   // The row leaky_relu(sample + klass). `scratch` has room for `count` numbers, rounded up to 64.

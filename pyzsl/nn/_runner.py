@@ -11,7 +11,7 @@ from pyzsl.nn._plan import Linear, Plan, Step
 from pyzsl.nn._screen import screen_of
 from pyzsl.nn._sieve import Sieves, Spread
 from pyzsl.ops._activations import HIDDEN_ACTIVATIONS
-from pyzsl.ops._backends import multiplies_faster_in_torch
+from pyzsl.ops._backends import searches_faster_in_torch
 from pyzsl.ops._cpu import pack_weight
 from pyzsl.ops._merge import renumbered
 from pyzsl.ops._metrics import measure
@@ -85,7 +85,7 @@ class Runner(NamedTuple):
         if precision == "int8" and (widest := max(layer_inputs(plan))) > MOST_INT8_HIDDEN:
             raise ValueError(f"int8 takes at most {MOST_INT8_HIDDEN} hidden units, not {widest}")
         like = torch.empty(0, dtype=dtype, device="cpu")
-        if precision == "int8" or (searches and not multiplies_faster_in_torch(like)):
+        if precision == "int8" or (searches and not searches_faster_in_torch(like)):
             steps = plan.steps or [Step("load", layer_inputs(plan)[-1], "class")]
             # The kernels cut a weight's last bits off, so it is rounded here.
             steps = [

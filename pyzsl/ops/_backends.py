@@ -58,15 +58,20 @@ def _matrix_unit_dtypes() -> frozenset[torch.dtype]:
     return frozenset(dtype for dtype, names in units.items() if any(map(flags.get, names)))
 
 
-def multiplies_faster_in_torch(weight: Tensor) -> bool:
+def _multiplies_faster_in_torch(weight: Tensor) -> bool:
     return weight.dtype in _matrix_unit_dtypes() or native.instruction_set() == "portable"
+
+
+def searches_faster_in_torch(weight: Tensor) -> bool:
+    """Unlike the dense kernels, the pruned search uses AMX."""
+    return native.instruction_set() != "amx" and _multiplies_faster_in_torch(weight)
 
 
 def _torch_is_faster(problem: Problem) -> bool:
     weight, (samples, slots) = problem.weight, problem.shape
     # The kernels vectorise along a pair's rows, and these would not fill one vector.
     narrow = sum(weight.shape) < 16 and samples * slots > 8192 and weight.dtype == torch.float32
-    return narrow or multiplies_faster_in_torch(weight)
+    return narrow or _multiplies_faster_in_torch(weight)
 
 
 def _is_on_gpu(tensor: Tensor) -> bool:

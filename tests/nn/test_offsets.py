@@ -154,7 +154,7 @@ def test_an_offset_costs_the_logits_no_accuracy(name):
 def precisions(monkeypatch):
     """Lists the precision and the number of samples of each pruned search."""
     calls, run = [], _search.Search.run
-    monkeypatch.setattr("pyzsl.nn._runner.multiplies_faster_in_torch", lambda weight: False)
+    monkeypatch.setattr("pyzsl.nn._runner.searches_faster_in_torch", lambda weight: False)
     monkeypatch.setattr(
         _search.Search,
         "run",

@@ -28,7 +28,7 @@ def screened(request, monkeypatch):
             assert_equal(found, run(search, network._replace(screen=None), k))
         return found
 
-    monkeypatch.setattr(_runner, "multiplies_faster_in_torch", lambda weight: False)
+    monkeypatch.setattr(_runner, "searches_faster_in_torch", lambda weight: False)
     monkeypatch.setattr(Search, "run", both)
     with instruction_set(request.param):
         yield calls
@@ -79,7 +79,7 @@ def test_the_bound_saves_classes_that_the_sieve_puts_too_far(screened, precision
     search = search._replace(first=None, floor=search.run(network, 10).logits[..., -1])
     search.run(network, 10)
     careless = network.screen._replace(sieves=sieves._replace(errors=(0, 0)))
-    if precision == "float32" or native.instruction_set() == "avx512_bf16":
+    if precision == "float32" or native.instruction_set() in ("amx", "avx512_bf16"):
         with pytest.raises(AssertionError, match="not equal"):
             search.run(network._replace(screen=careless), 10)
 

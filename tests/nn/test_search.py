@@ -16,7 +16,7 @@ from tests.ops.support import instruction_set, threads
 def searches(request, monkeypatch):
     """Runs a test on each instruction set, and lists the precisions of its pruned searches."""
     calls, run = [], _search.Search.run
-    monkeypatch.setattr(_runner, "multiplies_faster_in_torch", lambda weight: False)
+    monkeypatch.setattr(_runner, "searches_faster_in_torch", lambda weight: False)
     monkeypatch.setattr(
         _search.Search, "run", lambda *args: (calls.append(args[1].precision), run(*args))[1]
     )

@@ -71,7 +71,8 @@ def test_truncated_packed_weight_is_ignored():
 
 def test_finds_the_sets_that_torch_finds():
     flags = torch.cpu.get_capabilities()
-    needs = {"avx512_bf16": "avx512_bf16", "avx512": "avx512_vl", "avx2": "avx2", "neon": "neon"}
+    needs = {"amx": "amx_int8", "avx512_bf16": "avx512_bf16", "avx512": "avx512_vl"}
+    needs |= {"avx2": "avx2", "neon": "neon"}
     assert [*(name for name, flag in needs.items() if flags.get(flag)), "portable"] == SETS
 
 

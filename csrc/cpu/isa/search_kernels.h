@@ -9,7 +9,8 @@
 namespace pyzsl::cpu {
 
 // An Isa with kPerWord = 4 gives a `dot` of unsigned 7-bit and signed 8-bit numbers, whose sums
-// are 32-bit integers. One with `kInt16` gives the same for signed 16-bit numbers.
+// are 32-bit integers. One with `kInt16` gives the same for signed 16-bit numbers. One with
+// `kTileRows` has a matrix unit, and multiplies so many trials at once by `multiply_tiles`.
 template <class Isa>
 struct SearchKernelsOf {
   using S = Simd<Isa>;
@@ -19,7 +20,13 @@ struct SearchKernelsOf {
   static constexpr int kLanes = S::kLanes, kRows = Isa::kRows, kVectors = Isa::kVectors;
   static constexpr bool kInt8 = Isa::kPerWord == 4, kInt16 = requires { Isa::kInt16; };
   static constexpr bool kIntegers = kInt8 || kInt16;
+  static constexpr bool kTiles = requires { Isa::kTileRows; };
   static constexpr float kRound = 0x1.8p23f;  // adding it leaves the integer in the lowest bits
+
+  static constexpr int rows_at_once() {
+    if constexpr (kTiles) return Isa::kTileRows;
+    return kRows;
+  }
 
   static PYZSL_INLINE Floats read(const float* row, int offset, int count) {
     return S::template read<Dtype::float32>(row, offset, count);
@@ -124,12 +131,21 @@ struct SearchKernelsOf {
   static PYZSL_INLINE void for_each_product(Trial* const* trials, int count, const Panel& panel,
                                             Visit visit) {
     const char* fetch = panel.fetch ? panel.fetch : reinterpret_cast<const char*>(&panel);
-    for (int first = 0; first < count; first += kRows, fetch += panel.depth * panel.fetch_stride) {
+    Floats block[rows_at_once() / kRows][kRows][kVectors];
+    for (int first = 0; first < count; first += kRows) {
       const int height = count - first < kRows ? count - first : kRows;
       Trial* strip[kRows];
       for (int row = 0; row < kRows; ++row) strip[row] = trials[first + (row < height ? row : 0)];
-      Floats sums[kRows][kVectors];
-      multiply(strip, panel, fetch, sums);
+      auto& sums = block[first % rows_at_once() / kRows];
+      if (first % rows_at_once() == 0) {
+        if constexpr (kTiles) {
+          Isa::multiply_tiles(trials + first, count - first, panel,
+                              reinterpret_cast<float*>(block));
+        } else {
+          multiply(strip, panel, fetch, sums);
+        }
+        fetch += panel.depth * panel.fetch_stride;
+      }
       visit(first, height, [&](int row, int v) PYZSL_LAMBDA {
         const Trial& trial = *strip[row];
         const int at = v * kLanes;
@@ -265,10 +281,11 @@ struct SearchKernelsOf {
 template <class Isa>
 constexpr SearchKernels search_kernels_of() {
   using Search = SearchKernelsOf<Isa>;
-  return {.rows = Isa::kRows,
+  return {.rows = Search::rows_at_once(),
           .columns = ProductKernels<Isa>::kColumns,
           .per_word = Isa::kPerWord,
           .spacing = Search::kIntegers ? Search::kLanes : 1,
+          .depth_step = Search::kIntegers || Search::kTiles ? Search::kLanes : 1,
           .integers = Search::kIntegers,
           .encode = Search::encode,
           .advance = Search::advance,
