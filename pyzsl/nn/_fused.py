@@ -59,7 +59,7 @@ class Fused:
         self._only_searched = plan.fused and only_activation(run) is None
         searches = prunes or (self._only_searched and settings.prune and on_cpu)
         runner = partial(Runner.of, run, tile_size=settings.tile_size)
-        order = None
+        self.order: Tensor | None = None  # in which a search visits the outputs
         # The index of guesses is made by the first search of every class, which may never come.
         self._guided = prunes and self._terms.rows is not None
         self._guesses: Index | None = None
@@ -70,19 +70,19 @@ class Fused:
         if prunes:
             sample = catalogue.sample(SAMPLE)
             typical = self.generate(self._origin(catalogue), sample)[0]
-            order = typical.var(0).argsort(descending=True, stable=True)
+            self.order = typical.var(0).argsort(descending=True, stable=True)
             if self._screens and _suits_sieve(plan) and sum(catalogue.sides) >= LEAST_CLASSES:
                 self._spread = Spread.of(typical, plan.class_terms(sample))
 
         # float32 stands by for the samples whose classes a narrower type cannot tell apart.
-        self._wide = runner("float32", searches=searches, order=order)
+        self._wide = runner("float32", searches=searches, order=self.order)
         self._narrow: Runner | None = None
         # Behind a sieve that rules out most classes, it is also faster than int8.
         outrun = settings.precision == "int8" and self._spread and self._spread.concentrated
         if settings.precision != "float32" and layer_inputs(run) and not outrun:
             # Off the CPU, bfloat16 takes the place of integers.
             precision = settings.precision if on_cpu else "bfloat16"
-            self._narrow = runner(precision, searches=searches, order=order)
+            self._narrow = runner(precision, searches=searches, order=self.order)
 
     @property
     def plan(self) -> Plan:

@@ -196,6 +196,7 @@ def _explains(
     if weight.shape != (outputs.shape[1], inputs.shape[1]) or weight.dtype != inputs.dtype:
         return False
     sizes = linear(inputs.abs().float(), weight.abs().float(), bias.abs().float())
-    eps = max(torch.finfo(outputs.dtype).eps, torch.finfo(torch.float32).eps)
+    # A sum in float32 rounds at each term, and a narrower type only once.
+    eps = max(torch.finfo(outputs.dtype).eps, 4 * torch.finfo(torch.float32).eps)
     allowed = roundings * eps * (sizes + sizes.mean(1, keepdim=True))
     return bool(((linear(inputs, weight, bias) - outputs).abs() <= allowed).all())

@@ -12,7 +12,7 @@ from torch.linalg import vector_norm
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._cells import Cells, reach_for
 from pyzsl.nn._engine import Query, autocast
-from pyzsl.nn._fused import SAMPLE, Fused
+from pyzsl.nn._fused import Fused
 from pyzsl.nn._index import Index, side_sizes
 from pyzsl.nn._plan import Plan
 from pyzsl.nn._runner import layer_inputs
@@ -108,20 +108,16 @@ def _same_start(one: Catalogue, other: Catalogue, count: int) -> bool:
 
 
 class _Queries(NamedTuple):
-    layers: Any  # what the engine's layers are known by
+    plan: Plan
     packed: native.Queries
     rough: native.Network | None
     order: Tensor | None
 
     @classmethod
-    def of(cls, index: Index, engine: Fused, catalogue: Catalogue) -> "_Queries":
+    def of(cls, index: Index, engine: Fused) -> "_Queries":
         plan, own = engine.plan, index.components
-        basis, anchored, order = own.basis, own.anchored, None
-        if plan.head is not None:
-            outputs = engine.generate(own.centres[:1], catalogue.sample(SAMPLE))[0]
-            order = (
-                (outputs - outputs.mean(0)).square().sum(0).argsort(descending=True, stable=True)
-            )
+        basis, anchored, order = own.basis, own.anchored, engine.order
+        if order is not None:
             basis, anchored = basis[:, order], anchored[:, order]
         network = Network.of(plan.steps, plan.head, plan.activation, order, "float32")
         components = SimpleNamespace(
@@ -156,10 +152,9 @@ class NativeShortlist(NamedTuple):
         if earlier is not None and earlier.tables.cells is not index.cells:
             earlier = None
         tables = (_Tables.of(index) if earlier is None else earlier.tables).covering(index)
-        if earlier is not None and earlier.queries.layers is engine.plan:
-            queries = earlier.queries
-        else:
-            queries = _Queries.of(index, engine, catalogue)
+        queries = earlier and earlier.queries
+        if not queries or queries.plan is not engine.plan or queries.order is not engine.order:
+            queries = _Queries.of(index, engine)
         offsets, branch = catalogue.prior, engine.latent_branch
         if not catalogue.whole:
             offsets = torch.where(

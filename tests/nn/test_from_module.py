@@ -108,7 +108,7 @@ def test_a_class_that_the_generator_turns_into_nan_is_refused(between):
 
 def test_a_class_that_overflows_is_refused():
     with pytest.raises(ValueError, match="NaN or infinity of row 0"):
-        Form("deep").gate().add_classes(torch.full((1, A), 1e25), False)
+        Form("deep").gate().add_classes(torch.full((1, A), 3e38), False)
 
 
 class Branching(Joined):
