@@ -1,5 +1,7 @@
 #include "cpu/sieve.h"
 
+#include <numeric>
+
 #include "cpu/dispatch.h"
 
 namespace pyzsl::cpu {
@@ -13,54 +15,153 @@ constexpr int64_t kFewPass = 4;
 constexpr int64_t kScored = 96, kMostClasses = 1024;
 // Beyond the root of any sum of squares that underflow.
 constexpr float kUnderflow = 1e-16f;
+// 16-bit integers leave room for a class this much longer than the longest probe.
+constexpr float kLongerThanProbes = 1.5f;
+
+float length_of(const float* row, int64_t count) {
+  const auto square = [](double value) { return value * value; };
+  return std::sqrt(std::transform_reduce(row, row + count, 0.0, std::plus(), square)) + kUnderflow;
+}
+
+// Of a sample's weights: a bound on their spectral norm, by Gershgorin, and the largest one.
+std::pair<float, float> sizes_of(const float* weights, int64_t hidden) {
+  double gram[kSieveDirections][kSieveDirections] = {}, square = 0;
+  float largest = 0;
+  for (int64_t h = 0; h < hidden; ++h, weights += kSieveDirections) {
+    for (int i = 0; i < kSieveDirections; ++i) {
+      largest = std::max(largest, std::abs(weights[i]));
+      for (int j = 0; j < kSieveDirections; ++j) gram[i][j] += double{weights[i]} * weights[j];
+    }
+  }
+  for (const auto& row : gram) {
+    double sum = 0;
+    for (const double product : row) sum += std::abs(product);
+    if (std::isnan(sum) || sum > square) square = sum;
+  }
+  return {std::sqrt(square) + kUnderflow, largest};
+}
+
+// The classes that stand for all, as the arguments of `Sifter::load`.
+std::pair<Range, int64_t> probes_of(int64_t classes) {
+  return {{0, std::min<int64_t>(kSieveBlock, classes)},
+          std::max<int64_t>(1, classes / kSieveBlock)};
+}
+
+// In 16-bit integers, all terms of a call share one step, at which a pair's fit kHiddenLength.
+struct Steps {
+  const SearchKernels* kernels;
+  int64_t depth;
+  float step = 0, longest_class = INFINITY;  // a longer class passes the sieve
+};
+
+Steps steps_for(const Search& s, const Network& network, const Leaders& leaders) {
+  const int64_t hidden = network.hidden();
+  const float slope = *network.leaky_sum();
+  const std::string set = instruction_set();
+  if (!has_int16(set) || hidden > kMostInt16Width || !(slope >= 0 && slope <= 0.99f)) {
+    return {&kernels_for(Dtype::float32).search, hidden};
+  }
+  float of_samples = 0, of_classes = 0;
+  for (int64_t i = 0; i < s.x.rows; ++i) {
+    of_samples = std::max(of_samples, length_of(s.sample_terms[i], hidden));
+  }
+  const auto [probes, apart] = probes_of(s.class_terms.rows);
+  for (int64_t klass = 0; klass < probes.count * apart; klass += apart) {
+    if (!leaders.is_eligible(klass)) continue;
+    of_classes = std::max(of_classes, kLongerThanProbes * length_of(s.class_terms[klass], hidden));
+  }
+  const SearchKernels& kernels = search_kernels_for(set, "int16");
+  return {&kernels, Panels(kernels, 0, hidden).depth(), (of_samples + of_classes) / kHiddenLength,
+          of_classes};
+}
+
+// A sample, as the kernel reads it.
+struct Sifted {
+  int64_t sample;
+  float error, unit = 1;
+  std::vector<float> terms = {}, weights = {};
+  std::vector<int64_t> tried = {};
+};
 
 class Sifter {
  public:
-  Sifter(const Search& search, const Network& network, const Sieve& sieve, Leaders& leaders)
+  Sifter(const Search& search, const Network& network, const Sieve& sieve, const Steps& steps,
+         Leaders& leaders)
       : s_(search),
-        network_(network),
         sieve_(sieve),
+        steps_(steps),
+        kernels_(*steps.kernels),
         leaders_(leaders),
         scorer_(search, network, leaders, kScored + kSieveBlock),
+        hidden_(network.hidden()),
         slope_(*network.leaky_sum()),
         rounding_(sum_rounding(network.outputs())),
-        zeros_(network.hidden()) {
-    std::fill_n(terms_.reserve(network.hidden() * kSieveBlock), network.hidden() * kSieveBlock, 0);
+        zeros_(hidden_),
+        rounded_(kSieveBlock, steps.depth) {
+    std::fill_n(terms_.reserve(steps.depth * kSieveBlock), steps.depth * kSieveBlock, 0);
   }
 
-  // The share of the error that comes from these terms.
-  float error_of(const float* terms) const {
-    Trial origin{.x = zeros_.data(), .sample = 0, .klass = 0, .limit = 0};
-    network_.kernels().compare(terms, network_.hidden(), Metric::sqeuclidean, origin);
-    return sieve_.error_per_length * (std::sqrt(origin.distance) + kUnderflow);
+  Sifted prepare(int64_t sample) {
+    const float *terms = s_.sample_terms[sample], *weights = sieve_.weights[sample];
+    Sifted out{sample, sieve_.error + sieve_.error_per_length * length_of(terms, hidden_)};
+    if (!kernels_.integers) {
+      out.terms.assign(terms, terms + hidden_);
+      out.weights.assign(weights, weights + hidden_ * kSieveDirections);
+      return out;
+    }
+    round(terms, steps_.step, 0);
+    out.terms.resize(steps_.depth);
+    transpose_rounded(1, out.terms.data(), 1);
+
+    const auto [norm, largest] = sizes_of(weights, hidden_);
+    const float weight_step = std::max(norm / kWeightLength, largest / kHiddenLength);
+    std::vector<float> directions(kSieveDirections * hidden_);
+    transpose_({weights, hidden_, kSieveDirections, kSieveDirections},
+               {directions.data(), kSieveDirections, hidden_, hidden_});
+    for (int d = 0; d < kSieveDirections; ++d)
+      round(directions.data() + d * hidden_, weight_step, d);
+    out.weights.resize(steps_.depth * kSieveDirections);
+    transpose_rounded(kSieveDirections, out.weights.data(), kSieveDirections);
+    out.unit = steps_.step * weight_step;
+    // A hidden unit is rounded three times, and a weight once, each by half a step. The slope's
+    // rounding moves the whole row by half a step too.
+    const float half_steps = 0.52f * std::sqrt(hidden_);
+    out.error += steps_.step * norm * (3 * half_steps + 1) +
+                 out.unit * kHiddenLength * half_steps * std::sqrt(float{kSieveDirections});
+    return out;
   }
 
-  // The block becomes up to kSieveBlock classes, `step` apart.
-  void load(Range classes, int64_t step) {
+  // The block becomes up to kSieveBlock classes, so far `apart`.
+  void load(Range classes, int64_t apart) {
     count_ = 0;
     for (int i = 0; i < classes.count; ++i) {
-      const int64_t klass = classes.first + i * step;
+      const int64_t klass = classes.first + i * apart;
       if (!leaders_.is_eligible(klass)) continue;
-      eligible_[count_++] = {klass, i, sieve_.error + error_of(s_.class_terms[klass])};
+      const float* terms = s_.class_terms[klass];
+      const float length =
+          kUnderflow + (kernels_.integers ? round(terms, steps_.step, i) : measure(terms));
+      eligible_[count_++] = {
+          klass, i, length <= steps_.longest_class ? sieve_.error_per_length * length : INFINITY};
     }
     if (count_ == 0) return;
-    const int64_t hidden = network_.hidden(), stride = step * s_.class_terms.stride;
-    transpose_({s_.class_terms[classes.first], classes.count, hidden, stride},
-               {terms_.data(), hidden, classes.count, kSieveBlock});
+    if (kernels_.integers) return transpose_rounded(classes.count, terms_.data(), kSieveBlock);
+    transpose_(
+        {s_.class_terms[classes.first], classes.count, hidden_, apart * s_.class_terms.stride},
+        {terms_.data(), hidden_, classes.count, kSieveBlock});
   }
 
   int eligible() const { return count_; }
 
   // The block's classes that may reach the sample's lists. They last until the next call.
-  std::span<const int64_t> sift(int64_t sample, float error) {
+  std::span<const int64_t> sift(const Sifted& own) {
     if (count_ == 0) return {};
     float distances[kSieveBlock];
-    network_.kernels().sift(s_.sample_terms[sample], terms_.data(), network_.hidden(), slope_,
-                            sieve_.weights[sample], sieve_.offsets[sample], distances);
-    const Radii radii(s_, leaders_, sample);
+    kernels_.sift(own.terms.data(), terms_.data(), steps_.depth, slope_, own.weights.data(),
+                  own.unit, sieve_.offsets[own.sample], distances);
+    const Radii radii(s_, leaders_, own.sample);
     size_t passing = 0;
     for (const Member& member : std::span(eligible_, count_)) {
-      const float reach = radii.of(member.klass) + error + member.error;
+      const float reach = radii.of(member.klass) + own.error + member.error;
       passing_[passing] = member.klass;
       passing += !(distances[member.place] > reach * reach * rounding_);
     }
@@ -76,13 +177,34 @@ class Sifter {
   }
 
  private:
+  // Both return the row's length.
+  float measure(const float* row) const {
+    Trial origin{.x = zeros_.data(), .sample = 0, .klass = 0, .limit = 0};
+    kernels_.compare(row, hidden_, Metric::sqeuclidean, origin);
+    return std::sqrt(origin.distance);
+  }
+  float round(const float* row, float step, int place) {
+    Trial& trial = *rounded_.data()[place];
+    trial.step = step;
+    return kernels_.round(row, zeros_.data(), hidden_, 1, trial);
+  }
+
+  void transpose_rounded(int64_t count, float* out, int64_t stride) {
+    const auto* words = reinterpret_cast<const float*>(rounded_.data()[0]->hidden());
+    const int64_t depth = steps_.depth, apart = Trials::bytes_each(depth) / sizeof(Word);
+    transpose_({words, count, depth, apart}, {out, depth, count, stride});
+  }
+
   const Search& s_;
-  const Network& network_;
   const Sieve& sieve_;
+  const Steps& steps_;
+  const SearchKernels& kernels_;
   Leaders& leaders_;
   Scorer scorer_;
+  const int64_t hidden_;
   const float slope_, rounding_;
   const std::vector<float> zeros_;
+  Trials rounded_;
   const decltype(Kernels::transpose) transpose_ = kernels_for(Dtype::float32).transpose;
   std::vector<Pair> passed_;
 
@@ -98,29 +220,25 @@ class Sifter {
   int64_t passing_[kSieveBlock];
 };
 
-struct Sifted {
-  int64_t sample;
-  float error;
-  std::vector<int64_t> tried;
-};
-
 }  // namespace
 
 std::vector<int64_t> sift(const Search& s, const Network& network, const Sieve& sieve,
                           Leaders& leaders, Team& team) {
   const int64_t classes = s.class_terms.rows;
   std::vector<std::optional<Sifter>> sifters(team.size());
-  Sifter& prober = sifters[0].emplace(s, network, sieve, leaders);
-  prober.load({0, std::min<int64_t>(kSieveBlock, classes)},
-              classes / kSieveBlock + (classes < kSieveBlock));
+  const Steps steps = steps_for(s, network, leaders);
+  Sifter& prober = sifters[0].emplace(s, network, sieve, steps, leaders);
+  const auto [probes, apart] = probes_of(classes);
+  prober.load(probes, apart);
   std::vector<Sifted> sifted;
   std::vector<int64_t> others;
   for (int64_t sample = 0; sample < s.x.rows; ++sample) {
-    const float error = prober.error_of(s.sample_terms[sample]);
-    if (kFewPass * std::ssize(prober.sift(sample, error)) > prober.eligible()) {
+    Sifted own = prober.prepare(sample);
+    if (kFewPass * std::ssize(prober.sift(own)) > prober.eligible()) {
       others.push_back(sample);
     } else {
-      sifted.push_back({sample, error, rising_first(s, sample)});
+      own.tried = rising_first(s, sample);
+      sifted.push_back(std::move(own));
     }
   }
 
@@ -128,14 +246,14 @@ std::vector<int64_t> sift(const Search& s, const Network& network, const Sieve& 
   const int64_t parts = round_up(ceil_div(classes, kMostClasses), team.size());
   const int64_t size = round_up(ceil_div(classes, parts), kSieveBlock);
   team.run(ceil_div(count, kSiftedTogether) * parts, [&](int64_t task, int thread) {
-    if (!sifters[thread]) sifters[thread].emplace(s, network, sieve, leaders);
+    if (!sifters[thread]) sifters[thread].emplace(s, network, sieve, steps, leaders);
     Sifter& sifter = *sifters[thread];
     const Range group = piece(task / parts, kSiftedTogether, count);
     const int64_t start = task % parts * size, end = std::min(start + size, classes);
     for (int64_t first = start; first < end; first += kSieveBlock) {
       sifter.load({first, std::min<int64_t>(kSieveBlock, end - first)}, 1);
       for (const Sifted& each : std::span(sifted).subspan(group.first, group.count)) {
-        for (const int64_t klass : sifter.sift(each.sample, each.error)) {
+        for (const int64_t klass : sifter.sift(each)) {
           if (!std::ranges::binary_search(each.tried, klass)) sifter.queue({each.sample, 0, klass});
         }
         sifter.score(kScored);

@@ -59,10 +59,15 @@ struct SearchKernels {
   // Adds to the sums what `advance` would, for outputs that are already known.
   void (*compare)(const float* outputs, int count, Metric metric, Trial& trial);
 
-  // |leaky_relu(sample + class) weights + offsets|^2 in float32, for each class of a block. Its
-  // terms are [count, kSieveBlock], and the weights [count, kSieveDirections].
+  // In 16-bit integers only: `encode` at the trial's step, whether or not that suits. Returns the
+  // row's length.
+  float (*round)(const float* sample, const float* klass, int count, float slope, Trial& out);
+
+  // |leaky_relu(sample + class) weights + offsets|^2, for each class of a block. Its terms are
+  // [count, kSieveBlock], and the weights [count, kSieveDirections]. They are float32, except that
+  // 16-bit kernels take the words that `round` gives, a slope in [0, 1), and a product's `unit`.
   void (*sift)(const float* sample, const float* terms, int64_t count, float slope,
-               const float* weights, const float* offsets, float* out);
+               const float* weights, float unit, const float* offsets, float* out);
 
   // Writes the panel's outputs to a row for each trial. Rows have room for whole panels.
   void (*project)(Trial* const* trials, int count, const Panel& panel, View<float> out);
@@ -71,6 +76,9 @@ struct SearchKernels {
   // less `weight` times `lengths`.
   void (*scan)(Trial& trial, const Panel& first, int64_t stride, int count, const float* lengths,
                float weight, float* out);
+
+  // row * weight + bias, summed in double precision: an offset of the row cancels without loss.
+  void (*affine)(const float* row, View<const float> weight, const double* bias, float* out);
 
   // The other steps of a plan. `out` may be `row`.
   void (*combine)(const float* row, const float* operand, int count, bool multiply, float* out);

@@ -64,22 +64,28 @@ def test_int8_keeps_classes_that_vary_in_many_directions(screened):
     assert (screened[0][1].precision, screened[0][1].screen.sieves) == ("int8", None)
 
 
-@pytest.mark.parametrize(("precision", "offset"), [("float32", 2000), ("bfloat16", 0)])
-def test_the_bound_saves_classes_that_the_sieve_puts_too_far(screened, precision, offset):
-    """The outputs lie on a line, so that the sieve sees whole distances, as the search does."""
+@pytest.mark.parametrize(
+    ("precision", "offset", "slope"),
+    [("float32", 0, 0.2), ("float32", 2000, -0.2), ("bfloat16", 0, -0.2)],
+)
+def test_the_bound_saves_classes_that_the_sieve_puts_too_far(screened, precision, offset, slope):
+    """The outputs lie on a line, so that the sieve sees whole distances, as the search does.
+
+    A negative slope keeps it in float32. In int16 it adds a wider allowance of its own.
+    """
     w = World(CLASSES, samples=40)
     w.fc2.weight.data = torch.outer(w.fc2.weight.data[:, 0], w.fc2.weight.data[0]) * 10
     w.x = w.generate(w.z, w.attributes[w.labels])
-    w.gate(precision=precision)(w.x, w.z)
+    w.gate(precision=precision, negative_slope=slope)(w.x, w.z)
     search, network = screened[0]
     sieves = network.screen.sieves
     search = search._replace(sample_terms=search.sample_terms + offset)
-    hidden = leaky_relu(search.sample_terms + search.class_terms[w.labels], 0.2)
+    hidden = leaky_relu(search.sample_terms + search.class_terms[w.labels], slope)
     search = search._replace(x=sieves.head(hidden.double()).float())
     search = search._replace(first=None, floor=search.run(network, 10).logits[..., -1])
     search.run(network, 10)
     careless = network.screen._replace(sieves=sieves._replace(errors=(0, 0)))
-    if precision == "float32" or native.instruction_set() in ("amx", "avx512_bf16"):
+    if offset or (precision == "bfloat16" and native.instruction_set() in ("amx", "avx512_bf16")):
         with pytest.raises(AssertionError, match="not equal"):
             search.run(network._replace(screen=careless), 10)
 
@@ -144,7 +150,7 @@ def test_the_screen_keeps_classes_from_the_network():
 
 
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
-def testspectral_bounds_close_in_from_above(size):
+def test_spectral_bounds_close_in_from_above(size):
     torch.manual_seed(0)
     matrix = size * torch.randn(50, 30)
     norm = float(torch.linalg.matrix_norm(matrix.double(), 2))

@@ -41,6 +41,9 @@ struct Avx2Int16 : Avx2 {
   static PYZSL_INLINE Floats dot(Floats a, Floats b, Floats sums) {
     return Floats(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
   }
+  static PYZSL_INLINE Floats shrink(Floats a, int16_t share) {
+    return Floats(_mm256_mulhrs_epi16(__m256i(a), _mm256_set1_epi16(share)));
+  }
 };
 
 }  // namespace

@@ -10,6 +10,9 @@ struct Avx512Int16 : Avx512 {
   static PYZSL_INLINE Floats dot(Floats a, Floats b, Floats sums) {
     return Floats(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
   }
+  static PYZSL_INLINE Floats shrink(Floats a, int16_t share) {
+    return Floats(_mm512_mulhrs_epi16(__m512i(a), _mm512_set1_epi16(share)));
+  }
 };
 
 }  // namespace

@@ -139,7 +139,7 @@ struct SearchKernelsOf {
       auto& sums = block[first % rows_at_once() / kRows];
       if (first % rows_at_once() == 0) {
         if constexpr (kTiles) {
-          Isa::multiply_tiles(trials + first, count - first, panel,
+          Isa::multiply_tiles(trials + first, count - first, panel, fetch,
                               reinterpret_cast<float*>(block));
         } else {
           multiply(strip, panel, fetch, sums);
@@ -290,9 +290,11 @@ constexpr SearchKernels search_kernels_of() {
           .encode = Search::encode,
           .advance = Search::advance,
           .compare = Search::compare,
+          .round = Search::kInt16 ? Search::round_to_step : nullptr,
           .sift = SieveKernels<Isa>::sift,
           .project = Search::project,
           .scan = ScanKernel<Isa>::scan,
+          .affine = StepKernels<Isa>::affine,
           .combine = StepKernels<Isa>::combine,
           .activate = StepKernels<Isa>::activate,
           .normalize = StepKernels<Isa>::normalize};

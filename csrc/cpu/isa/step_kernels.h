@@ -10,6 +10,22 @@ struct StepKernels {
   using S = Simd<Isa>;
   using Floats = typename S::Floats;
 
+  // The compiler vectorises it.
+  static void affine(const float* row, View<const float> weight, const double* bias, float* out) {
+    constexpr int64_t kBlock = 256;
+    for (int64_t first = 0; first < weight.columns; first += kBlock) {
+      const int64_t count = weight.columns - first < kBlock ? weight.columns - first : kBlock;
+      double sums[kBlock];
+      for (int64_t i = 0; i < count; ++i) sums[i] = bias[first + i];
+      for (int64_t k = 0; k < weight.rows; ++k) {
+        const double value = row[k];
+        const float* weights = weight.data + k * weight.stride + first;
+        for (int64_t i = 0; i < count; ++i) sums[i] += value * weights[i];
+      }
+      for (int64_t i = 0; i < count; ++i) out[first + i] = sums[i];
+    }
+  }
+
   static void combine(const float* row, const float* operand, int count, bool multiply,
                       float* out) {
     S::steps(count, [&](int i, int n) PYZSL_LAMBDA {
