@@ -56,7 +56,7 @@ Roster roster_of(const Cells& cells, py::handle seen, py::handle offsets) {
 }
 
 Queries queries_of(const Network& network, py::handle source, Name metric, int threads) {
-  require(network.kernels().per_word == 1, "the network is not of float32");
+  require(!network.kernels().integers, "the network is of integers");
   Components own;
   own.centres = floats(source, "centres", kAny, kAny);
   own.basis = floats(source, "basis", kAny, kAny);
@@ -91,11 +91,13 @@ Shortlist shortlist_of(py::handle source) {
   }
   require(!scanned.empty(), "there is no segment");
   s.rough = source.attr("rough").cast<const Network*>();
-  require(
-      !s.rough || (s.rough->outputs() == network.outputs() &&
-                   s.rough->reach(Step::Source::sample) == network.reach(Step::Source::sample) &&
-                   s.rough->reach(Step::Source::klass) == network.reach(Step::Source::klass)),
-      "rough is not of the same plan");
+  s.fine = source.attr("fine").cast<const Network*>();
+  for (const Network* other : {s.rough, s.fine}) {
+    require(!other || (other->outputs() == network.outputs() &&
+                       other->reach(Step::Source::sample) == network.reach(Step::Source::sample) &&
+                       other->reach(Step::Source::klass) == network.reach(Step::Source::klass)),
+            "the networks are not of one plan");
+  }
   s.rows = floats(source, "rows", classes, s.queries->components() + s.queries->centres());
   s.class_terms = floats(source, "class_terms", classes, kAny);
   require(s.class_terms.columns >= network.reach(Step::Source::klass),

@@ -120,6 +120,7 @@ std::span<const float* const> Body::run(std::span<const Pair> pairs) {
         first, end, [](const Step& step) { return step.operation == Operation::linear; });
     // All that lies between two layers is done while the row is in the L1 cache.
     for (int64_t i = 0; i < count; ++i) {
+      if (steps == steps_.data() && i + 1 < count) prefetch(class_terms_, pairs[i + 1].klass);
       run_row({first, linear}, pairs[i], i);
       if (linear == end) continue;
       Trial& operand = *operands_.data()[i];

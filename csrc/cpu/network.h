@@ -89,6 +89,12 @@ class Trials {
   std::vector<Trial*> trials_;
 };
 
+// Starts to fetch a class's terms. Listed classes lie where the hardware cannot foresee them.
+inline void prefetch(View<const float> class_terms, int64_t klass) {
+  const int64_t count = std::min<int64_t>(class_terms.columns, 256);
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(class_terms[klass] + i);
+}
+
 // Takes pairs through a network's steps, on one thread.
 class Body {
  public:

@@ -51,7 +51,7 @@ void Queries::shift(std::span<const Pair> all, View<const float> sample_terms,
   const std::optional<Layer>& head = network_.head();
   const int64_t width = x.columns, stride = round_up(width, 64);
   const int64_t most = std::min<int64_t>(std::ssize(all), Body::kMostPairs);
-  Body body(network_, sample_terms, class_terms);
+  Body body(network_, sample_terms, class_terms, most);
   Trials trials(most, head ? head->depth() : 0);
   Buffer<float> memory;
   const View<float> outputs{memory.reserve(most * stride), most, width, stride};

@@ -70,15 +70,9 @@ Scorer::Scorer(const Search& search, const Network& network, Leaders& leaders, i
       slope_(network.leaky_sum()),
       panels_(network.head() ? network.head()->panels() : 0),
       capacity_(std::min(most, capacity(network))),
-      trials_(capacity_ + kBatchStrips * kernels_.rows, depth_of(network)) {
+      trials_(capacity_ + std::min(most, kBatchStrips * kernels_.rows), depth_of(network)) {
   scratch_.reserve(round_up(network.hidden(), 64));
   if (!slope_) body_.emplace(network, s_.sample_terms, s_.class_terms, most);
-}
-
-// Listed classes lie anywhere in memory, where the hardware cannot foresee them.
-void Scorer::prefetch(int64_t klass) const {
-  const int64_t count = std::min<int64_t>(s_.class_terms.columns, 256);
-  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(s_.class_terms[klass] + i);
 }
 
 void Scorer::score(std::span<const Pair> pairs) {
@@ -98,7 +92,9 @@ void Scorer::score(std::span<const Pair> pairs) {
              .klass = pair.klass,
              .limit = leaders_.limit(pair)};
     if (slope_) {
-      if (i + 1 < pairs.size() && pairs[i + 1].klass != pair.klass) prefetch(pairs[i + 1].klass);
+      if (i + 1 < pairs.size() && pairs[i + 1].klass != pair.klass) {
+        prefetch(s_.class_terms, pairs[i + 1].klass);
+      }
       kernels_.encode(s_.sample_terms[pair.sample], s_.class_terms[pair.klass], hidden, *slope_,
                       scratch_.data(), trial);
     } else {

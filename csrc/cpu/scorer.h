@@ -88,7 +88,6 @@ class alignas(64) Scorer {
   void score(std::span<const Pair> pairs);
 
  private:
-  void prefetch(int64_t klass) const;
   int advance(Trial** trials, int count, int64_t panel) const;
   void finish(Trial** trials, int live);
 

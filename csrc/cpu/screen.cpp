@@ -186,7 +186,8 @@ class Screener {
     Panel& panel = panels_[index];
     const int words = std::max(1, count / kernels_.rows * panel.depth);
     panel.fetch = fetched_;
-    panel.fetch_stride = std::clamp<int64_t>((wanted_ - fetched_) / (2 * words), 0, 64);
+    panel.fetch_stride =
+        std::clamp<int64_t>((wanted_ - fetched_) / (2 * words), 0, std::max(64, 8 * kernels_.rows));
     fetched_ += words * panel.fetch_stride;
     const int kept =
         kernels_.advance(trials, count, panel, screen_.network.activation(), Metric::sqeuclidean);

@@ -17,6 +17,8 @@ constexpr int64_t kSecondRound = 12;
 constexpr double kClearance = 3;
 // A class passes the screen if int8 leaves it within this many spreads of what matters.
 constexpr double kScreenSlack = 0.5;
+// A label is a close call if it leads by less than this share of its logit.
+constexpr double kCloseCall = 0x1p-8;
 // A task has more samples where a pair is dear, since they share each pass over the weights, and
 // fewer where it is cheap, so that their estimates stay in the L2 cache.
 constexpr int64_t kWorkPerSample = 1 << 14, kLeastGroup = 4, kMostGroup = 16;
@@ -92,6 +94,7 @@ class Group {
     score_first_round();
     for (int64_t most = kSecondRound; adaptive_ && score_later_round(most); most *= 2) {
     }
+    if (adaptive_ && s_.fine) settle_close_calls();
     for (int64_t i = 0; i < rows_.count; ++i) answer(i);
   }
 
@@ -146,16 +149,9 @@ class Group {
     }
     memory += count * width;
     terms_ = {memory, count, terms, terms};
-    // In double precision, an offset of the latents cancels against the bias without loss.
-    std::vector<double> sums(terms);
     for (int64_t i = 0; i < count; ++i) {
-      std::copy_n(s_.latent_bias, terms, sums.data());
-      for (int64_t latent = 0; latent < call_.z.columns; ++latent) {
-        const double value = call_.z[rows_.first + i][latent];
-        const float* weights = s_.latent_weight[latent];
-        for (int64_t h = 0; h < terms; ++h) sums[h] += value * weights[h];
-      }
-      std::copy_n(sums.data(), terms, memory + i * terms);
+      queries_.network().kernels().affine(call_.z[rows_.first + i], s_.latent_weight,
+                                          s_.latent_bias, memory + i * terms);
     }
   }
 
@@ -436,6 +432,35 @@ class Group {
     const TopK best{&best_.logits[own], &best_.classes[own], k};
     for (int64_t at = other; at < other + k; ++at) best.offer(found.logits[at], found.classes[at]);
     best.sort();
+  }
+
+  bool is_close_call(int64_t i) const {
+    const BySide<double> sums = log_sums(lists(i));
+    const double lead = sums[true] - sums[false] - call_.margin;
+    if (std::isnan(lead)) return true;
+    const float* own = &best_.logits[best_.at(i, lead > 0)];
+    // With a k of 1 the runner-up is that of the first round.
+    return std::min<double>(std::abs(lead), own[0] - own[1]) < kCloseCall * std::abs(own[0]);
+  }
+
+  void settle_close_calls() {
+    bool any = false;
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      Sample& sample = samples_[i];
+      sample.round.clear();
+      if (!sample.unresolved && is_close_call(i)) sample.round = listed(best_, i);
+      any |= !sample.round.empty();
+    }
+    if (!any) return;
+    Lists found(rows_.count, length_);
+    score(*s_.fine, found, 0, {});
+    for (int64_t i = 0; i < rows_.count; ++i) {
+      if (samples_[i].round.empty()) continue;
+      for (const int64_t at : {best_.at(i, true), best_.at(i, false)}) {
+        std::copy_n(&found.logits[at], length_, &best_.logits[at]);
+        std::copy_n(&found.classes[at], length_, &best_.classes[at]);
+      }
+    }
   }
 
   void answer(int64_t i) {

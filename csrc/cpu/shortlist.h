@@ -12,6 +12,7 @@ namespace pyzsl::cpu {
 struct Shortlist {
   const Queries* queries;
   const Network* rough;    // optional: the same in int8, which screens the later rounds
+  const Network* fine;     // optional: the same in float32, which settles bfloat16's close calls
   View<const float> rows;  // the index's, which begin with each class's components
   const Roster* roster;    // optional: of the first classes' cells
   std::vector<const Segment*> segments;  // which cover the other classes in their order

@@ -14,7 +14,7 @@ from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query, check_width
 from pyzsl.nn._fused import Fused
 from pyzsl.nn._index import Index
-from pyzsl.nn._native_shortlist import NativeShortlist
+from pyzsl.nn._native_shortlist import NativeShortlist, scoring_precision
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._shortlist import Attempt, Tuned, of_fixed_size
 from pyzsl.nn._snapshot import Snapshot, own_mode
@@ -174,8 +174,13 @@ def _attempt(
 def _native(snapshot: Snapshot, catalogue: Catalogue) -> NativeShortlist | None:
     """The shortlist as one call, where the kernels can run it."""
     engine, cache = snapshot.engine, snapshot.cache
-    found = cache.native
-    if found is not None and found.catalogue is catalogue and found.engine is engine:
+    found, precision = cache.native, scoring_precision(snapshot.settings, catalogue)
+    if (
+        found
+        and found.catalogue is catalogue
+        and found.engine is engine
+        and found.queries.precision == precision
+    ):
         return found
     if not (isinstance(engine, Fused) and catalogue.seen.is_cpu and any(catalogue.sides)):
         return None
@@ -186,7 +191,7 @@ def _native(snapshot: Snapshot, catalogue: Catalogue) -> NativeShortlist | None:
     ):
         return None
     with own_mode(snapshot.device):
-        made = NativeShortlist.of(index, engine, catalogue, found)
+        made = NativeShortlist.of(index, engine, catalogue, precision, found)
     if found is None or catalogue is snapshot.catalogue:
         cache.native = made
     return made

@@ -1,5 +1,6 @@
 """Prepares the CPU's shortlist for a fused plan, and calls it. See csrc/cpu/shortlist.h."""
 
+from functools import partial
 from math import inf
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from pyzsl.nn._settings import NO_RULE, Settings
 from pyzsl.nn._shortlist import Attempt, most_tried
 from pyzsl.ops._native import native
 from pyzsl.ops._problem import Ranking
-from pyzsl.ops._search import MOST_INT8_HIDDEN, Network
+from pyzsl.ops._search import MOST_INT8_HIDDEN, Network, rounded
 
 # The multiply-adds from which a pair is dear. int8 then screens a tuned shortlist's later rounds.
 _DEAR = 1 << 16
@@ -34,6 +35,12 @@ def is_dear(plan: Plan) -> bool:
     """Whether scoring a pair costs much beside estimating every class."""
     weights = [step.weight for step in plan.steps] + [plan.head and plan.head.weight]
     return not plan.fused or sum(w.numel() for w in weights if w is not None) >= _DEAR
+
+
+def scoring_precision(settings: Settings, catalogue: Catalogue) -> str:
+    rule = settings.shortlist_rule
+    proved = rule is not None and rule.bfloat16_classes == catalogue.seen.shape[0]
+    return "bfloat16" if proved else "float32"
 
 
 def _bytes_suffice(index: Index) -> bool:
@@ -109,28 +116,39 @@ def _same_start(one: Catalogue, other: Catalogue, count: int) -> bool:
 
 class _Queries(NamedTuple):
     plan: Plan
+    precision: str
     packed: native.Queries
     rough: native.Network | None
+    fine: native.Network | None
     order: Tensor | None
 
     @classmethod
-    def of(cls, index: Index, engine: Fused) -> "_Queries":
+    def of(cls, index: Index, engine: Fused, precision: str) -> "_Queries":
         plan, own = engine.plan, index.components
         basis, anchored, order = own.basis, own.anchored, engine.order
         if order is not None:
             basis, anchored = basis[:, order], anchored[:, order]
-        network = Network.of(plan.steps, plan.head, plan.activation, order, "float32")
+        network = partial(Network.of, plan.steps, plan.head, plan.activation, order)
+        basis = torch.cat([basis.mT, own.grams], 2).flatten(0, 1)
         components = SimpleNamespace(
             centres=own.centres.flatten(1).contiguous(),
-            basis=torch.cat([basis.mT, own.grams], 2).flatten(0, 1),
+            basis=rounded(basis) if precision == "bfloat16" else basis,
             anchored=anchored.contiguous(),
             anchors=plan.class_terms(own.anchors).contiguous(),
         )
-        packed = native.Queries(network.packed, components, index.metric, torch.get_num_threads())
+        packed = native.Queries(
+            network(precision).packed, components, index.metric, torch.get_num_threads()
+        )
         rough = None
         if is_dear(plan) and max(layer_inputs(plan)) <= MOST_INT8_HIDDEN:
-            rough = Network.of(plan.steps, plan.head, plan.activation, order, "int8").packed
-        return cls(plan, packed, rough, order)
+            rough = network("int8").packed
+        fine = None if precision == "float32" else network("float32").packed
+        return cls(plan, precision, packed, rough, fine, order)
+
+    def serves(self, engine: Fused, precision: str) -> bool:
+        return (
+            self.plan is engine.plan and self.order is engine.order and self.precision == precision
+        )
 
 
 class NativeShortlist(NamedTuple):
@@ -146,15 +164,21 @@ class NativeShortlist(NamedTuple):
 
     @classmethod
     def of(
-        cls, index: Index, engine: Fused, catalogue: Catalogue, earlier: "NativeShortlist | None"
+        cls,
+        index: Index,
+        engine: Fused,
+        catalogue: Catalogue,
+        precision: str,
+        earlier: "NativeShortlist | None",
     ) -> "NativeShortlist":
         """`earlier` was made of the same index, before any classes were added to that."""
         if earlier is not None and earlier.tables.cells is not index.cells:
             earlier = None
         tables = (_Tables.of(index) if earlier is None else earlier.tables).covering(index)
-        queries = earlier and earlier.queries
-        if not queries or queries.plan is not engine.plan or queries.order is not engine.order:
-            queries = _Queries.of(index, engine)
+        if earlier is not None and earlier.queries.serves(engine, precision):
+            queries = earlier.queries
+        else:
+            queries = _Queries.of(index, engine, precision)
         offsets, branch = catalogue.prior, engine.latent_branch
         if not catalogue.whole:
             offsets = torch.where(
@@ -169,6 +193,7 @@ class NativeShortlist(NamedTuple):
         given = SimpleNamespace(
             queries=queries.packed,
             rough=queries.rough,
+            fine=queries.fine,
             rows=index.rows,
             roster=roster,
             segments=tables.segments,
@@ -221,7 +246,7 @@ class NativeShortlist(NamedTuple):
             settings.scale,
             margin,
             sizes,
-            rule,
+            rule[:4],
             reach_for(settings.shortlist_rule),
             torch.get_num_threads(),
         )

@@ -80,18 +80,12 @@ class Runner(NamedTuple):
         dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         if head is not None:
             weight = head.weight.to(dtype)
-            head = head._replace(weight=weight.float())
             packed = pack_weight(weight) if weight.is_cpu and precision != "int8" else None
         if precision == "int8" and (widest := max(layer_inputs(plan))) > MOST_INT8_HIDDEN:
             raise ValueError(f"int8 takes at most {MOST_INT8_HIDDEN} hidden units, not {widest}")
         like = torch.empty(0, dtype=dtype, device="cpu")
         if precision == "int8" or (searches and not searches_faster_in_torch(like)):
             steps = plan.steps or [Step("load", layer_inputs(plan)[-1], "class")]
-            # The kernels cut a weight's last bits off, so it is rounded here.
-            steps = [
-                step if step.weight is None else step._replace(weight=step.weight.to(dtype).float())
-                for step in steps
-            ]
             network = Network.of(steps, head, plan.activation, order, precision)
         return cls(plan, precision, tile_size, only_activation(plan), weight, packed, network)
 

@@ -25,6 +25,9 @@ class Rule(NamedTuple):
     most_distance: float
     most_spread: float
     most_latent_distance: float  # from the nearest centre
+    # The length of the catalogue on which tuning found that the CPU may score in bfloat16, or 0.
+    # Later classes may lie too close together for that.
+    bfloat16_classes: float = 0
 
     @classmethod
     def from_numbers(cls, numbers: Sequence[float]) -> "Rule | None":

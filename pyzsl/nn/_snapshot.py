@@ -175,7 +175,11 @@ class Snapshot(NamedTuple):
         return self.settings.margin if fitted is None else fitted.at(catalogue.sides)
 
     def refreshed(self, generator: Layers | Plan, catalogue: Catalogue) -> "Snapshot":
-        settings = self.settings._replace(shortlist_classes=len(catalogue))
+        rule = self.settings.shortlist_rule
+        settings = self.settings._replace(
+            shortlist_classes=len(catalogue),
+            shortlist_rule=rule and rule._replace(bfloat16_classes=0),
+        )
         new = Snapshot.of(settings, generator, catalogue, self.centres).checked()
         new.shortlist()  # a generator that fails must leave the gate as it was
         return new

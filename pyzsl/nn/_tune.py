@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._device import has_bfloat16
 from pyzsl.nn import _answers as answers
-from pyzsl.nn._native_shortlist import is_dear
+from pyzsl.nn._native_shortlist import is_dear, scoring_precision
 from pyzsl.nn._settings import NO_RULE, PRECISIONS, Rule
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.ops import _checks
@@ -25,6 +26,7 @@ _COMPONENTS, _HUGE = (128, 64), 50_000
 # More centres spare pairs and cost cache, so they pay where a pair is dear. Each needs examples.
 _CENTRES, _MORE_CENTRES, _EXAMPLES_EACH = 16, 64, 8
 _DEVIATIONS = (0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10, 12)
+_MORE_RUNGS = 3  # that bfloat16 is tried on
 _SIZES = (32, 48, 64, 96, 128, 192, 256, 512, 1024)
 # A sample is unlike the others if it lies this far beyond the farthest, as a share of that one's
 # lead over the median.
@@ -42,7 +44,7 @@ class Tuning:
 
     Attributes:
         mode: "shortlist", or "exact" for the search of every class.
-        precision: the gate's `precision`.
+        precision: in which it scores classes.
         components: the numbers that stand for a class in the shortlist's table, or None.
         classes_tried: the mean number that a held-out sample scored.
         agreement: the share of the held-out samples that kept the label of float32's full search.
@@ -142,6 +144,16 @@ class _Tuner:
         rules = (Rule(deviations, *limits) for deviations in _DEVIATIONS)
         return self.first_to_pass(indexed.with_settings(shortlist_rule=rule) for rule in rules)
 
+    def in_bfloat16(self, passed: Snapshot) -> _Choice | None:
+        """From the rung that has passed. The native call leaves the full search in float32."""
+        if (rule := passed.settings.shortlist_rule) is None or passed.cache.native is None:
+            return self.tried(passed.with_settings(precision="bfloat16"))
+        rules = (
+            rule._replace(deviations=deviations, bfloat16_classes=len(passed.catalogue))
+            for deviations in _DEVIATIONS[_DEVIATIONS.index(rule.deviations) :][:_MORE_RUNGS]
+        )
+        return self.first_to_pass(passed.with_settings(shortlist_rule=rule) for rule in rules)
+
     def shortlists(self, examples: Tensor) -> Iterator[_Choice | None]:
         exact, on_cpu = self.exact, self.exact.device.type == "cpu"
         if self.classes < 2 * _SIZES[0] or self.classes < 8 * exact.settings.k:
@@ -155,8 +167,8 @@ class _Tuner:
             indexed = widest.with_components(count)
             choice = self.as_needed(indexed) if on_cpu else self.of_fixed_size(indexed)
             yield choice
-        if choice is not None and not (on_cpu and exact.plan.fused):
-            yield self.tried(choice.snapshot.with_settings(precision="bfloat16"))
+            if choice is not None and has_bfloat16(exact.device):
+                yield self.in_bfloat16(choice.snapshot)
 
 
 def _seconds(snapshots: list[Snapshot], x: Tensor, z: Tensor, batch_size: int) -> list[float]:
@@ -216,6 +228,7 @@ def tuned(
     place = seconds.index(min(seconds)) if _WORTHWHILE * min(seconds) < seconds[0] else 0
     new, differing, tried = choices[place]
     listed = len(new.centres) > 0
+    rounds = scoring_precision(new.settings, new.catalogue) == "bfloat16"
     if tuner is not None and new.settings.shortlist_rule is not None:
         # For a GPU, whose lists cannot follow the sample. If no size will do, it tries every class.
         fixed = tuner.of_fixed_size(new.with_settings(shortlist_rule=None))
@@ -224,7 +237,7 @@ def tuned(
         )
     return new, Tuning(
         mode="shortlist" if listed else "exact",
-        precision=new.settings.precision,
+        precision="bfloat16" if rounds else new.settings.precision,
         components=new.settings.shortlist_components if listed else None,
         classes_tried=tried,
         agreement=1 - differing / len(x),

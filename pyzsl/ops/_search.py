@@ -13,8 +13,12 @@ from pyzsl.ops._problem import Ranking
 MOST_INT8_HIDDEN = 1 << 17
 
 # The `Step` and the `Linear` of pyzsl/nn/_plan.py, whose fields the native code reads by name.
-StepFields: TypeAlias = tuple[Any, ...]
+StepFields: TypeAlias = Any
 LayerFields: TypeAlias = tuple[Tensor, Tensor]
+
+
+def rounded(values: Tensor) -> Tensor:
+    return values.bfloat16().float()
 
 
 class _Head(NamedTuple):
@@ -57,6 +61,9 @@ class Network(NamedTuple):
         order: Tensor | None,
         precision: str,
     ) -> "Network":
+        if precision == "bfloat16":  # the kernels would cut a weight's last bits off
+            steps = [s if s.weight is None else s._replace(weight=rounded(s.weight)) for s in steps]
+            head = head and (rounded(head[0]), head[1])
         if head is not None:
             head = _Head(*((t if order is None else t[order]).contiguous() for t in head))
         layout = native.instruction_set(), precision

@@ -28,7 +28,7 @@ struct Translation {
     for (int64_t row = 0; row < basis.rows; ++row) {
       basis[row][row % kComponents] = basis[row][kWidth + row % kComponents] = 1;
     }
-    centres[1][0] = 1;
+    centres[1][0] = 20;
     for (int64_t c = 0; c < classes; ++c) {
       for (int64_t d = 0; d < kWidth; ++d) {
         terms[c][d] = between(random, -8, 8) / (d < 4 ? 1.0f : 8.0f);
@@ -42,7 +42,7 @@ struct Translation {
     for (int64_t b = 0; b < kSamples; ++b) {
       const float* own = terms[between(random, 0, classes - 1)];
       for (int64_t d = 0; d < kWidth; ++d) {
-        z[b][d] = between(random, -8, 8) / 4.0f;
+        z[b][d] = 10 + between(random, -8, 8) / 4.0f;  // which keeps every hidden unit on
         x[b][d] = z[b][d] + own[d] + between(random, -4, 4) / 8.0f;
       }
       for (int64_t c = 0; c < classes; ++c) {
@@ -56,7 +56,7 @@ struct Translation {
 
   cpu::Network network(const std::string& precision, cpu::Team& team) const {
     const cpu::SearchKernels& kernels = cpu::search_kernels_for(cpu::instruction_set(), precision);
-    return {kernels, leaky_sum(kWidth, 1), cpu::Layer(kernels, identity.input(), zeros[0], team),
+    return {kernels, leaky_sum(kWidth, 0.2f), cpu::Layer(kernels, identity.input(), zeros[0], team),
             Activation::identity};
   }
 
@@ -106,6 +106,7 @@ void check_shortlist(const Translation& e, const std::string& table, int64_t in_
   const std::vector<double> bias(e.kWidth);
   const cpu::Shortlist shortlist{.queries = &queries,
                                  .rough = table == "int8" ? &rough : nullptr,
+                                 .fine = &network,
                                  .rows = e.rows.input(),
                                  .roster = roster ? &*roster : nullptr,
                                  .segments = {&one, &other},

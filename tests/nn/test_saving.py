@@ -94,7 +94,7 @@ def extra(state, place, value):
         (lambda s: s["attributes"][7].fill_(torch.inf), "row 7 has inf"),
         (lambda s: s["weight"][7].fill_(torch.nan), "fc2 must be finite"),
         (lambda s: s["centres"].fill_(torch.nan), "centres must be finite"),
-        (lambda s: s.update(_extra_state=s["_extra_state"][:-1]), "has 16 settings, not 17"),
+        (lambda s: s.update(_extra_state=s["_extra_state"][:-1]), "has 17 settings, not 18"),
         (lambda s: extra(s, 0, 4), "version 4"),
         (lambda s: extra(s, 1, 0), "k must be"),
         (lambda s: extra(s, 2, torch.nan), "scale must be"),

@@ -154,6 +154,62 @@ def test_a_wide_rule_gives_the_exact_labels_with_exact_logits(monkeypatch, name,
     torch.testing.assert_close(out.unseen_logits[fine], expected, rtol=1e-4, atol=1e-4)
 
 
+def rounding_gate(f, **options):
+    """As tuning leaves a gate for which bfloat16 was faster."""
+    gate = with_rule(f, 8.0, **options)
+    rule = gate._snapshot.settings.shortlist_rule._replace(bfloat16_classes=len(gate.seen))
+    gate._change(lambda old: old.with_settings(shortlist_rule=rule))
+    return gate
+
+
+@pytest.mark.parametrize("name", native.instruction_sets())
+@pytest.mark.parametrize("k", [1, 10])
+def test_float32_settles_the_close_calls_of_bfloat16(name, k):
+    f = noisy("deep", 60)
+    f.attributes[400:] = f.attributes[:400] + 1e-3 * torch.randn(400, 6)
+    f.seen[400:] = f.seen[:400]
+    with instruction_set(name):
+        out = rounding_gate(f, k=k)(f.x, f.z)
+    assert (out.label == f.gate(k=k)(f.x, f.z).label).float().mean() >= 0.95
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda f, gate: gate.add_classes(f.attributes[:1] + 1, False),
+        lambda f, gate: gate.refresh(f.module),
+    ],
+)
+def test_bfloat16_scores_only_what_it_was_tuned_on(change):
+    f = noisy("deep", 30)
+
+    def error(gate):
+        out = gate(f.x, f.z)
+        expected = f.logits().gather(1, out.seen_classes)
+        return (out.seen_logits / expected - 1).abs().max()
+
+    gate, loaded = rounding_gate(f), f.gate()
+    loaded.load_state_dict(gate.state_dict())
+    assert 1e-4 < error(gate) == error(loaded) < 0.05
+    change(f, gate)
+    assert error(gate) < 1e-4
+
+
+def test_bfloat16_is_chosen_where_it_is_faster(monkeypatch):
+    def seconds(snapshots, *_):
+        rules = [snapshot.settings.shortlist_rule for snapshot in snapshots]
+        return [100 if rule is None else 1 if rule.bfloat16_classes else 2 for rule in rules]
+
+    monkeypatch.setattr(_tune, "_seconds", seconds)
+    monkeypatch.setattr(_tune, "has_bfloat16", lambda device: True)
+    f = noisy("deep", 600)
+    gate = f.gate()
+    result = gate.tune(f.x[:300], f.z[:300], 0.95)
+    assert (result.mode, result.precision, gate.precision) == ("shortlist", "bfloat16", "float32")
+    assert gate.shortlist_agreement(f.x[300:], f.z[300:]) >= 0.95
+    assert gate._snapshot.cache.native.queries.precision == "bfloat16"
+
+
 @pytest.mark.parametrize("name", ["layers", "function"])
 @pytest.mark.parametrize("seen", [0, 2, 800])
 def test_a_side_may_be_short_or_empty(name, seen):

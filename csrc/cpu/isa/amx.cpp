@@ -45,15 +45,16 @@ struct Tiled : NarrowPanels<Base> {
   static constexpr int kTileRows = 2 * kSide;
 
   // out[height, 32] = the trials' rows * the panel's weights. `out` has room for kTileRows rows.
-  static void multiply_tiles(Trial* const* trials, int height, const Panel& panel, float* out) {
+  static void multiply_tiles(Trial* const* trials, int height, const Panel& panel,
+                             const char* fetch, float* out) {
     shape_tiles();
-    height > kSide ? multiply<true>(trials, height, panel, out)
-                   : multiply<false>(trials, height, panel, out);
+    height > kSide ? multiply<true>(trials, height, panel, fetch, out)
+                   : multiply<false>(trials, height, panel, fetch, out);
   }
 
   template <bool kTall>
   static PYZSL_INLINE void multiply(Trial* const* trials, int height, const Panel& panel,
-                                    float* out) {
+                                    const char* fetch, float* out) {
     // Trials lie anywhere, and a tile's rows must lie evenly. They are copied some steps ahead.
     constexpr int kAhead = 2, kRing = 4;
     alignas(64) Word ring[kRing][kTileRows][kSide];
@@ -87,6 +88,9 @@ struct Tiled : NarrowPanels<Base> {
       }
       barrier(ring);
       copy(step + kAhead);
+      for (const char* end = fetch + kSide * panel.fetch_stride; fetch < end; fetch += 64) {
+        __builtin_prefetch(fetch, 0, 2);
+      }
     }
     _tile_stored(0, out, 2 * kTileRowBytes);
     _tile_stored(1, out + kSide, 2 * kTileRowBytes);
