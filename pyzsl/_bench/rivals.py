@@ -33,7 +33,10 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def fastest(calls: Mapping[Key, Callable[[], object]], least_seconds: float = 0.05) -> Key:
+    """The best three meet again, so that a busy moment cannot pick a weak one."""
     times = clock.interleave(calls, rounds=3, least_seconds=least_seconds)
+    best = sorted(times, key=lambda key: min(times[key]))[:3]
+    times = clock.interleave({key: calls[key] for key in best}, 2 * len(best), least_seconds)
     return min(times, key=lambda key: min(times[key]))
 
 

@@ -58,7 +58,7 @@ class Sieves(NamedTuple):
         head = Linear(weight.double(), bias.double())
         return cls(spread, head, (head.weight.T @ spread.directions.T).float(), slope, errors)
 
-    def __call__(self, x: Tensor, sample_terms: Tensor) -> Sieve:
+    def for_samples(self, x: Tensor, sample_terms: Tensor) -> Sieve:
         (directions, middle, _), (weight, bias), x = self.spread, self.head, x.double()
         width = weight.shape[1]
         own = self.head(leaky_relu(sample_terms[:, :width] + middle[:width], self.slope)) - x

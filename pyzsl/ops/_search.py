@@ -1,7 +1,7 @@
 """The CPU's pruned search, which `CounterfactualGate` prepares and calls. See csrc/cpu/search.h."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -35,13 +35,17 @@ class Sieve(NamedTuple):
     error: float
 
 
+class Sieves(Protocol):
+    def for_samples(self, x: Tensor, sample_terms: Tensor) -> Sieve: ...
+
+
 class Screen(NamedTuple):
     """See csrc/cpu/screen.h."""
 
     network: "Network"
     error_per_step: list[float]
     error: float
-    sieves: Callable[[Tensor, Tensor], Sieve] | None = None  # for samples, and their terms
+    sieves: Sieves | None = None
 
 
 class Network(NamedTuple):
@@ -96,6 +100,7 @@ class Search(NamedTuple):
         if screen is None or self.rest is not None:
             native.search(network.packed, search, *lists, threads)
         else:
-            sieve = None if screen.sieves is None else screen.sieves(self.x, self.sample_terms)
+            sieves = screen.sieves
+            sieve = None if sieves is None else sieves.for_samples(self.x, self.sample_terms)
             native.screened_search(network.packed, search, screen, sieve, *lists, threads)
         return out
