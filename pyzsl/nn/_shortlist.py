@@ -52,7 +52,8 @@ class Attempt(NamedTuple):
 
 
 def most_tried(catalogue: Catalogue, k: int) -> int:
-    return max(min(sum(catalogue.sides) // 4, _MOST[1]), _MOST[0], 4 * k)
+    classes = sum(catalogue.sides)
+    return max(min(classes // 4, _MOST[1]), classes // 16, _MOST[0], 4 * k)
 
 
 def of_fixed_size(
