@@ -32,7 +32,7 @@ from pyzsl.report._tables import show
 FEW, BATCH, AGREEMENT, ROUNDS = 11_172, 32, 0.99, 5
 TUNING, TEST = slice(0, 1536), slice(-1024, None)
 # FAISS's indices with what follows their coarse quantiser, its lists, and the lists that it probes.
-RIVALS, LISTS, PROBES = ("Flat", "PQ24x4fs"), 4096, (16, 64, 256)
+RIVALS, LISTS, PROBES = ("Flat", "PQ32x4fs"), 4096, (16, 64, 256)
 SIZES = (128, 1024)
 
 

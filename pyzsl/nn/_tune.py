@@ -24,7 +24,7 @@ _MOST_EXAMPLES, _DIFFERING = 512, 20
 # What is tried, from the cheapest on. Wide tables are not tried on a catalogue of this size.
 _COMPONENTS, _HUGE = (128, 64), 50_000
 # More centres spare pairs and cost cache, so they pay where a pair is dear. Each needs examples.
-_CENTRES, _MORE_CENTRES, _EXAMPLES_EACH = 16, 64, 8
+_CENTRES, _MORE_CENTRES, _EXAMPLES_EACH = 16, 64, 3
 _DEVIATIONS = (0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10, 12)
 _MORE_RUNGS = 3  # that bfloat16 is tried on
 _SIZES = (32, 48, 64, 96, 128, 192, 256, 512, 1024)
@@ -35,6 +35,8 @@ _BEYOND = 0.5
 _MOST_GAIN = 6
 # Rounds of timing, the least seconds in each, and the gain that is worth giving up exactness for.
 _ROUNDS, _SECONDS, _WORTHWHILE = 3, 0.02, 1.1
+# A few hard samples can take most of the time, so a round has so many batches unless it gets long.
+_TIMED_BATCHES, _LONG = 16, 0.5
 _CHUNK = 256
 
 
@@ -146,13 +148,15 @@ class _Tuner:
 
     def in_bfloat16(self, passed: Snapshot) -> _Choice | None:
         """From the rung that has passed. The native call leaves the full search in float32."""
-        if (rule := passed.settings.shortlist_rule) is None or passed.cache.native is None:
-            return self.tried(passed.with_settings(precision="bfloat16"))
+        native, rule = passed.cache.native is not None, passed.settings.shortlist_rule
+        rounding = passed if native else passed.with_settings(precision="bfloat16")
+        if rule is None:
+            return self.tried(rounding)
         rules = (
-            rule._replace(deviations=deviations, bfloat16_classes=len(passed.catalogue))
+            rule._replace(deviations=deviations, bfloat16_classes=native * len(passed.catalogue))
             for deviations in _DEVIATIONS[_DEVIATIONS.index(rule.deviations) :][:_MORE_RUNGS]
         )
-        return self.first_to_pass(passed.with_settings(shortlist_rule=rule) for rule in rules)
+        return self.first_to_pass(rounding.with_settings(shortlist_rule=rule) for rule in rules)
 
     def shortlists(self, examples: Tensor) -> Iterator[_Choice | None]:
         exact, on_cpu = self.exact, self.exact.device.type == "cpu"
@@ -175,12 +179,15 @@ def _seconds(snapshots: list[Snapshot], x: Tensor, z: Tensor, batch_size: int) -
     """For a batch. They take turns, so that a busy moment cannot favour one."""
     batches = list(zip(x.split(batch_size), z.split(batch_size), strict=True))
     batches, best = batches[:-1] or batches, [inf] * len(snapshots)
+    enough = min(len(batches), _TIMED_BATCHES)
     for _ in range(_ROUNDS):
         for place, snapshot in enumerate(snapshots):
             if _MOST_GAIN**2 * min(best) < best[place] < inf:
                 continue  # out of the running, and a million classes take seconds
             start, done = time.perf_counter(), 0
-            while done == 0 or time.perf_counter() - start < _SECONDS:
+            while done == 0 or time.perf_counter() - start < (
+                _SECONDS if done >= enough else _LONG
+            ):
                 label = answers.answer(snapshot, *batches[done % len(batches)]).label
                 label.cpu()  # which waits for a GPU
                 done += 1
