@@ -13,8 +13,6 @@ from pyzsl._bench.modes import BASELINE, FAISS, SHORTLIST, TUNED, Modes, Row
 from pyzsl._bench.tasks import BATCH
 from pyzsl.report._cells import OURS, RIVAL, cell, milliseconds
 
-# Below this agreement a point would squeeze the others together.
-_LEAST_SHOWN = 0.8
 
 
 def _batch_table(rows: list[Row]) -> Table:
@@ -79,7 +77,7 @@ def draw(axes: Axes, modes: Modes) -> None:
             size = 12 if label == TUNED else 5
             axes.plot(*zip(*own.values(), strict=True), style, color=colour, label=label, ms=size)
         for place, text in enumerate(sorted(own, key=own.__getitem__)):
-            offset = (0, -12) if place % 2 else (0, 6)
+            offset = 0, (6, -12, -22)[place % (3 if len(own) == 3 else 2)]
             axes.annotate(text, own[text], offset, textcoords="offset points", ha="center", size=8)
     axes.set(xscale="log", xlabel=f"Speed-up over {BASELINE}, batch {BATCH}", ylabel="Agreement, %")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -88,6 +86,6 @@ def draw(axes: Axes, modes: Modes) -> None:
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)
     if points:
-        span = max(1, 100 - max(100 * _LEAST_SHOWN, min(point[1] for point in points.values())))
+        span = max(1, 100 - min(point[1] for point in points.values()))
         axes.set_ylim(100 - 1.1 * span, 100 + 0.1 * span)
         axes.legend(fontsize=8)
