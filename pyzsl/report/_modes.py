@@ -14,7 +14,6 @@ from pyzsl._bench.tasks import BATCH
 from pyzsl.report._cells import OURS, RIVAL, cell, milliseconds
 
 
-
 def _batch_table(rows: list[Row]) -> Table:
     title = "search, one sample" if rows[0].batch == 1 else f"search, batch {rows[0].batch}"
     grid = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
