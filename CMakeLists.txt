@@ -25,6 +25,7 @@ add_library(pyzsl_cpu STATIC
   csrc/cpu/prototypes.cpp
   csrc/cpu/queries.cpp
   csrc/cpu/reduce.cpp
+  csrc/cpu/ridge.cpp
   csrc/cpu/rounding.cpp
   csrc/cpu/scorer.cpp
   csrc/cpu/screen.cpp

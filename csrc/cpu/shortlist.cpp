@@ -1,9 +1,11 @@
 #include "cpu/shortlist.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "common/top_k.h"
 #include "cpu/dispatch.h"
+#include "cpu/ridge.h"
 #include "cpu/search.h"
 
 namespace pyzsl::cpu {
@@ -13,6 +15,8 @@ namespace {
 constexpr int64_t kLeastFirst = 8;
 // The classes of a side in the second round. Each later round takes twice as many.
 constexpr int64_t kSecondRound = 12;
+// Rounds of up to so many classes a side teach the estimates, so none of their classes is pruned.
+constexpr int64_t kMostTeaching = 48;
 // The first estimates settle a sample if they leave this many more spreads than the rule asks.
 constexpr double kClearance = 3;
 // A class passes the screen if int8 leaves it within this many spreads of what matters.
@@ -104,7 +108,9 @@ class Group {
     std::optional<Likeliest> likeliest;
     std::optional<Probe> probe;   // in its place, if there are cells
     std::vector<Estimate> round;  // the classes that it tries next
-    std::vector<Estimate> first;  // those of the first round, with their true logits
+    std::vector<Estimate> known;  // those that teach the estimates, with their true logits
+    std::vector<float> query;     // before what they have taught
+    std::vector<double> growths;  // see `ridge`: one for each that the estimates have learned from
     std::vector<int64_t> done;
     BySide<int64_t> tried = {};
     double shift = 0, spread = 0;  // the mean of logit - estimate, and its standard deviation
@@ -165,6 +171,7 @@ class Group {
       samples_[i].latent_distance = distance;
       questions.push_back(samples_[i].question);
     }
+    project(questions);
     estimate(questions);
     const int64_t least =
         adaptive_ ? length_ : std::max<int64_t>({call_.sizes[0], call_.sizes[1], 1});
@@ -193,18 +200,43 @@ class Group {
             std::span(estimates_[i], estimates_.columns)};
   }
 
+  void project(std::span<const Question> questions) {
+    const int64_t count = std::ssize(questions), components = queries_.components();
+    const int64_t width = round_up(components + 1, 64);
+    std::vector<float> memory(count * width);
+    const View<float> projected{memory.data(), count, components, width};
+    queries_.project(questions, x_, terms_, s_.class_terms, projected);
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t r = 0; r < components; ++r) projected[i][r] *= of_product();
+      samples_[questions[i].sample].query.assign(projected[i], projected[i] + components);
+    }
+  }
+
+  // Corrects the sample's `query` by the errors that it makes on the known classes.
+  void learn(Sample& sample, std::span<float> query) const {
+    std::vector<const float*> points;
+    std::vector<double> errors;
+    for (const Estimate& known : sample.known) {
+      const float* row = points.emplace_back(s_.rows[known.klass]);
+      const double length = row[query.size() + sample.question.centre];
+      errors.push_back(known.logit - double{dot(query.data(), row, query.size())} +
+                       of_length() * length - (s_.prior ? s_.prior[known.klass] : 0));
+    }
+    sample.growths = ridge(points, errors, query);
+  }
+
   void estimate(std::span<const Question> questions) {
     const int64_t count = std::ssize(questions), components = queries_.components();
     const int64_t width = round_up(components + 1, 64);
-    std::vector<float> memory((count + 2) * width);
-    const View<float> projected{memory.data(), count, components, width};
-    queries_.project(questions, x_, terms_, s_.class_terms, projected);
-
+    std::vector<float> memory(3 * width);
+    float *learned = memory.data(), *zeros = learned + width, *scratch = zeros + width;
     const SearchKernels& kernels = scanned_.front()->kernels();
     const auto query = [&](int64_t i) -> Trial& { return *encoded_.data()[questions[i].sample]; };
     for (int64_t i = 0; i < count; ++i) {
-      for (int64_t r = 0; r < components; ++r) projected[i][r] *= of_product();
-      kernels.encode(projected[i], projected[count], components, 1, projected[count + 1], query(i));
+      Sample& sample = samples_[questions[i].sample];
+      std::ranges::copy(sample.query, learned);
+      learn(sample, {learned, size_t(components)});
+      kernels.encode(learned, zeros, components, 1, scratch, query(i));
     }
 
     int64_t start = 0;
@@ -291,7 +323,7 @@ class Group {
 
   void judge_first_round(int64_t i) {
     Sample& sample = samples_[i];
-    sample.first = listed(best_, i);
+    sample.known = listed(best_, i, kMostTeaching);
     judge(i);
     sample.first_spread = sample.spread;
     sample.unresolved |= sample.spread > double{call_.most_spread} * call_.scale;
@@ -309,31 +341,42 @@ class Group {
     }
   }
 
-  static std::vector<Estimate> listed(const Lists& lists, int64_t i) {
+  // Up to `most` of each side, which reach its floor.
+  static std::vector<Estimate> listed(const Lists& lists, int64_t i, int64_t most,
+                                      BySide<float> floors = {-INFINITY, -INFINITY}) {
     std::vector<Estimate> found;
     for (const bool seen : {true, false}) {
-      const int64_t first = lists.at(i, seen);
-      for (int64_t at = first; at < first + lists.length && lists.classes[at] >= 0; ++at) {
-        found.push_back({lists.logits[at], lists.classes[at]});
+      const int64_t first = lists.at(i, seen), end = first + std::min(most, lists.length);
+      for (int64_t at = first; at < end && lists.classes[at] >= 0; ++at) {
+        if (!(lists.logits[at] < floors[seen]))
+          found.push_back({lists.logits[at], lists.classes[at]});
       }
     }
     return found;
   }
 
-  // Estimates are best near their anchor, so each sample's best class becomes that.
-  void follow_leaders() {
-    std::vector<Question> questions;
+  // For the samples that know a round of classes more, or have a new best one. Estimates are best
+  // near their anchor, so that class becomes it.
+  void estimate_again() {
+    std::vector<Question> questions, moved;
     for (int64_t i = 0; i < rows_.count; ++i) {
-      Question& question = samples_[i].question;
+      Sample& sample = samples_[i];
+      Question& question = sample.question;
       const int64_t seen = best_.at(i, true), unseen = best_.at(i, false);
       const int64_t leader =
           best_.classes[best_.logits[unseen] > best_.logits[seen] ? unseen : seen];
-      samples_[i].unresolved |= leader < 0;
-      if (samples_[i].unresolved || samples_[i].settled || leader == question.klass) continue;
-      question.klass = leader;
-      question.components = s_.rows[leader];
+      sample.unresolved |= leader < 0;
+      if (sample.unresolved || sample.settled) continue;
+      if (leader != question.klass) {
+        question.klass = leader;
+        question.components = s_.rows[leader];
+        moved.push_back(question);
+      } else if (sample.known.size() < sample.growths.size() + kSecondRound) {
+        continue;
+      }
       questions.push_back(question);
     }
+    if (!moved.empty()) project(moved);
     if (!questions.empty()) estimate(questions);
     for (const Question& question : questions) {
       Sample& sample = samples_[question.sample];
@@ -348,16 +391,17 @@ class Group {
 
   void judge(int64_t i) {
     Sample& sample = samples_[i];
-    const auto error = [&](const Estimate& known) {
-      const int64_t klass = known.klass;
-      return double{known.logit} -
-             (sample.probe ? sample.probe->estimate_of(klass) : estimates_[i][klass]);
-    };
-    const double count = sample.first.size();
-    double sum = 0, squares = 0;
-    for (const Estimate& known : sample.first) sum += error(known);
-    sample.shift = sum / count;
-    for (const Estimate& known : sample.first) squares += std::pow(error(known) - sample.shift, 2);
+    std::vector<double> errors = sample.growths;
+    errors.resize(sample.known.size());
+    for (size_t at = 0; at < errors.size(); ++at) {
+      const auto [logit, klass] = sample.known[at];
+      errors[at] +=
+          double{logit} - (sample.probe ? sample.probe->estimate_of(klass) : estimates_[i][klass]);
+    }
+    const double count = errors.size();
+    sample.shift = std::accumulate(errors.begin(), errors.end(), 0.0) / count;
+    double squares = 0;
+    for (const double error : errors) squares += std::pow(error - sample.shift, 2);
     sample.spread = std::sqrt(squares / std::max(count - 1, 1.0));
     sample.unresolved = std::isnan(sample.spread);
   }
@@ -379,7 +423,7 @@ class Group {
     }
     if (sample.probe) {
       sample.probe->open_down_to(floors);
-    } else if (most == kSecondRound) {
+    } else if (sample.growths.size() == sample.known.size()) {  // the estimates may be new
       sample.likeliest->gather(floors);
     }
     for (const bool seen : {true, false}) {
@@ -393,7 +437,7 @@ class Group {
 
   // Returns whether any sample had classes left that might matter.
   bool score_later_round(int64_t most) {
-    follow_leaders();
+    estimate_again();
     const int64_t count = rows_.count;
     std::vector<float> floors(4 * count);  // [2, samples], and the same for the screen
     for (int64_t i = 0; i < count; ++i) {
@@ -410,12 +454,25 @@ class Group {
     if (std::ranges::all_of(samples_, [](const Sample& own) { return own.round.empty(); }))
       return false;
 
-    Lists found(count, call_.k);
-    if (s_.rough) {
-      score(*s_.rough, found, 0, {&floors[2 * count], 2, count, count});
-      for (int64_t i = 0; i < count; ++i) samples_[i].round = listed(found, i);
+    const bool teaches = most <= kMostTeaching;
+    const View<const float> exact{floors.data(), 2, count, count},
+        screen{&floors[2 * count], 2, count, count};
+    Lists found(count, teaches ? std::max(most, length_) : length_);
+    const Network& first = s_.rough ? *s_.rough : queries_.network();
+    if (teaches) {
+      score(first, found, 2 * most, {});
+      for (int64_t i = 0; i < count; ++i) {
+        std::ranges::copy(listed(found, i, most), std::back_inserter(samples_[i].known));
+      }
+    } else {
+      score(first, found, 0, s_.rough ? screen : exact);
     }
-    score(queries_.network(), found, 0, {floors.data(), 2, count, count});
+    if (s_.rough) {
+      for (int64_t i = 0; i < count; ++i) {
+        samples_[i].round = listed(found, i, length_, {screen[1][i], screen[0][i]});
+      }
+      score(queries_.network(), found, 0, exact);
+    }
     for (int64_t i = 0; i < count; ++i) {
       if (!samples_[i].round.empty() && !samples_[i].unresolved) {
         for (const bool seen : {true, false}) merge(found, i, seen);
@@ -425,7 +482,7 @@ class Group {
   }
 
   void merge(const Lists& found, int64_t i, bool seen) {
-    const int64_t own = best_.at(i, seen), other = found.at(i, seen), k = call_.k;
+    const int64_t own = best_.at(i, seen), other = found.at(i, seen), k = length_;
     // Worst first, a sorted list is a heap.
     std::reverse(&best_.logits[own], &best_.logits[own] + k);
     std::reverse(&best_.classes[own], &best_.classes[own] + k);
@@ -439,7 +496,6 @@ class Group {
     const double lead = sums[true] - sums[false] - call_.margin;
     if (std::isnan(lead)) return true;
     const float* own = &best_.logits[best_.at(i, lead > 0)];
-    // With a k of 1 the runner-up is that of the first round.
     return std::min<double>(std::abs(lead), own[0] - own[1]) < kCloseCall * std::abs(own[0]);
   }
 
@@ -448,7 +504,7 @@ class Group {
     for (int64_t i = 0; i < rows_.count; ++i) {
       Sample& sample = samples_[i];
       sample.round.clear();
-      if (!sample.unresolved && is_close_call(i)) sample.round = listed(best_, i);
+      if (!sample.unresolved && is_close_call(i)) sample.round = listed(best_, i, length_);
       any |= !sample.round.empty();
     }
     if (!any) return;
@@ -498,7 +554,7 @@ class Group {
   const std::vector<const Segment*> scanned_;
   Trials encoded_;  // each sample's latest query
   const bool adaptive_;
-  const int64_t length_;  // of the first round's lists
+  const int64_t length_;  // of the lists, which keep a runner-up even at a k of 1
   Lists best_;
   std::vector<Sample> samples_;
   Buffer<float> inputs_, memory_;

@@ -19,13 +19,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import embedding_bag, one_hot
 
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._cells import Cells
 from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._resolution import spacing, widest
+from pyzsl.nn._ridge import ridge
 from pyzsl.nn._tables import Table
 from pyzsl.ops._metrics import unit
 from pyzsl.ops._problem import Ranking
@@ -34,7 +35,7 @@ from pyzsl.ops._problem import Ranking
 _CLASSES_PER_COMPONENT = 8
 _ANCHORS = 4
 _MOST_EXAMPLES = 8192
-# The numbers in a centre's matrix, up to which copying it for each sample beats a loop.
+# The numbers in a centre's matrix, up to which it is copied for each sample.
 _GATHERED = 1 << 14
 # Prototypes that are generated together, where the classes are few.
 _PROTOTYPES = 512
@@ -160,8 +161,12 @@ class _Components(NamedTuple):
             if centre is None:
                 return rows @ matrices[0]
             if rows.is_cpu and not is_exported() and len(rows) and matrices[0].numel() > _GATHERED:
-                pairs = zip(rows, centre.tolist(), strict=True)
-                return torch.stack([row @ matrices[own] for row, own in pairs])
+                # Each is a weighted sum of its matrix's rows, which this reads in place.
+                depth = matrices.shape[1]
+                own = centre[:, None] * depth + torch.arange(depth, device=rows.device)
+                return embedding_bag(
+                    own, matrices.flatten(0, 1), mode="sum", per_sample_weights=rows
+                )
             return torch.bmm(rows.unsqueeze(1), matrices.index_select(0, centre)).squeeze(1)
 
         found = times(offsets, self.basis)
@@ -301,16 +306,29 @@ class Index(NamedTuple):
             lambda tile, _: rank_logits(tile.rows, tile.seen, k),
         )
 
-    def estimates_near(
-        self, catalogue: Catalogue, query: Query, classes: Tensor, outputs: Tensor
-    ) -> Tensor:
-        """[B, C] logits, up to a constant a sample, anchored on a class and its `outputs`."""
+    def queries_near(self, query: Query, classes: Tensor, outputs: Tensor) -> Tensor:
+        """Anchored on a class for each sample, and its `outputs`."""
         own, x, anchors = self.components, query.x, None
         if self.metric != "dot":
             x = unit(x) - unit(outputs) if self.metric == "cosine" else x - outputs
             anchors = self.rows[classes, : own.basis.shape[2]]
-        queries = own.queries(x, own.nearest(query.z), self.metric, anchors)
-        return self._scores(catalogue, queries, slice(None), query.scale).mul_(query.scale)
+        return own.queries(x, own.nearest(query.z), self.metric, anchors)
+
+    def corrected(
+        self, catalogue: Catalogue, queries: Tensor, scale: float, known: Tensor, logits: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """[B, C] estimated logits, after a regression of the errors at the `known` classes [B, M].
+
+        They hold up to a constant for each sample. Also returns each known class's error, by the
+        fit to the others.
+        """
+        rows, count = self.rows[known], self.components.basis.shape[2]
+        errors = logits - scale * (rows * queries[:, None]).sum(2)
+        if catalogue.prior is not None:
+            errors -= catalogue.prior[known]
+        slopes, left_out = ridge(rows[..., :count], errors, known >= 0)
+        queries = torch.cat([queries[:, :count] + slopes / scale, queries[:, count:]], dim=1)
+        return self._scores(catalogue, queries, slice(None), scale).mul_(scale), left_out
 
     def _scores(self, catalogue: Catalogue, queries: Tensor, part: slice, scale: float) -> Tensor:
         scores = queries @ self.rows[part].T

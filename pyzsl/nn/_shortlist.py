@@ -4,7 +4,9 @@ A fitted shortlist scores a fixed number of them. A tuned one follows the sample
 
 1. It scores each side's first few. They show how far the estimates are off for this sample: their
    shift and their spread. If no other class comes near to mattering, it stops.
-2. It estimates again, with the best class so far as the anchor, and measures those two again.
+2. It estimates again, with the best class so far as the anchor. Much of the error that is left is
+   linear in the classes' components, so a ridge regression on the scored classes takes that off.
+   The shift and the spread are then those of its errors on classes that it leaves out in turn.
 3. It scores the likeliest of the classes whose estimates lie within so many spreads of the logit
    that would change the label, and goes back to 2 until there are none.
 
@@ -36,6 +38,8 @@ _LEAST_FIRST = 8
 _CLEARANCE = 3
 # The classes of a side in the second round. Each later round takes twice as many.
 _SECOND_ROUND = 12
+# Rounds of up to so many classes a side teach the estimates.
+_MOST_TEACHING = 48
 # The most classes of a side that a tuned search tries: a quarter of the catalogue, within these.
 _MOST = 256, 4096
 # Estimates that exist at once.
@@ -98,7 +102,9 @@ class Tuned:
         guesses, listed, _ = index.likeliest(self.engine.generate, catalogue, query, longer.k)
         first, guesses = self._scored(longer, listed), guesses * query.scale
         places = listed.argsort(dim=2).gather(2, first.classes.argsort(dim=2).argsort(dim=2))
-        shift, spread = _errors(first, guesses.gather(2, places))
+        errors = Ranking(first.logits - guesses.gather(2, places), *first[1:])
+        errors, classes = _joined(errors, _MOST_TEACHING)
+        shift, spread = _moments(errors, classes >= 0)
         centres = index.components.centres.flatten(1)
         strangeness = (query.z.flatten(1)[:, None] - centres).norm(dim=2).amin(1).float()
         usual = (spread <= rule.most_spread * query.scale) & (
@@ -112,21 +118,26 @@ class Tuned:
         reach = guesses[..., -1] + shift + (rule.deviations + _CLEARANCE) * spread
         needed = _logits_that_matter(cut(first, query.k), self.margin)
         near = (listed[..., -1] >= 0) & (reach >= needed)
-        best = self._searched_on(query, first, (near.any(0) & ~unresolved).nonzero()[:, 0], tried)
+        rows = (near.any(0) & ~unresolved).nonzero()[:, 0]
+        best, lost = self._searched_on(query, first, rows, tried)
 
         logits = best.logits[..., 0]
         if catalogue.prior is not None:
             logits = logits - catalogue.prior[best.classes[..., 0]].nan_to_num(0, 0, 0)
         nearest = logits.amax(0) / -query.scale
-        unresolved |= (nearest > rule.most_distance) | (tried > most_tried(catalogue, query.k)).any(
-            0
-        )
+        unresolved |= lost | (nearest > rule.most_distance)
+        unresolved |= (tried > most_tried(catalogue, query.k)).any(0)
         estimated = torch.full_like(nearest, len(catalogue))
         work = torch.stack([tried.sum(0), nearest, spread / query.scale, strangeness, estimated], 1)
         return Attempt(best, unresolved, work)
 
-    def _searched_on(self, query: Query, first: Ranking, rows: Tensor, tried: Tensor) -> Ranking:
-        """Steps 2 and 3, for these `rows` of the batch. It adds to the counts in `tried` [2, B]."""
+    def _searched_on(
+        self, query: Query, first: Ranking, rows: Tensor, tried: Tensor
+    ) -> tuple[Ranking, Tensor]:
+        """Steps 2 and 3, for these `rows` of the batch. It adds to the counts in `tried` [2, B].
+
+        Also returns the samples whose estimates have become NaN.
+        """
         catalogue, quota = self.catalogue, _SECOND_ROUND
         best = Ranking(*(field.clone() for field in cut(first, query.k)))
         anchors = torch.full_like(tried[0], -1)
@@ -134,18 +145,24 @@ class Tuned:
             query.x.new_empty(len(anchors), len(catalogue)),
             torch.zeros_like(query.x[:, 0]),
         )
+        queries = query.x.new_zeros(len(anchors), self.index.rows.shape[1])
         done = first.classes.transpose(0, 1).flatten(1)
+        (logits, known), learned = _joined(first, _MOST_TEACHING), torch.zeros_like(anchors)
         while len(rows):
             own = _rows_of(best, rows)
             leaders = own.classes[..., 0].gather(0, own.logits[..., 0].argmax(0, keepdim=True))[0]
+            counts = (known >= 0).sum(1)
+            wiser = (counts >= learned + _SECOND_ROUND)[rows]
+            stale = rows[wiser | (leaders != anchors[rows])]
             if len(moved := rows[leaders != anchors[rows]]):
                 anchors[rows], part = leaders, query.part(moved)
                 outputs = self.plan(part.z, catalogue.attributes[anchors[moved]])
-                found = self.index.estimates_near(catalogue, part, anchors[moved], outputs)
-                known = _rows_of(first, moved)
-                guesses = found.expand(2, -1, -1).gather(2, known.classes.clamp(min=0))
-                shift, spread = _errors(known, guesses)
-                estimates[moved], floors[moved] = found, -shift - self.rule.deviations * spread
+                queries[moved] = self.index.queries_near(part, anchors[moved], outputs)
+            if len(stale):
+                learned[stale] = counts[stale]
+                estimates[stale], floors[stale] = self._estimated_again(
+                    queries[stale], query.scale, known[stale], logits[stale]
+                )
             left = estimates[rows].scatter_(
                 1, done[rows].where(done[rows] >= 0, leaders[:, None]), -inf
             )
@@ -155,30 +172,56 @@ class Tuned:
             listed = listed[..., (listed >= 0).any(1).any(0)]
             if listed.shape[2] == 0:
                 break
-            own = merge([own, self._scored(query.part(rows), listed)])
+            new = self._scored(query.part(rows)._replace(k=max(query.k, listed.shape[2])), listed)
+            own = merge([own, cut(new, query.k)])
             best.logits[:, rows], best.classes[:, rows] = own.logits, own.classes
-            latest = listed.new_full((len(done), 2 * listed.shape[2]), -1)
-            done = torch.cat(
-                [done, latest.index_copy_(0, rows, listed.transpose(0, 1).flatten(1))], 1
-            )
+            done = _extended(done, rows, listed.transpose(0, 1).flatten(1))
+            if quota <= _MOST_TEACHING:
+                more = _joined(new, listed.shape[2])
+                logits, known = _extended(logits, rows, more[0]), _extended(known, rows, more[1])
             tried[:, rows] += (listed >= 0).sum(2)
             few = (tried[:, rows] <= most_tried(catalogue, query.k)).all(0)
             goes_on = (listed[..., 0] >= 0).any(0) & ~own.logits[0, :, 0].isnan()
             rows, quota = rows[few & goes_on], 2 * quota
-        return best
+        return best, floors.isnan()
+
+    def _estimated_again(
+        self, queries: Tensor, scale: float, known: Tensor, logits: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Step 2, from the `logits` of the `known` classes [B, M].
+
+        Returns the estimates [B, C], and the least that estimate - logit is taken to be [B].
+        """
+        absent, order = (known < 0).sort(dim=1, stable=True)
+        order = order[:, : int((~absent).sum(1).max())]
+        known, logits = known.gather(1, order), logits.gather(1, order)
+        found, left_out = self.index.corrected(self.catalogue, queries, scale, known, logits)
+        given = known >= 0
+        offset, _ = _moments(logits - found.gather(1, known.clamp(min=0)), given)
+        shift, spread = _moments(left_out, given)
+        return found, -offset - shift - self.rule.deviations * spread
 
 
 def _rows_of(ranking: Ranking, rows: Tensor) -> Ranking:
     return Ranking(*(field[:, rows] for field in ranking))
 
 
-def _errors(known: Ranking, estimates: Tensor) -> tuple[Tensor, Tensor]:
-    """[B] each: the mean and the standard deviation of logit - estimate."""
-    fields = known.logits - estimates, known.classes
-    errors, classes = (field.transpose(0, 1).flatten(1) for field in fields)
-    errors, counts = errors.where(classes >= 0, 0), (classes >= 0).sum(1)
-    shift = errors.sum(1) / counts
-    offsets = (errors - shift[:, None]).where(classes >= 0, 0)
+def _joined(ranking: Ranking, most: int) -> list[Tensor]:
+    """The logits and the classes of both sides' first places, with a row for each sample."""
+    return [field[..., :most].transpose(0, 1).flatten(1) for field in ranking[:2]]
+
+
+def _extended(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """With more `columns` for these `rows`. The other rows get -1 there."""
+    more = columns.new_full((len(table), columns.shape[1]), -1)
+    return torch.cat([table, more.index_copy_(0, rows, columns)], 1)
+
+
+def _moments(errors: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """[B] each: the mean and the standard deviation of the errors that are `given`."""
+    counts = given.sum(1)
+    shift = errors.where(given, 0).sum(1) / counts
+    offsets = (errors - shift[:, None]).where(given, 0)
     return shift, offsets.norm(dim=1) / (counts - 1).clamp(min=1).sqrt()
 
 

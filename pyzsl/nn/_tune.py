@@ -25,7 +25,8 @@ _MOST_EXAMPLES, _DIFFERING = 512, 20
 _COMPONENTS, _HUGE = (128, 64), 50_000
 # More centres spare pairs and cost cache, so they pay where a pair is dear. Each needs examples.
 _CENTRES, _MORE_CENTRES, _EXAMPLES_EACH = 16, 64, 3
-_DEVIATIONS = (0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10, 12)
+# With fewer, a sample whose estimates are worse than usual would get too little more work.
+_DEVIATIONS = (2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10, 12, 16)
 _MORE_RUNGS = 3  # that bfloat16 is tried on
 _SIZES = (32, 48, 64, 96, 128, 192, 256, 512, 1024)
 # A sample is unlike the others if it lies this far beyond the farthest, as a share of that one's

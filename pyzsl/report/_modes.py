@@ -75,8 +75,10 @@ def draw(axes: Axes, modes: Modes) -> None:
         if own:
             size = 12 if label == TUNED else 5
             axes.plot(*zip(*own.values(), strict=True), style, color=colour, label=label, ms=size)
-        for place, text in enumerate(sorted(own, key=own.__getitem__)):
-            offset = 0, (6, -12, -22)[place % (3 if len(own) == 3 else 2)]
+        # The last series has the sizes of the one before, and lies beside it.
+        named = [] if label == series[-1][0] else sorted(own, key=own.__getitem__)
+        for place, text in enumerate(named):
+            offset = 0, (6, -12, -22)[place] if style == "s" else 6
             axes.annotate(text, own[text], offset, textcoords="offset points", ha="center", size=8)
     axes.set(xscale="log", xlabel=f"Speed-up over {BASELINE}, batch {BATCH}", ylabel="Agreement, %")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

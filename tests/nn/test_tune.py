@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy.stats import beta
 
-from pyzsl.nn import _answers, _native_shortlist, _tune
+from pyzsl.nn import _answers, _index, _native_shortlist, _tune
 from pyzsl.nn._settings import Rule
 from pyzsl.ops._metrics import METRICS
 from pyzsl.ops._native import native
@@ -131,6 +131,32 @@ def test_the_native_call_does_what_the_plain_definition_does(monkeypatch, name, 
     assert (found[2][:, 0] == expected[2][:, 0]).float().mean() >= 0.9
     assert found[2][:, 0].max() > 16 or name != "deep"
     torch.testing.assert_close(found[2][:, 1:], expected[2][:, 1:], rtol=1e-2, atol=1e-4)
+
+
+def test_the_scored_classes_teach_the_estimates(monkeypatch):
+    """The table is made at other latents than the samples', so it errs in an orderly way."""
+    monkeypatch.setattr(_native_shortlist, "_bytes_suffice", lambda index: False)
+    f = noisy("deep", 200)
+    gate = f.gate()
+    gate.fit_shortlist(3 + f.z, 20, centres=1, components=16)
+    snapshot = gate._snapshot.with_settings(shortlist_rule=Rule(5.0, inf, inf, inf))
+
+    def tried():
+        label, unresolved, work = _answers.trial(snapshot, f.x, f.z)
+        assert ((label == f.gate()(f.x, f.z).label) | unresolved).float().mean() >= 0.98
+        return work[:, 0]
+
+    def no_lesson(points, errors, given):
+        mean = errors.where(given, 0).sum(1, keepdim=True) / given.sum(1, keepdim=True)
+        return torch.zeros_like(points[:, 0]), errors - mean
+
+    natively = tried()
+    monkeypatch.setattr(_answers, "_native", lambda *_: None)
+    plainly = tried()
+    assert plainly.max() > 16 + 2 * (12 + 24)  # a third later round
+    assert (natively == plainly).float().mean() >= 0.97
+    monkeypatch.setattr(_index, "ridge", no_lesson)
+    assert plainly.mean() < 0.7 * tried().mean()
 
 
 @pytest.mark.parametrize("name", native.instruction_sets())
