@@ -18,7 +18,7 @@ constexpr int64_t kSecondRound = 12;
 // Rounds of up to so many classes a side teach the estimates, so none of their classes is pruned.
 constexpr int64_t kMostTeaching = 48;
 // The first estimates settle a sample if they leave this many more spreads than the rule asks.
-constexpr double kClearance = 3;
+constexpr double kClearance = 0.5;
 // A class passes the screen if int8 leaves it within this many spreads of what matters.
 constexpr double kScreenSlack = 0.5;
 // A label is a close call if it leads by less than this share of its logit.

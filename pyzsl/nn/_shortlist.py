@@ -35,7 +35,7 @@ from pyzsl.ops._problem import Ranking
 # The fewest classes of a side from which the estimates' error is judged.
 _LEAST_FIRST = 8
 # The first estimates settle a sample if they leave this many more spreads than the rule asks.
-_CLEARANCE = 3
+_CLEARANCE = 0.5
 # The classes of a side in the second round. Each later round takes twice as many.
 _SECOND_ROUND = 12
 # Rounds of up to so many classes a side teach the estimates.
