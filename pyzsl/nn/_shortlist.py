@@ -102,8 +102,8 @@ class Tuned:
         guesses, listed, _ = index.likeliest(self.engine.generate, catalogue, query, longer.k)
         first, guesses = self._scored(longer, listed), guesses * query.scale
         places = listed.argsort(dim=2).gather(2, first.classes.argsort(dim=2).argsort(dim=2))
-        errors = Ranking(first.logits - guesses.gather(2, places), *first[1:])
-        errors, classes = _joined(errors, _MOST_TEACHING)
+        missed = Ranking(first.logits - guesses.gather(2, places), *first[1:])
+        errors, classes = _joined(missed, _MOST_TEACHING)
         shift, spread = _moments(errors, classes >= 0)
         centres = index.components.centres.flatten(1)
         strangeness = (query.z.flatten(1)[:, None] - centres).norm(dim=2).amin(1).float()
