@@ -126,6 +126,11 @@ def rank_distances(query: Query, distances: Tensor, tile: Tile, listed: Tensor |
     return out
 
 
+def joined(lists: Tensor) -> Tensor:
+    """Both sides' lists [2, B, M], as one row for each sample."""
+    return lists.transpose(0, 1).flatten(1)
+
+
 def cut(ranking: Ranking, k: int) -> Ranking:
     """The first k of each list."""
     logits, classes = (field[..., :k].contiguous() for field in ranking[:2])

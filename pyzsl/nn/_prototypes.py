@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyzsl.nn._at_origin import AtOrigin, centre_of, directions, rank_tile
 from pyzsl.nn._catalogue import Catalogue, Tile
-from pyzsl.nn._engine import Generate, Query, over_tiles
+from pyzsl.nn._engine import Generate, Query, joined, over_tiles
 from pyzsl.nn._resolution import widest
 from pyzsl.nn._scan import Scan
 from pyzsl.nn._settings import Settings
@@ -68,7 +68,7 @@ class Finalists(NamedTuple):
         # No second measurement corrects the normaliser.
         product = self.product._replace(reach=None) if query.normalize else self.product
         rough = product.rank(_expanded, catalogue, query._replace(k=2 * query.k))
-        finalists = rough.classes.transpose(0, 1).flatten(1)
+        finalists = joined(rough.classes)
         best = _rank_listed(catalogue, query._replace(candidates=finalists, normalize=False))
         logits = best.logits.masked_fill(rough.logits[..., :1].isnan(), nan)
         return Ranking(logits, best.classes, rough.normalizer)

@@ -1,7 +1,7 @@
 """Ridge regression on few points with many features, for a batch of problems.
 
 It is solved in its dual form, with a free intercept. The residuals of leaving one point out come in
-closed form (Hastie, Tibshirani and Friedman, The Elements of Statistical Learning, eq. 7.51).
+closed form: each is the point's own residual over 1 - h, where h is its leverage.
 """
 
 import torch

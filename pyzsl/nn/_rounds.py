@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pyzsl.nn._engine import Query, Rank, cut
+from pyzsl.nn._engine import Query, Rank, cut, joined
 from pyzsl.ops._problem import Ranking
 
 # A side's finalists must lie this many times as far apart as rounding has moved them.
@@ -18,7 +18,7 @@ def two_rounds(query: Query, rough: Rank, rescore: Rank) -> tuple[Ranking, Ranki
     """The finalists, as each round ranks them."""
     wider = query._replace(k=_finalists(query.k))
     first = rough(wider)
-    return first, rescore(wider._replace(candidates=first.classes.transpose(0, 1).flatten(1)))
+    return first, rescore(wider._replace(candidates=joined(first.classes)))
 
 
 def checked_rounds(query: Query, classes: int, rough: Rank, rescore: Rank, full: Rank) -> Ranking:

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from pyzsl.nn._catalogue import Catalogue
-from pyzsl.nn._engine import Engine, Query, cut, rank_logits
+from pyzsl.nn._engine import Engine, Query, cut, joined, rank_logits
 from pyzsl.nn._index import Index
 from pyzsl.nn._plan import Plan
 from pyzsl.nn._settings import Rule
@@ -93,7 +93,7 @@ class Tuned:
         return Attempt(ranking, *map(torch.cat, rest))
 
     def _scored(self, query: Query, listed: Tensor) -> Ranking:
-        candidates = listed.transpose(0, 1).flatten(1)
+        candidates = joined(listed)
         return self.engine.rank(self.catalogue, query._replace(candidates=candidates))
 
     def _attempt(self, query: Query) -> Attempt:
@@ -102,9 +102,8 @@ class Tuned:
         guesses, listed, _ = index.likeliest(self.engine.generate, catalogue, query, longer.k)
         first, guesses = self._scored(longer, listed), guesses * query.scale
         places = listed.argsort(dim=2).gather(2, first.classes.argsort(dim=2).argsort(dim=2))
-        missed = Ranking(first.logits - guesses.gather(2, places), *first[1:])
-        errors, classes = _joined(missed, _MOST_TEACHING)
-        shift, spread = _moments(errors, classes >= 0)
+        errors = (first.logits - guesses.gather(2, places))[..., :_MOST_TEACHING]
+        shift, spread = _moments(joined(errors), joined(first.classes[..., :_MOST_TEACHING]) >= 0)
         centres = index.components.centres.flatten(1)
         strangeness = (query.z.flatten(1)[:, None] - centres).norm(dim=2).amin(1).float()
         usual = (spread <= rule.most_spread * query.scale) & (
@@ -146,8 +145,9 @@ class Tuned:
             torch.zeros_like(query.x[:, 0]),
         )
         queries = query.x.new_zeros(len(anchors), self.index.rows.shape[1])
-        done = first.classes.transpose(0, 1).flatten(1)
-        (logits, known), learned = _joined(first, _MOST_TEACHING), torch.zeros_like(anchors)
+        done = joined(first.classes)
+        logits, known = map(joined, cut(first, _MOST_TEACHING)[:2])
+        learned = torch.zeros_like(anchors)
         while len(rows):
             own = _rows_of(best, rows)
             leaders = own.classes[..., 0].gather(0, own.logits[..., 0].argmax(0, keepdim=True))[0]
@@ -175,10 +175,11 @@ class Tuned:
             new = self._scored(query.part(rows)._replace(k=max(query.k, listed.shape[2])), listed)
             own = merge([own, cut(new, query.k)])
             best.logits[:, rows], best.classes[:, rows] = own.logits, own.classes
-            done = _extended(done, rows, listed.transpose(0, 1).flatten(1))
+            done = _extended(done, rows, joined(listed))
             if quota <= _MOST_TEACHING:
-                more = _joined(new, listed.shape[2])
-                logits, known = _extended(logits, rows, more[0]), _extended(known, rows, more[1])
+                more = cut(new, listed.shape[2])
+                logits = _extended(logits, rows, joined(more.logits))
+                known = _extended(known, rows, joined(more.classes))
             tried[:, rows] += (listed >= 0).sum(2)
             few = (tried[:, rows] <= most_tried(catalogue, query.k)).all(0)
             goes_on = (listed[..., 0] >= 0).any(0) & ~own.logits[0, :, 0].isnan()
@@ -204,11 +205,6 @@ class Tuned:
 
 def _rows_of(ranking: Ranking, rows: Tensor) -> Ranking:
     return Ranking(*(field[:, rows] for field in ranking))
-
-
-def _joined(ranking: Ranking, most: int) -> list[Tensor]:
-    """The logits and the classes of both sides' first places, with a row for each sample."""
-    return [field[..., :most].transpose(0, 1).flatten(1) for field in ranking[:2]]
 
 
 def _extended(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
