@@ -15,15 +15,15 @@ import numpy as np
 import torch
 
 import pyzsl
-from pyzsl._learning.checkpoint import Checkpoint
-from pyzsl._learning.loop import Context
-from pyzsl.data._captions import with_caption_split
+from pyzsl._core.checkpoint import Checkpoint
+from pyzsl._core.loop import Context
+from pyzsl._io.captions import with_caption_split
 from pyzsl.explain._recipe import PRESETS, VARIANTS, recipe_of
 from pyzsl.explain._scores import Judge
 from pyzsl.explain._speaker import Decoding
 from pyzsl.explain._study import Study
 from pyzsl.explain._text import as_captions
-from pyzsl.metrics._cider import Cider
+from pyzsl.metrics.cider import Cider
 from pyzsl.report._tables import scores_table, show
 from pyzsl.zeroshot._classes import Classes
 

@@ -22,9 +22,9 @@ from torch import nn
 
 import pyzsl
 from pyzsl._bench.cases import parse_shape
+from pyzsl._bench.environment import describe
 from pyzsl._bench.modes import measure_modes
 from pyzsl._bench.tasks import KNOWN, TESTED, Samples, Task
-from pyzsl._environment import describe
 from pyzsl.nn import Generator
 from pyzsl.report import _speed
 

@@ -24,9 +24,9 @@ from torch.nn.functional import normalize
 from vaes import trained
 
 from pyzsl._bench import clock, memory
+from pyzsl._bench.environment import describe
 from pyzsl._bench.rivals import chunked, fastest, name_of
 from pyzsl._bench.tasks import Samples, Task
-from pyzsl._environment import describe
 from pyzsl.nn import CounterfactualGate
 from pyzsl.nn._tune import tuned
 from pyzsl.ops import topk_gate

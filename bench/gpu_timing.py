@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from pyzsl._bench import measure, plan
+from pyzsl._bench.environment import describe
 from pyzsl._bench.modes import measure_modes
 from pyzsl._bench.tasks import composed
-from pyzsl._environment import describe
-from pyzsl._files import replacing
+from pyzsl._runtime.files import replacing
 
 # For an H100 in bfloat16: the speed-up over the best PyTorch, and the share of cuBLAS's rate.
 TARGETS = {"cub": (1.0, 0.7), "hangul": (1.4, 0.7), "embed": (3.0, None)}

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import pyzsl
-from pyzsl.data._glyphs import glyph_dataset
+from pyzsl._io.glyphs import glyph_dataset
 from pyzsl.report._tables import scores_table, show
 
 SYLLABLES = [chr(code) for code in range(0xAC00, 0xD7A4)]

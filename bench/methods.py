@@ -18,8 +18,8 @@ from statistics import fmean, pstdev
 import torch
 
 import pyzsl
-from pyzsl._files import replacing
-from pyzsl._learning.loop import Context
+from pyzsl._core.loop import Context
+from pyzsl._runtime.files import replacing
 from pyzsl.zeroshot._baselines import Baselines
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._evaluate import scores_of

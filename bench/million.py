@@ -24,7 +24,7 @@ from rich.table import Table
 from safetensors.torch import load_file, save_file
 
 from pyzsl._bench import clock
-from pyzsl._environment import describe
+from pyzsl._bench.environment import describe
 from pyzsl.nn import _answers as answers
 from pyzsl.ops._gate import decide
 from pyzsl.report._tables import show

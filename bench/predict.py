@@ -15,7 +15,7 @@ import torch
 from rich.table import Table
 
 import pyzsl
-from pyzsl._environment import describe
+from pyzsl._bench.environment import describe
 from pyzsl.report._tables import facts_table, show
 from pyzsl.zeroshot._estimator import as_mode
 from pyzsl.zeroshot._model import BATCH

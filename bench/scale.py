@@ -16,7 +16,7 @@ from rich.table import Table
 
 import pyzsl
 from pyzsl._bench import clock, memory
-from pyzsl.metrics._gzsl import best_margin, scores
+from pyzsl.metrics.gzsl import best_margin, scores
 from pyzsl.nn import CounterfactualGate, Generator
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import counterfactual_gate

@@ -15,9 +15,9 @@ from plain_tfvaegan import PlainTFVAEGAN
 from rich.table import Table
 
 from pyzsl._bench import clock
-from pyzsl._device import has_bfloat16
-from pyzsl._environment import describe
-from pyzsl._learning.loop import Context
+from pyzsl._bench.environment import describe
+from pyzsl._core.loop import Context
+from pyzsl._runtime.device import has_bfloat16
 from pyzsl.report._tables import show
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._preprocessing import Preparer

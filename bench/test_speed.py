@@ -15,7 +15,7 @@ from pyzsl._bench.cases import OPS, plan
 from pyzsl._bench.check import Checker
 from pyzsl._bench.results import gflops
 from pyzsl._bench.run import admit, peak_bytes
-from pyzsl._device import resolve
+from pyzsl._runtime.device import resolve
 
 ENTRIES = [
     pytest.param(case, name, id=f"{case.name} {name}".replace(" ", "-"))

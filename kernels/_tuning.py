@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from pyzsl._device import allows_tf32
+from pyzsl._runtime.device import allows_tf32
 
 from ._tiling import Tile, arranged
 

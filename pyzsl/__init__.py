@@ -4,7 +4,7 @@ from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
-from pyzsl import _fork  # noqa: F401  (the parent may fork before it has used anything else)
+from pyzsl._runtime import fork  # noqa: F401  (the parent may fork before it has used anything else)
 
 # Python started in a checkout finds these sources first, and the compiled module only if the
 # installed package is searched too.

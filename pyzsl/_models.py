@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pyzsl._device import Device, resolve
-from pyzsl._learning import storage
-from pyzsl._learning.estimator import Saved, plain_torch
+from pyzsl._core import storage
+from pyzsl._core.estimator import Saved, plain_torch
+from pyzsl._io.labelled import Labelled
+from pyzsl._io.reading import file_context
+from pyzsl._runtime.device import Device, resolve
 from pyzsl.data import Dataset
-from pyzsl.data._labelled import Labelled
-from pyzsl.data._reading import blaming
 from pyzsl.explain import Explainer, _explainer
 from pyzsl.openset import OpenSetRecognizer, _recognizer
 from pyzsl.zeroshot import _evaluate, _methods
@@ -26,7 +26,7 @@ def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
     """
     file, place = storage.locate(Path(folder)), resolve(device)
     model: Saved[Any]
-    with blaming(file), plain_torch(place):
+    with file_context(file), plain_torch(place):
         tensors, config = storage.read(file)
         try:
             arguments = deepcopy(config["parameters"]) | {"device": device}

@@ -11,7 +11,7 @@ import torch
 from sklearn.base import clone
 
 import pyzsl
-from pyzsl._learning.random import seeded
+from pyzsl._core.random import seeded
 from tests.explain.birds import ATTRIBUTES, SMALL, birds
 
 BIRDS = birds(120, without=[4])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pyzsl
-from pyzsl.data._leaks import Fingerprints
+from pyzsl._io.leaks import Fingerprints
 from pyzsl.zeroshot import _evaluate
 from tests.explain.birds import ATTRIBUTES
 from tests.models import TEST, TRAIN, fit

@@ -6,8 +6,8 @@ import pytest
 from pandas._libs.parsers import STR_NA_VALUES
 
 import pyzsl
-from pyzsl.data._labelled import read_labelled
-from pyzsl.data._samples import read_samples
+from pyzsl._io.labelled import read_labelled
+from pyzsl._io.samples import read_samples
 from pyzsl.explain._text import as_captions
 from tests.explain.birds import ATTRIBUTES, NAMES
 from tests.models import KINDS, TABLE, TEST, TRAIN, answers, fit

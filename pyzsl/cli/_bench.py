@@ -70,10 +70,10 @@ def bench(
     from rich.console import Console
 
     from pyzsl._bench import measure, modes, plan, tasks
-    from pyzsl._device import resolve
-    from pyzsl._environment import describe
-    from pyzsl._files import replacing
-    from pyzsl._progress import track
+    from pyzsl._bench.environment import describe
+    from pyzsl._runtime.device import resolve
+    from pyzsl._runtime.files import replacing
+    from pyzsl._runtime.progress import track
     from pyzsl.report import _speed
 
     place = resolve(device)

@@ -22,10 +22,10 @@ def demo(
 
     import pyzsl
     from pyzsl._bench import speedup
-    from pyzsl._device import resolve
-    from pyzsl._learning.storage import prepare_folder
+    from pyzsl._core.storage import prepare_folder
+    from pyzsl._io.glyphs import GLYPH_SHAPE, accented_letters
+    from pyzsl._runtime.device import resolve
     from pyzsl.cli._trained_on import remember
-    from pyzsl.data._glyphs import GLYPH_SHAPE, accented_letters
     from pyzsl.report._counterfactuals import draw_counterfactuals
     from pyzsl.report._tables import evaluation_table, show
 

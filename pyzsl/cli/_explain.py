@@ -19,7 +19,7 @@ from pyzsl.cli._options import (
 
 if TYPE_CHECKING:
     from pyzsl import Explainer
-    from pyzsl._learning.estimator import Saved
+    from pyzsl._core.estimator import Saved
     from pyzsl.zeroshot._estimator import Estimator
 
 CaptionsOption = Annotated[
@@ -46,8 +46,8 @@ class _Decoding(StrEnum):
 
 def _find_captions(data: Path, given: Path | None) -> Path:
     """By default, the file or folder named `captions` beside the features."""
-    from pyzsl.data._captions import SUFFIXES
-    from pyzsl.data._reading import file_named
+    from pyzsl._io.captions import SUFFIXES
+    from pyzsl._io.reading import file_named
 
     folder = data if data.is_dir() else data.parent
     found = given or file_named(folder, "captions", *SUFFIXES)
@@ -66,10 +66,10 @@ def train(
     resume: bool,
 ) -> None:
     import pyzsl
+    from pyzsl._io.captions import with_caption_split
+    from pyzsl._io.leaks import warn_of_leaks
+    from pyzsl._io.reading import file_context
     from pyzsl.cli import _trained_on
-    from pyzsl.data._captions import with_caption_split
-    from pyzsl.data._leaks import warn_of_leaks
-    from pyzsl.data._reading import blaming
     from pyzsl.zeroshot._estimator import Estimator
 
     data, captions = pyzsl.load_dataset(path, **files), _find_captions(path, captions)
@@ -81,7 +81,7 @@ def train(
     if classifier and not isinstance(given, Estimator):
         raise ValueError(f"--classifier must be a zero-shot model, and {classifier} is not")
     training = data.train_features, data.train_labels, [everything[row] for row in data.train]
-    with blaming(path):
+    with file_context(path):
         model.fit(*training, attributes=data, classifier=given, checkpoint=out, resume=resume)
     zero_shot = model.classifier_
     assert zero_shot is not None
@@ -105,11 +105,11 @@ def evaluate(
     as_json: bool,
 ) -> None:
     import pyzsl
+    from pyzsl._io.captions import with_caption_split
+    from pyzsl._io.columns import with_columns
+    from pyzsl._io.reading import file_context
     from pyzsl.cli import _trained_on
-    from pyzsl.data._captions import with_caption_split
-    from pyzsl.data._columns import with_columns
-    from pyzsl.data._reading import blaming
-    from pyzsl.metrics._meteor import check_meteor
+    from pyzsl.metrics.meteor import check_meteor
     from pyzsl.report._tables import scores_table, show
     from pyzsl.zeroshot._evaluate import model_rows
 
@@ -125,7 +125,7 @@ def evaluate(
         _trained_on.recognise(classifier, folder, data)
     rows = data.test if len(data.test) or not include_training else data.train
     classes, labels = model._trained.classes, data.labels[rows]
-    with blaming(path):
+    with file_context(path):
         if not any(sentences := [everything[row] for row in rows]):
             raise ValueError("the dataset has no test sample with a caption")
         if classes.is_named:
@@ -177,22 +177,22 @@ def explain(
     device: DeviceOption = None,
 ) -> None:
     """Label samples, and say why: the gate's decision, the runner-up, a contrast and a sentence."""
-    from pyzsl._progress import track
+    from pyzsl._io.reading import file_context
+    from pyzsl._runtime.progress import track
     from pyzsl.cli._inputs import read_input
     from pyzsl.cli._trained_on import kept_files
-    from pyzsl.data._reading import blaming
     from pyzsl.explain._reasons import Reasoner
     from pyzsl.report import _explanations as written
     from pyzsl.report._predictions import check_table_name
 
-    with blaming(explainer or model):
+    with file_context(explainer or model):
         reasoner = Reasoner(*open_pair(model, explainer, device), top, decoding.value)
     if out is not None:
         refuse("--out", json=as_json)
         check_table_name(out, samples, *kept_files(reasoner.source, model))
     found = read_input(source := reasoner.source, samples, source._width, backbone, device)
     names, reasons = found.names, []
-    with blaming(samples):
+    with file_context(samples):
         for start in track(range(0, len(names), reasoner.pace), "Explaining"):
             block = found.rows(slice(start, start + reasoner.pace))
             reasons += reasoner.reasons(source._samples(block, allow_nan=True, first_row=start))

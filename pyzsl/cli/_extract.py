@@ -36,13 +36,13 @@ def extract(
     """Make a dataset from photos. After an interruption, the same command goes on."""
     import numpy as np
 
-    from pyzsl._device import resolve
-    from pyzsl.data import _extract
-    from pyzsl.data._described import Described
-    from pyzsl.data._leaks import warn_of_leaks
-    from pyzsl.data._numpy import keys_of
-    from pyzsl.data._pretrained import BACKBONE, TEXT_MODEL
-    from pyzsl.data._reading import files_in, some
+    from pyzsl._io import extract as _extract
+    from pyzsl._io.arrays import keys_of
+    from pyzsl._io.described import Described
+    from pyzsl._io.leaks import warn_of_leaks
+    from pyzsl._io.pretrained import BACKBONE, TEXT_MODEL
+    from pyzsl._io.reading import files_in, some
+    from pyzsl._runtime.device import resolve
 
     if out.exists() and not out.is_dir():
         raise NotADirectoryError(f"{out}: is a file, and --out is a folder")

@@ -10,7 +10,7 @@ def info(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the versions, the CPU and the back ends."""
-    from pyzsl._environment import describe
+    from pyzsl._bench.environment import describe
     from pyzsl.report._tables import facts_table, show
 
     if as_json:

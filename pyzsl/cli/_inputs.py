@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyzsl._device import resolve
-from pyzsl._learning.estimator import Saved
+from pyzsl._core.estimator import Saved
+from pyzsl._io.backbone import Backbone
+from pyzsl._io.convert import as_rows
+from pyzsl._io.dataset import made_with, split_rows
+from pyzsl._io.extract import path_name, read_photos, sides_of
+from pyzsl._io.photos import is_photo, photos_by_class, photos_in
+from pyzsl._io.reading import FileError, file_context
+from pyzsl._io.samples import Samples, holds_features, is_dataset, read_samples
+from pyzsl._runtime.device import resolve
 from pyzsl.cli import _trained_on
 from pyzsl.cli._options import refuse
 from pyzsl.data import Dataset, load_dataset
-from pyzsl.data._backbone import Backbone
-from pyzsl.data._convert import as_rows
-from pyzsl.data._dataset import made_with, split_rows
-from pyzsl.data._extract import path_name, read_photos, sides_of
-from pyzsl.data._photos import is_photo, photos_by_class, photos_in
-from pyzsl.data._reading import FileError, blaming
-from pyzsl.data._samples import Samples, holds_features, is_dataset, read_samples
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._evaluate import Part, check_unseen, recognise, without_leaks
 
@@ -64,7 +64,7 @@ def read_input(
     if not has_photos(path):
         return _features(model, path, width)
     network = _backbone(model, path, backbone, device)
-    with blaming(path):
+    with file_context(path):
         paths, features, pictures = network.extract(list(photos_in(path)))
     return Samples(features, [*map(path_name, paths)], pictures=pictures)
 
@@ -74,7 +74,7 @@ def read_test_photos(
 ) -> Samples:
     folders = photos_by_class(sides_of(path)[1] or path)
     network = _backbone(model, path, backbone, device)
-    with blaming(path):
+    with file_context(path):
         return read_photos(network, folders)
 
 
@@ -88,7 +88,7 @@ def _check_origin(model: Saved[Any], data: Dataset) -> None:
 
 
 def _features(model: Saved[Any], path: Path, width: int, **options: Any) -> Samples:
-    with blaming(path):
+    with file_context(path):
         found = read_samples(path, width=width, columns=model._columns, **options)
         model._in_order("the table", found.rows(slice(1)))  # before any progress is shown
     return found
@@ -117,7 +117,7 @@ def _as_trained_on(model: Estimator, folder: Path, given: Path | None) -> Part |
         data = _trained_on.load(model, folder, given)
         return None if data is None else Part.of(model, data, data.train)
     labels = _trained_on.files(model, folder).get("labels")
-    with blaming(given):
+    with file_context(given):
         train, test = _sides(model, _labelled(model, given, labels))
         if (part := train or test) and not _trained_on.fits(model, part.x.numpy()):
             raise ValueError("is not the set that the model was trained on")
@@ -172,7 +172,7 @@ def read_parts(
         )
     else:
         source = _labelled(model, path, labels)
-    with blaming(path):
+    with file_context(path):
         if isinstance(source, Dataset):
             _check_origin(model, source)
         own, test = _sides(model, source)
@@ -180,7 +180,7 @@ def read_parts(
     own, test = _training_and_test(model, folder, train, own, test)
     if (test := test or (own if include_training else None)) is None:
         return own, None
-    with blaming(path):
+    with file_context(path):
         own, test = without_leaks(model, own, test, include_training)
     if model._predictor.classes.seen[test.labels].all():
         message = f"{path}: every test class has training samples, so there is no zero-shot score"

@@ -72,7 +72,7 @@ def _configured(
 ) -> "Estimator | OpenSetRecognizer":
     """An explainer stands for its zero-shot classifier."""
     import pyzsl
-    from pyzsl.data._reading import blaming
+    from pyzsl._io.reading import file_context
 
     if isinstance(model, pyzsl.OpenSetRecognizer):
         refuse("an open-set model", gate=gate)
@@ -81,7 +81,7 @@ def _configured(
     found = model.classifier_ if isinstance(model, pyzsl.Explainer) else model
     if found is None:
         raise ValueError(f"{folder}: this explainer has no zero-shot model; use `pyzsl explain`")
-    with blaming(folder):
+    with file_context(folder):
         return found if gate is None else found.set_gate(gate.value)
 
 
@@ -108,8 +108,8 @@ def evaluate(
 ) -> None:
     """Score a model on test samples, in percent. Without any, show its held-out scores."""
     import pyzsl
+    from pyzsl._io.reading import file_context
     from pyzsl.cli._inputs import Sources, read_parts
-    from pyzsl.data._reading import blaming
     from pyzsl.report._tables import evaluation_table, show
     from pyzsl.zeroshot import _evaluate
     from pyzsl.zeroshot._estimator import as_mode
@@ -143,7 +143,7 @@ def evaluate(
     parts = read_parts(loaded, model, data, sources, include_training)
     if parts[1] is None:
         refuse("held-out scores, and there are no test samples", gate=gate, agreement=agreement)
-    with blaming(data):
+    with file_context(data):
         result, _ = _evaluate.evaluate(
             loaded, *parts, baselines=baselines, progress=True, mode=mode
         )
@@ -181,10 +181,10 @@ def predict(
 ) -> None:
     """Label samples, and write a row for each."""
     from pyzsl import OpenSetRecognizer, load
-    from pyzsl._progress import track
+    from pyzsl._io.reading import file_context
+    from pyzsl._runtime.progress import track
     from pyzsl.cli._inputs import read_input
     from pyzsl.cli._trained_on import kept_files
-    from pyzsl.data._reading import blaming
     from pyzsl.report._predictions import check_table_name, predictions_file
     from pyzsl.zeroshot._estimator import as_mode
     from pyzsl.zeroshot._predictor import EXACT
@@ -204,7 +204,7 @@ def predict(
         return
     mode = as_mode(precision.value, shortlist, agreement)
     predictor = loaded._predictor
-    with blaming(model):
+    with file_context(model):
         predictor.check(mode)
     if top > len(predictor.classes):
         raise ValueError(f"--top is {top}, but {model} has {len(predictor.classes)} classes")
@@ -212,7 +212,7 @@ def predict(
     names = found.names
 
     def block(start: int, count: int) -> "Tensor":
-        with blaming(samples):
+        with file_context(samples):
             return loaded._samples(found.rows(slice(start, start + count)), first_row=start)
 
     first = block(0, _CHECKED_ROWS)
@@ -220,7 +220,7 @@ def predict(
         message = f"--top above {predictor.listed} tries every class, in float32"
         warnings.warn(message, stacklevel=1)
     elif mode.agreement is not None:
-        with blaming(samples):
+        with file_context(samples):
             loaded._meet(mode, len(names), found.rows)
         print(f"Chose {predictor.choice(mode.agreement)}")
     elif mode != EXACT and len(first := first[~first.isnan().any(1)]):

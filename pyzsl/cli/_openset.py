@@ -20,8 +20,8 @@ from pyzsl.cli._options import (
 
 if TYPE_CHECKING:
     from pyzsl import OpenSetRecognizer
+    from pyzsl._io.labelled import Labelled
     from pyzsl.cli._inputs import Sources
-    from pyzsl.data._labelled import Labelled
 
 FiguresOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Open set: the folder to write figures in.")
@@ -56,13 +56,13 @@ def train(
 ) -> None:
     import numpy as np
 
-    from pyzsl.data._labelled import read_labelled
-    from pyzsl.data._leaks import Fingerprints
-    from pyzsl.data._reading import blaming
+    from pyzsl._io.labelled import read_labelled
+    from pyzsl._io.leaks import Fingerprints
+    from pyzsl._io.reading import file_context
 
     source = read_labelled(data, splits)
     labels, rows = source.labels, source.train
-    with blaming(data):
+    with file_context(data):
         if known is not None:
             wanted, names = [name.strip() for name in known.split(",")], labels[rows].astype(str)
             if absent := set(wanted) - set(names.tolist()):
@@ -110,9 +110,9 @@ def evaluate(
 ) -> None:
     import numpy as np
 
+    from pyzsl._io.labelled import Labelled, read_labelled
+    from pyzsl._io.reading import file_context
     from pyzsl.cli._inputs import has_photos, read_test_photos
-    from pyzsl.data._labelled import Labelled, read_labelled
-    from pyzsl.data._reading import blaming
     from pyzsl.report._tables import scores_table, show
 
     if has_photos(path):
@@ -126,7 +126,7 @@ def evaluate(
         )
     if include_training and not len(data.test):
         data = data._replace(test=data.train)
-    with blaming(path):
+    with file_context(path):
         if not len(data.test):
             raise ValueError("the dataset has no test samples")
         result = model._evaluate(*model._test_of(data), baselines, include_training, progress=True)
@@ -142,10 +142,10 @@ def evaluate(
 def predict(
     model: "OpenSetRecognizer", path: Path, out: Path, backbone: str | None, device: str | None
 ) -> None:
-    from pyzsl._progress import track
+    from pyzsl._io.labelled import read_images
+    from pyzsl._io.reading import file_context
+    from pyzsl._runtime.progress import track
     from pyzsl.cli._inputs import read_input
-    from pyzsl.data._labelled import read_images
-    from pyzsl.data._reading import blaming
     from pyzsl.report._predictions import as_text, table_file
 
     shape, threshold = model._trained.network.shape, model.threshold_
@@ -157,9 +157,9 @@ def predict(
     )
     samples, names, *_ = found
     classes = [as_text(label) for label in model.classes_.tolist()]
-    with blaming(path):
+    with file_context(path):
         model._samples(found.rows(slice(step)))  # before any progress is shown
-    with table_file(out, "unknown_score", "nearest") as table, blaming(path):
+    with table_file(out, "unknown_score", "nearest") as table, file_context(path):
         for start in track(range(0, len(samples), step), "Predicting"):
             block = found.rows(slice(start, start + step))
             answers = (t.tolist() for t in model._answers(block, start))
@@ -190,9 +190,9 @@ def open_set(
     """Run the open-set protocol: train on random sets of known classes, and test on all."""
     import numpy as np
 
-    from pyzsl.data._labelled import read_labelled
-    from pyzsl.data._reading import blaming
-    from pyzsl.metrics._openset import NAMES
+    from pyzsl._io.labelled import read_labelled
+    from pyzsl._io.reading import file_context
+    from pyzsl.metrics.openset import NAMES
     from pyzsl.report._tables import mean_of, scores_table, show
 
     model = recognizer(None, false_rejection, seed=seed, epochs=epochs, device=device)
@@ -213,7 +213,7 @@ def open_set(
         if any(run["known"] == chosen.tolist() for run in runs):
             continue
         own = rows[np.isin(labels[rows], chosen)]
-        with blaming(data):
+        with file_context(data):
             result = model.fit(samples[own], labels[own]).evaluate(samples[test], labels[test])
         runs.append(result | {"known": chosen.tolist()})
     tables = [_by_rule(model, run) for run in runs]

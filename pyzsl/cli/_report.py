@@ -35,8 +35,8 @@ def report(
     device: DeviceOption = None,
 ) -> None:
     """Write one self-contained page on how a zero-shot model does, and why."""
+    from pyzsl._io.reading import file_context
     from pyzsl.cli._inputs import Sources, read_parts
-    from pyzsl.data._reading import blaming
     from pyzsl.report._page import write_report
 
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
@@ -46,6 +46,6 @@ def report(
         raise ValueError(f"{model}: a report needs a zero-shot model, and this explainer has none")
     sources = Sources(splits, labels, train, backbone, device)
     parts = read_parts(loaded, model, data, sources, include_training)
-    with blaming(data):
+    with file_context(data):
         write_report(out, loaded, speaker, *parts, title=f"{model} on {data}", baselines=baselines)
     print(f"Wrote {out}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from pyzsl._device import resolve
+from pyzsl._runtime.device import resolve
 
 
 class Job(NamedTuple):

@@ -28,7 +28,7 @@ from pyzsl.cli._options import (
 
 if TYPE_CHECKING:
     from pyzsl import Dataset
-    from pyzsl._learning.estimator import Saved
+    from pyzsl._core.estimator import Saved
     from pyzsl.zeroshot._estimator import Estimator
     from pyzsl.zeroshot._fit import Watch
 
@@ -84,10 +84,10 @@ def _check(settings: Callable[[], object]) -> None:
 
 
 def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
-    from pyzsl.data._columns import in_order
-    from pyzsl.data._convert import as_matrix
-    from pyzsl.data._reading import blaming
-    from pyzsl.data._samples import read_samples
+    from pyzsl._io.columns import in_order
+    from pyzsl._io.convert import as_matrix
+    from pyzsl._io.reading import file_context
+    from pyzsl._io.samples import read_samples
 
     width = dataset.features.shape[1]
     if file is None:
@@ -95,7 +95,7 @@ def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
         if not len(rows):
             raise ValueError(f"{data}: has no test sample of an unseen class; give --unlabeled")
         return dataset.features[rows]
-    with blaming(file):
+    with file_context(file):
         given = read_samples(file, width=width, columns=dataset._columns).rows(slice(None))
         samples = as_matrix("features", in_order("the table", given, dataset._columns))
         if samples.shape[1] != width:
@@ -106,7 +106,7 @@ def _unlabeled(data: Path, dataset: "Dataset", file: Path | None) -> Any:
 def _test_scores(data: Path, dataset: "Dataset") -> "Watch":
     import torch
 
-    from pyzsl.data._leaks import overlap_of
+    from pyzsl._io.leaks import overlap_of
     from pyzsl.zeroshot._protocol import best_scores
 
     rows = dataset.test[~overlap_of(dataset).met]
@@ -140,7 +140,7 @@ def _resumable() -> Iterator[None]:
 
 
 def _save(model: "Saved[Any]", out: Path) -> None:
-    from pyzsl._learning import checkpoint
+    from pyzsl._core import checkpoint
 
     model.save(out)
     (out / checkpoint.FILE).unlink(missing_ok=True)
@@ -204,12 +204,12 @@ def train(
     Under `torchrun -m pyzsl train`, the processes share each batch and the first saves the model.
     """
     from pyzsl import Explainer, load_dataset
-    from pyzsl._learning import checkpoint
-    from pyzsl._learning.storage import MODEL_FILE
+    from pyzsl._core import checkpoint
+    from pyzsl._core.storage import MODEL_FILE
+    from pyzsl._io.leaks import warn_of_leaks
+    from pyzsl._io.reading import file_context
     from pyzsl.cli._torchrun import joined
     from pyzsl.cli._trained_on import remember
-    from pyzsl.data._leaks import warn_of_leaks
-    from pyzsl.data._reading import blaming
     from pyzsl.zeroshot._methods import estimator
 
     if resume and (out / MODEL_FILE).exists() and not (out / checkpoint.FILE).exists():
@@ -254,7 +254,7 @@ def train(
         extra = _unlabeled(data, dataset, unlabeled) if transductive or unlabeled else None
         watch = _test_scores(data, dataset) if protocol is _Protocol.PUBLISHED else None
         training = dataset.train_features, dataset.train_labels, dataset
-        with _resumable(), blaming(data):
+        with _resumable(), file_context(data):
             model._fit(*training, None, None, extra, out, resume, watch)
     if job.leads:
         remember(model, out, dataset, {"path": data} | files)

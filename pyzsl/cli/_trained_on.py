@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pyzsl._learning.estimator import Saved, as_tensor, digest
+from pyzsl._core.estimator import Saved, as_tensor, digest
+from pyzsl._io.captions import with_caption_split
+from pyzsl._io.columns import with_columns
+from pyzsl._io.convert import Floats
+from pyzsl._io.dataset import made_with
+from pyzsl._io.leaks import known_by
+from pyzsl._io.reading import FileError
 from pyzsl.data import Dataset, load_dataset
-from pyzsl.data._captions import with_caption_split
-from pyzsl.data._columns import with_columns
-from pyzsl.data._convert import Floats
-from pyzsl.data._dataset import made_with
-from pyzsl.data._leaks import known_by
-from pyzsl.data._reading import FileError
 
 
 def _note(model: Saved[Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Datasets for zero-shot recognition, and the files that hold them."""
 
-from pyzsl.data._captions import load_captions
-from pyzsl.data._dataset import Dataset
-from pyzsl.data._load import load_dataset
+from pyzsl._io.captions import load_captions
+from pyzsl._io.dataset import Dataset
+from pyzsl._io.load import load_dataset
 
 __all__ = ["Dataset", "load_captions", "load_dataset"]

@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._device import Device, resolve
-from pyzsl._learning.checkpoint import Checkpoint
-from pyzsl._learning.estimator import Build, Learned, Saved, digest, on_host, plain_torch
-from pyzsl._learning.loop import Context
-from pyzsl._learning.settings import as_settings
-from pyzsl.data import _convert as convert
-from pyzsl.data._leaks import Overlap, known_from, rows_to_score
-from pyzsl.data._reading import some
+from pyzsl._checks import choice, integer, number
+from pyzsl._core.checkpoint import Checkpoint
+from pyzsl._core.estimator import Build, Learned, Saved, digest, on_host, plain_torch
+from pyzsl._core.loop import Context
+from pyzsl._core.settings import as_settings
+from pyzsl._io import convert
+from pyzsl._io.leaks import Overlap, known_from, rows_to_score
+from pyzsl._io.reading import some
+from pyzsl._runtime.device import Device, resolve
 from pyzsl.explain import _labelling
 from pyzsl.explain._labelling import ZeroShot
 from pyzsl.explain._recipe import EPOCHS, PRESETS, VARIANTS, Recipe, recipe_of
@@ -27,9 +28,8 @@ from pyzsl.explain._scores import Judge
 from pyzsl.explain._speaker import DECODINGS, Decoding, Speaker
 from pyzsl.explain._study import Study
 from pyzsl.explain._text import as_captions
-from pyzsl.metrics._gzsl import Array
-from pyzsl.metrics._meteor import check_meteor
-from pyzsl.ops._checks import choice, integer, number
+from pyzsl.metrics.gzsl import Array
+from pyzsl.metrics.meteor import check_meteor
 from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix, training_columns
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._predictor import Predictor

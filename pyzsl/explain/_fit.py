@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from pyzsl._learning.checkpoint import State
-from pyzsl._learning.lazy import lazy
-from pyzsl._learning.loop import Context, Losses, Terms, run
-from pyzsl._learning.random import Shuffled, seeded
-from pyzsl._learning.space import class_means
+from pyzsl._core.checkpoint import State
+from pyzsl._core.lazy import lazy
+from pyzsl._core.loop import Context, Losses, Terms, run
+from pyzsl._core.random import Shuffled, seeded
+from pyzsl._core.space import class_means
 from pyzsl.explain._networks import SentenceClassifier, SentenceGenerator
 from pyzsl.explain._recipe import Recipe, Variant
 from pyzsl.explain._text import Corpus, by_length, for_cider, spoken, trimmed
 from pyzsl.explain._training import Rewards, Trainer, reward_terms, sentence_batches
-from pyzsl.metrics._cider import Cider
+from pyzsl.metrics.cider import Cider
 
 ROWS = 1024
 

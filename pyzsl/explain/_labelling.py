@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyzsl._learning import storage
-from pyzsl._learning.estimator import on_host
-from pyzsl._learning.random import seeded
-from pyzsl._learning.space import FeatureSpace, Scatter, class_means, usual_scaling
-from pyzsl.data._columns import places_of
-from pyzsl.data._reading import some
+from pyzsl._core import storage
+from pyzsl._core.estimator import on_host
+from pyzsl._core.random import seeded
+from pyzsl._core.space import FeatureSpace, Scatter, class_means, usual_scaling
+from pyzsl._io.columns import places_of
+from pyzsl._io.reading import some
 from pyzsl.zeroshot._classes import Classes
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._methods import estimator

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from pyzsl.data._columns import places_of
+from pyzsl._io.columns import places_of
 from pyzsl.explain._explainer import Explainer, as_decoding
 from pyzsl.zeroshot._classes import Name
 from pyzsl.zeroshot._contrast import Contrast, contrasts

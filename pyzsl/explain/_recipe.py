@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from pyzsl._learning.settings import Changeable
+from pyzsl._core.settings import Changeable
 
 
 class Variant(NamedTuple):

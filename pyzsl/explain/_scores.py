@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import plain_torch
-from pyzsl._learning.lazy import lazy
-from pyzsl._learning.loop import Context
-from pyzsl.data._words import words
+from pyzsl._core.estimator import plain_torch
+from pyzsl._core.lazy import lazy
+from pyzsl._core.loop import Context
+from pyzsl._io.words import words
 from pyzsl.explain._fit import ROWS, Stages, Task
 from pyzsl.explain._networks import SentenceClassifier
 from pyzsl.explain._recipe import Recipe
 from pyzsl.explain._text import Corpus, Vocabulary, Words, trimmed
-from pyzsl.metrics._cider import Cider, Sentences
-from pyzsl.metrics._meteor import meteor
+from pyzsl.metrics.cider import Cider, Sentences
+from pyzsl.metrics.meteor import meteor
 
 _RECIPE = Recipe()
 _NAMES = ("cider", "meteor", "class_similarity", "class_rank", "class_accuracy", "distinct")

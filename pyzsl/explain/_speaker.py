@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl._learning import storage
-from pyzsl._learning.estimator import plain_torch
-from pyzsl._learning.space import FeatureSpace, spread
-from pyzsl._progress import track
+from pyzsl._core import storage
+from pyzsl._core.estimator import plain_torch
+from pyzsl._core.space import FeatureSpace, spread
+from pyzsl._runtime.progress import track
 from pyzsl.explain import _decoding, _labelling
 from pyzsl.explain._labelling import Labeller
 from pyzsl.explain._networks import SentenceGenerator

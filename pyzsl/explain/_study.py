@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl._learning.checkpoint import State
-from pyzsl._learning.lazy import lazy
-from pyzsl._learning.loop import Context, Losses
+from pyzsl._core.checkpoint import State
+from pyzsl._core.lazy import lazy
+from pyzsl._core.loop import Context, Losses
 from pyzsl.explain import _labelling
 from pyzsl.explain._fit import ClassInput, Stages, Task
 from pyzsl.explain._labelling import Labeller, Linear, ZeroShot

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl.data._columns import columns_of
-from pyzsl.data._convert import check_length, is_missing
-from pyzsl.data._words import words
-from pyzsl.metrics._cider import Sentences
+from pyzsl._io.columns import columns_of
+from pyzsl._io.convert import check_length, is_missing
+from pyzsl._io.words import words
+from pyzsl.metrics.cider import Sentences
 
 # END also starts a sentence and pads it. RARE stands for any word outside the vocabulary.
 END, RARE = 0, 1

@@ -7,9 +7,9 @@ from math import ceil
 import torch
 from torch import Tensor, nn
 
-from pyzsl._device import has_bfloat16
-from pyzsl._learning.loop import Context, Learner, Losses, Terms, one_cycle, step_count
-from pyzsl._learning.random import Shuffled, seeded
+from pyzsl._core.loop import Context, Learner, Losses, Terms, one_cycle, step_count
+from pyzsl._core.random import Shuffled, seeded
+from pyzsl._runtime.device import has_bfloat16
 from pyzsl.explain._decoding import sampled
 from pyzsl.explain._networks import SentenceGenerator
 from pyzsl.explain._recipe import Recipe

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyzsl import _checks
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query, check_width
@@ -18,7 +19,7 @@ from pyzsl.nn._native_shortlist import NativeShortlist, scoring_precision
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._shortlist import Attempt, Tuned, of_fixed_size
 from pyzsl.nn._snapshot import Snapshot, own_mode
-from pyzsl.ops import GateOutput, _checks
+from pyzsl.ops import GateOutput
 from pyzsl.ops._gate import decide
 from pyzsl.ops._problem import Ranking
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyzsl import _checks
 from pyzsl.nn._plan import Linear, Plan
-from pyzsl.ops import _checks
 
 _TILE, _USUAL = 1024, 1e6
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl.metrics._gzsl import Array, best_margin
-from pyzsl.metrics._sides import crowding, fit_separation, fit_sharpness
+from pyzsl.metrics.gzsl import Array, best_margin
+from pyzsl.metrics.sides import crowding, fit_separation, fit_sharpness
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._outputs import on_host, outcome_of
 from pyzsl.ops import GateOutput

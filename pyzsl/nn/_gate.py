@@ -5,6 +5,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pyzsl import _checks
 from pyzsl.nn import _answers as answers
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn import _gate_operator as gate_operator
@@ -18,7 +19,7 @@ from pyzsl.nn._plan import Plan
 from pyzsl.nn._settings import PRECISIONS, SOURCES_WITH, Settings
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.nn._tune import Tuning, tuned
-from pyzsl.ops import GateOutput, _checks
+from pyzsl.ops import GateOutput
 
 __all__ = ["PRECISIONS", "CounterfactualGate"]
 

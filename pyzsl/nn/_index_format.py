@@ -6,12 +6,12 @@ from math import inf
 import torch
 from torch import Tensor
 
+from pyzsl import _checks
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._cells import Cells
 from pyzsl.nn._index import Index, _Components
 from pyzsl.nn._layers import copy
 from pyzsl.nn._tables import Table
-from pyzsl.ops import _checks
 
 # The axes of each: C classes, A attributes, N anchors, J centres, D outputs and R components.
 _AXES = {

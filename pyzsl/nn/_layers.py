@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from pyzsl import _checks
 from pyzsl.nn._plan import Linear, Plan, Step
 from pyzsl.nn._runner import only_activation
-from pyzsl.ops import _checks
 
 # Sizes of the inputs on which a layer must agree with its copy. All but the last suit float16.
 _PROBE_SIZES = (2**-6, 1, 2**4, 2**8, 2**20)

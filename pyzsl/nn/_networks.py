@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, linear, normalize
 
-from pyzsl.ops import _checks
-from pyzsl.ops._activations import ACTIVATIONS
+from pyzsl.ops._activations import ACTIVATIONS, check_activation
 
 
 class _Reader(nn.Module):
@@ -21,14 +20,14 @@ class _Reader(nn.Module):
         )
         self.negative_slope = negative_slope
 
-    def _hidden_input(self, x: Tensor, attributes: Tensor | None) -> Tensor:
+    def hidden_input(self, x: Tensor, attributes: Tensor | None) -> Tensor:
         if (attributes is None) != (self.condition is None):
             raise ValueError("attributes must be given if, and only if, there is an attribute_size")
         total: Tensor = self.fc1(x)
         return total if self.condition is None else total + self.condition(attributes)
 
     def hidden(self, x: Tensor, attributes: Tensor | None = None) -> Tensor:
-        return leaky_relu(self._hidden_input(x, attributes), self.negative_slope)
+        return leaky_relu(self.hidden_input(x, attributes), self.negative_slope)
 
 
 class Encoder(_Reader):
@@ -73,7 +72,7 @@ class Generator(nn.Module):
         negative_slope: float = 0.2,
     ) -> None:
         super().__init__()
-        self.activation, self.negative_slope = _checks.activation(activation, negative_slope)
+        self.activation, self.negative_slope = check_activation(activation, negative_slope)
         self.latent_size = latent_size
         self.fc1 = nn.Linear(latent_size + attribute_size, hidden_size)
         self.fc2 = nn.Linear(hidden_size, feature_size)
@@ -146,8 +145,8 @@ class Feedback(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """No gradient reaches `hidden`."""
-        return self._term(hidden.detach())
+        return self.term(hidden.detach())
 
-    def _term(self, hidden: Tensor) -> Tensor:
+    def term(self, hidden: Tensor) -> Tensor:
         first = leaky_relu(self.fc1(hidden), self.negative_slope)
         return leaky_relu(self.fc2(first), self.negative_slope)

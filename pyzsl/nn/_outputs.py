@@ -6,7 +6,7 @@ from dataclasses import fields
 import torch
 from torch import Tensor
 
-from pyzsl.metrics._gzsl import Outcome
+from pyzsl.metrics.gzsl import Outcome
 from pyzsl.ops import GateOutput
 
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pyzsl import _checks
 from pyzsl.nn._copied import Copied, copy_of, tensors_of
 from pyzsl.nn._plan import Branch, Linear, Plan, Step
 from pyzsl.nn._program import DTYPES, Call, Program
-from pyzsl.ops import _checks
 from pyzsl.ops._activations import ACTIVATIONS, HIDDEN_ACTIVATIONS
 
 _VERSION = 1

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyzsl import _checks
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn import _index_format as index_format
 from pyzsl.nn._catalogue import Catalogue
@@ -26,7 +27,6 @@ from pyzsl.nn._plan_format import flattened, unflattened
 from pyzsl.nn._settings import NO_RULE, Rule, Settings
 from pyzsl.nn._snapshot import Snapshot
 from pyzsl.nn._sources import MADE, plan_of_callable, plan_of_prototypes
-from pyzsl.ops import _checks
 
 EXTRA, _PLAN = "_extra_state", "plan"
 _VERSION = 3

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from math import inf, isnan
 from typing import NamedTuple
 
+from pyzsl import _checks
 from pyzsl.nn._fitted_margin import FittedMargin
-from pyzsl.ops import _checks
+from pyzsl.ops._activations import check_activation
 from pyzsl.ops._metrics import METRICS
 
 PRECISIONS = ("float32", "bfloat16", "int8")
@@ -72,7 +73,7 @@ class Settings(NamedTuple):
             scale=_checks.scale(self.scale),
             margin=_checks.margin(self.margin),
             memory_budget=budget,
-            negative_slope=_checks.activation(self.activation, self.negative_slope)[1],
+            negative_slope=check_activation(self.activation, self.negative_slope)[1],
             attributes_first=bool(self.attributes_first),
             prune=bool(self.prune),
             latent_size=None

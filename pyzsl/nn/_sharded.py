@@ -4,12 +4,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pyzsl import _checks
 from pyzsl.nn import _answers as answers
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._duplicates import levelled
 from pyzsl.nn._gate import CounterfactualGate
 from pyzsl.nn._settings import Settings
-from pyzsl.ops import GateOutput, _checks
+from pyzsl.ops import GateOutput
 from pyzsl.ops._gate import decide, padded
 from pyzsl.ops._merge import best_of, joined, renumbered
 from pyzsl.ops._metrics import METRICS

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl import _checks
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._at_origin import AtOrigin
 from pyzsl.nn._catalogue import Catalogue
@@ -20,7 +21,6 @@ from pyzsl.nn._plan import Plan
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._settings import Settings
 from pyzsl.nn._sources import engine_of
-from pyzsl.ops import _checks
 
 # Settings that nothing prepared depends on.
 _READ_AT_EACH_CALL = {"k", "scale", "margin", "fitted_margin", "shortlist_size", "shortlist_rule"}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyzsl import _checks
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Engine, Generate
@@ -16,7 +17,6 @@ from pyzsl.nn._settings import Settings
 from pyzsl.nn._tiled import Tiled
 from pyzsl.nn._trace import trace
 from pyzsl.nn._two_layer import TwoLayer
-from pyzsl.ops import _checks
 
 # Each value of `Plan.source`, as an error names it. It is saved as its place here.
 MADE = {

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl._device import has_bfloat16
+from pyzsl import _checks
+from pyzsl._runtime.device import has_bfloat16
 from pyzsl.nn import _answers as answers
 from pyzsl.nn._native_shortlist import is_dear, scoring_precision
 from pyzsl.nn._settings import NO_RULE, PRECISIONS, Rule
 from pyzsl.nn._snapshot import Snapshot
-from pyzsl.ops import _checks
 
 # The chance that a setting passes although its agreement is below what was asked.
 _RISK = 0.05

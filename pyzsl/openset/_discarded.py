@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pyzsl._learning.space import FeatureSpace, class_means, spread
+from pyzsl._core.space import FeatureSpace, class_means, spread
 
 # A residual counts as at least this share of the scatter within classes, so rounding is no news.
 _LEAST_RESIDUAL = 0.05

@@ -15,8 +15,8 @@ from torch.nn.functional import (
     normalize,
 )
 
-from pyzsl._learning import losses
-from pyzsl._learning.loop import Terms
+from pyzsl._core import losses
+from pyzsl._core.loop import Terms
 from pyzsl.openset._network import Network, Reading, Schedule
 
 _Z, _Y, _RUNG, _HIDDEN, _CANVAS = 10, 32, 4, 256, 32

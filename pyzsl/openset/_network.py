@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from pyzsl._learning.loop import Terms
+from pyzsl._core.loop import Terms
 
 
 class Reading(NamedTuple):

@@ -11,26 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._device import Device, resolve
-from pyzsl._learning import storage
-from pyzsl._learning.checkpoint import Checkpoint
-from pyzsl._learning.estimator import Learned, Saved, as_tensor, digest, on_host, plain_torch
-from pyzsl._learning.loop import Context, run
-from pyzsl._learning.random import seeded
-from pyzsl._progress import track
-from pyzsl.data import _convert as convert
-from pyzsl.data._columns import columns_of
-from pyzsl.data._labelled import Labelled
-from pyzsl.data._leaks import fingerprints, known_by, rows_to_score
-from pyzsl.metrics import _openset as metrics
-from pyzsl.metrics._gzsl import Array
+from pyzsl._checks import choice, integer, number
+from pyzsl._core import storage
+from pyzsl._core.checkpoint import Checkpoint
+from pyzsl._core.estimator import Learned, Saved, as_tensor, digest, on_host, plain_torch
+from pyzsl._core.loop import Context, run
+from pyzsl._core.random import seeded
+from pyzsl._io import convert
+from pyzsl._io.columns import columns_of
+from pyzsl._io.labelled import Labelled
+from pyzsl._io.leaks import fingerprints, known_by, rows_to_score
+from pyzsl._runtime.device import Device, resolve
+from pyzsl._runtime.progress import track
+from pyzsl.metrics import openset as metrics
+from pyzsl.metrics.gzsl import Array
 from pyzsl.openset import _rules
 from pyzsl.openset._ladder import Ladder
 from pyzsl.openset._network import Network
 from pyzsl.openset._rules import RULES, Evidence, Memory, in_batches
 from pyzsl.openset._training import Trainer
 from pyzsl.openset._vectors import Vectors
-from pyzsl.ops._checks import choice, integer, number
 
 METHOD = "open-set"
 _HELD_SHARE, _MOST_HELD = 0.15, 4096

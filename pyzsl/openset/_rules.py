@@ -7,7 +7,7 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from pyzsl._learning.space import class_means
+from pyzsl._core.space import class_means
 from pyzsl.openset._network import Network, Reading
 
 RULES = ("combined", "counterfactual", "softmax", "max-logit", "nearest-neighbour", "cgdl")

@@ -5,9 +5,9 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from pyzsl._device import has_bfloat16
-from pyzsl._learning.loop import Context, Learner, Losses, one_cycle, step_count
-from pyzsl._learning.random import Shuffled, seeded
+from pyzsl._core.loop import Context, Learner, Losses, one_cycle, step_count
+from pyzsl._core.random import Shuffled, seeded
+from pyzsl._runtime.device import has_bfloat16
 from pyzsl.openset._network import Network
 
 # Large images come in smaller batches, since each is redrawn several times.

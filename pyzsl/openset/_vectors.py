@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from pyzsl._learning import losses
-from pyzsl._learning.loop import Terms
-from pyzsl._learning.space import FeatureSpace, Scatter, class_means, usual_scaling
-from pyzsl._learning.starts import pass_through
+from pyzsl._core import losses
+from pyzsl._core.loop import Terms
+from pyzsl._core.space import FeatureSpace, Scatter, class_means, usual_scaling
+from pyzsl._core.starts import pass_through
 from pyzsl.nn import Encoder, Generator
 from pyzsl.openset._discarded import Discarded
 from pyzsl.openset._network import Network, Reading, Schedule

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pyzsl import _checks
+
 # Autograd does not record inside an operator, so the backward steps call its kernels themselves.
 _aten = torch.ops.aten
 
@@ -28,6 +30,11 @@ _WITH_PARAMETER: dict[str, Callable[[Tensor, float], Tensor]] = {
 }
 # What may stand between two layers.
 HIDDEN_ACTIVATIONS = (*_WITH_PARAMETER, *_PLAIN)
+
+
+def check_activation(name: str, negative_slope: float) -> tuple[str, float]:
+    _checks.choice("activation", name, ACTIVATIONS)
+    return name, _checks.finite("negative_slope", negative_slope)
 
 
 def activate(name: str, values: Tensor, parameter: float = 0.0) -> Tensor:

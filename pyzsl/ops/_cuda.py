@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyzsl._device import allows_tf32
+from pyzsl._runtime.device import allows_tf32
 from pyzsl.ops import _backends, _calls, _torch
 from pyzsl.ops._calls import Backend
 from pyzsl.ops._cpu import _prepared, _rows

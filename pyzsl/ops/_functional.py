@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from pyzsl.ops import _backends, _checks, _library  # noqa: F401  (registers torch.ops.pyzsl)
-from pyzsl.ops._activations import HIDDEN_ACTIVATIONS
+from pyzsl import _checks
+from pyzsl.ops import _backends, _library  # noqa: F401  (registers torch.ops.pyzsl)
+from pyzsl.ops._activations import HIDDEN_ACTIVATIONS, check_activation
 from pyzsl.ops._gate import GateOutput, decide
 from pyzsl.ops._metrics import METRICS
 from pyzsl.ops._problem import Problem
@@ -30,7 +31,7 @@ def _problem(
     device = weight.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
         weight = weight.to(torch.get_autocast_dtype(device))
-    activation, slope = _checks.activation(activation, negative_slope)
+    activation, slope = check_activation(activation, negative_slope)
     _checks.choice("hidden_activation", hidden_activation, HIDDEN_ACTIVATIONS)
     _checks.choice("metric", metric, METRICS)
     parameter = slope if hidden_activation == "leaky_relu" else 1.0  # ELU's alpha

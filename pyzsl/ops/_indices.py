@@ -7,8 +7,8 @@ from math import nan
 
 from torch import Tensor
 
+from pyzsl._checks import index_range
 from pyzsl.ops._backends import GPU_NAMES
-from pyzsl.ops._checks import index_range
 from pyzsl.ops._problem import Problem
 
 

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from pyzsl._device import allows_tf32
+from pyzsl._runtime.device import allows_tf32
 from pyzsl.ops import _calls, _torch
 from pyzsl.ops._calls import Backend
 from pyzsl.ops._problem import Problem, Work, operand_of

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from pyzsl.metrics._gzsl import Array, Outcome, curve, scores
+from pyzsl.metrics.gzsl import Array, Outcome, curve, scores
 from pyzsl.report._figures import RIGHT, WRONG
 
 COLOURS = [to_hex(colormaps["tab10"](place)) for place in range(10)]

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pyzsl.data import Dataset
-from pyzsl.metrics._gzsl import Array
+from pyzsl.metrics.gzsl import Array
 from pyzsl.report._figures import RIGHT, WRONG, save_figure, tile
 from pyzsl.zeroshot import GCMCF
 

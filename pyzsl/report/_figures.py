@@ -5,8 +5,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pyzsl._files import replacing
-from pyzsl.metrics._gzsl import Array
+from pyzsl._runtime.files import replacing
+from pyzsl.metrics.gzsl import Array
 
 RIGHT, WRONG = "#0072b2", "#d55e00"
 

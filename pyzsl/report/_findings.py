@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.random import seeded
+from pyzsl._core.random import seeded
 from pyzsl.explain._reasons import Reason, Reasoner
-from pyzsl.metrics._gzsl import Array
+from pyzsl.metrics.gzsl import Array
 from pyzsl.report._pixels import PixelDecoder
 from pyzsl.zeroshot._classifiers import synthesise
 from pyzsl.zeroshot._evaluate import Part

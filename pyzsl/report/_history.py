@@ -10,7 +10,7 @@ from typing import TextIO
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pyzsl.metrics._gzsl import Array
+from pyzsl.metrics.gzsl import Array
 from pyzsl.report._figures import save_figure
 
 _COLUMNS = 3

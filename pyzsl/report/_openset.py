@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from pyzsl.metrics._gzsl import Array
+from pyzsl.metrics.gzsl import Array
 from pyzsl.openset import OpenSetRecognizer
 from pyzsl.report._figures import RIGHT, WRONG, save_figure, tile
 

@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import pyzsl
-from pyzsl._files import replacing
-from pyzsl._learning.estimator import plain_torch
+from pyzsl._core.estimator import plain_torch
+from pyzsl._runtime.files import replacing
 from pyzsl.explain import Explainer
 from pyzsl.explain._reasons import Reasoner
-from pyzsl.metrics._gzsl import Array, Outcome
-from pyzsl.nn._outputs import outcome_of
+from pyzsl.metrics.gzsl import Array, Outcome
+from pyzsl.nn import outcome_of
 from pyzsl.report import _charts, _findings
 from pyzsl.report._explanations import gate_text
 from pyzsl.report._tables import evaluation_rows, method_title, remark_on, score_cells

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss
 
-from pyzsl._learning.estimator import plain_torch
-from pyzsl._learning.loop import Context, Learner, Losses, Terms, one_cycle, run, step_count
-from pyzsl._learning.random import seeded
-from pyzsl.metrics._gzsl import Array
+from pyzsl._core.estimator import plain_torch
+from pyzsl._core.loop import Context, Learner, Losses, Terms, one_cycle, run, step_count
+from pyzsl._core.random import seeded
+from pyzsl.metrics.gzsl import Array
 
 _SIDE, _MOST_SAMPLES = 32, 20_000
 _LEAST_STEPS, _MOST_STEPS, _EPOCHS, _BATCH, _RATE = 100, 1000, 60, 32, 5e-3

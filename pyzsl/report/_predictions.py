@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from pyzsl._files import replacing
-from pyzsl.data._photos import is_photo
+from pyzsl._io.photos import is_photo
+from pyzsl._runtime.files import replacing
 from pyzsl.zeroshot._classes import Classes, Name
 
 _DATA_SUFFIXES = (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte", ".xlsx")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyzsl._learning.space import class_means
-from pyzsl._progress import track
-from pyzsl.metrics._gzsl import Outcome, ausuc, scores
-from pyzsl.nn._outputs import concatenate, outcome_of
+from pyzsl._core.space import class_means
+from pyzsl._runtime.progress import track
+from pyzsl.metrics.gzsl import Outcome, ausuc, scores
+from pyzsl.nn import concatenate, outcome_of
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import USUAL_SCALE, Calibration
 from pyzsl.zeroshot._holdout import Task, make_folds

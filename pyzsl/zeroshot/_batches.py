@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl._learning.peers import Peers
-from pyzsl._learning.random import Shuffled
+from pyzsl._core.peers import Peers
+from pyzsl._core.random import Shuffled
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Prepared
 from pyzsl.zeroshot._recipe import Recipe

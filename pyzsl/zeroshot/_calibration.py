@@ -9,11 +9,10 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 from torch import Tensor
 
-from pyzsl.metrics._gzsl import Array, Outcome, ausuc, best_margin, class_weights
-from pyzsl.metrics._sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
-from pyzsl.nn._outputs import outcome_of
-from pyzsl.ops import GateOutput
-from pyzsl.ops._gate import decide
+from pyzsl.metrics.gzsl import Array, Outcome, ausuc, best_margin, class_weights
+from pyzsl.metrics.sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
+from pyzsl.nn import outcome_of
+from pyzsl.ops import GateOutput, decide
 from pyzsl.zeroshot._margin import trust
 
 # Distances have unit variance in each dimension, so a scale of 0.5 would be right if the generator

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import as_tensor, on_host
-from pyzsl._learning.lazy import lazy
-from pyzsl.data import _convert as convert
-from pyzsl.data._attributes import Cells, Encoding
-from pyzsl.data._columns import check_order, columns_of, in_order
-from pyzsl.data._dataset import Dataset, columns_in, made_with
-from pyzsl.data._names import match
-from pyzsl.data._reading import blaming
-from pyzsl.metrics._gzsl import Array
+from pyzsl._core.estimator import as_tensor, on_host
+from pyzsl._core.lazy import lazy
+from pyzsl._io import convert
+from pyzsl._io.attributes import Cells, Encoding
+from pyzsl._io.columns import check_order, columns_of, in_order
+from pyzsl._io.dataset import Dataset, columns_in, made_with
+from pyzsl._io.names import match
+from pyzsl._io.reading import file_context
+from pyzsl.metrics.gzsl import Array
 
 Name = str | int
 
@@ -98,7 +98,7 @@ class Classes:
             saved = made_with(attributes.provenance).get("encoding")
             encoding = saved and Encoding.from_json(saved)
         elif _is_frame(attributes) and not _holds_numbers(attributes):
-            encoding, values = Encoding.suiting(Cells.of_frame(attributes))
+            encoding, values = Encoding.fit(Cells.of_frame(attributes))
             columns = encoding.names
         elif columns is None:
             columns = columns_of(attributes)
@@ -169,7 +169,7 @@ class Classes:
     def extended(self, attributes: Any, names: Sequence[Name] | None) -> "Classes":
         """With more unseen classes at the end. A table is encoded as the first one was."""
         if isinstance(attributes, str | os.PathLike):
-            with blaming(Path(attributes)):
+            with file_context(Path(attributes)):
                 if self.encoding is None:
                     raise ValueError(
                         "the model's attributes were not made from a table; give them as numbers"

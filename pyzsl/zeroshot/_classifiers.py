@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from pyzsl._learning.losses import sample_latent
-from pyzsl._learning.random import seeded
+from pyzsl._core.losses import sample_latent
+from pyzsl._core.random import seeded
 from pyzsl.zeroshot import _softmax
 from pyzsl.zeroshot._model import BATCH, Architecture, GenerativeModel
 from pyzsl.zeroshot._recipe import Inference

@@ -6,7 +6,7 @@ from math import nan
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import plain_torch
+from pyzsl._core.estimator import plain_torch
 from pyzsl.zeroshot._classes import Classes, Name
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from pyzsl._learning.random import seeded
-from pyzsl._learning.space import signed_power, spread
+from pyzsl._core.random import seeded
+from pyzsl._core.space import signed_power, spread
 
 # "soft" evens out large and small values with a signed power; "standard" gives every attribute the
 # same spread; "plain" leaves them be.

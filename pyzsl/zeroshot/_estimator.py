@@ -11,20 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._device import Device, resolve
-from pyzsl._learning.checkpoint import Checkpoint
-from pyzsl._learning.estimator import Learned, Saved, digest, plain_torch
-from pyzsl._learning.loop import Context
-from pyzsl._learning.peers import Peers
-from pyzsl._learning.settings import as_settings
-from pyzsl.data._columns import columns_of, in_order, with_columns
-from pyzsl.data._leaks import Fingerprints, known_from
-from pyzsl.metrics._gzsl import Array
-from pyzsl.nn._gate import PRECISIONS
-from pyzsl.nn._outputs import concatenate
-from pyzsl.nn._tune import Tuning
+from pyzsl._checks import MAX_K, choice, integer, number, sizes
+from pyzsl._core.checkpoint import Checkpoint
+from pyzsl._core.estimator import Learned, Saved, digest, plain_torch
+from pyzsl._core.loop import Context
+from pyzsl._core.peers import Peers
+from pyzsl._core.settings import as_settings
+from pyzsl._io.columns import columns_of, in_order, with_columns
+from pyzsl._io.leaks import Fingerprints, known_from
+from pyzsl._runtime.device import Device, resolve
+from pyzsl.metrics.gzsl import Array
+from pyzsl.nn import PRECISIONS, Tuning, concatenate
 from pyzsl.ops import GateOutput
-from pyzsl.ops._checks import MAX_K, choice, integer, number, sizes
 from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix, training_columns
 from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._fit import Study, Watch

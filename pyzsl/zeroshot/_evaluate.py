@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import digest, plain_torch
-from pyzsl._progress import track
+from pyzsl._core.estimator import digest, plain_torch
+from pyzsl._io.columns import with_columns
+from pyzsl._io.leaks import Known, Overlap, known_by, rows_to_score
+from pyzsl._io.names import match
+from pyzsl._io.reading import some
+from pyzsl._io.samples import Samples
+from pyzsl._runtime.progress import track
 from pyzsl.data import Dataset
-from pyzsl.data._columns import with_columns
-from pyzsl.data._leaks import Known, Overlap, known_by, rows_to_score
-from pyzsl.data._names import match
-from pyzsl.data._reading import some
-from pyzsl.data._samples import Samples
-from pyzsl.metrics._gzsl import Array, scores
-from pyzsl.nn._outputs import concatenate, outcome_of
+from pyzsl.metrics.gzsl import Array, scores
+from pyzsl.nn import concatenate, outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._baselines import Baselines
 from pyzsl.zeroshot._classes import Classes

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pyzsl._learning.checkpoint import State
-from pyzsl._learning.lazy import lazy
-from pyzsl._learning.loop import Context, Losses
-from pyzsl._learning.random import seeded
-from pyzsl.metrics._gzsl import Outcome, ausuc
-from pyzsl.nn._index import k_means
-from pyzsl.nn._outputs import outcome_of
+from pyzsl._core.checkpoint import State
+from pyzsl._core.lazy import lazy
+from pyzsl._core.loop import Context, Losses
+from pyzsl._core.random import seeded
+from pyzsl.metrics.gzsl import Outcome, ausuc
+from pyzsl.nn import k_means, outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot import _classifiers
 from pyzsl.zeroshot._calibration import SAFE_GATE_SCALE, USUAL_SCALE, Calibration

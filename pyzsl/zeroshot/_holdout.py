@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl.metrics._gzsl import Array
+from pyzsl.metrics.gzsl import Array
 
 # One class in this many plays an unseen one.
 _PARTS = 4

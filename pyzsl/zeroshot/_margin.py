@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.random import seeded
-from pyzsl.metrics._gzsl import Array
+from pyzsl._core.random import seeded
+from pyzsl.metrics.gzsl import Array
 from pyzsl.ops import GateOutput
 
 # Held-out classes that earn a fitted margin half of its value.

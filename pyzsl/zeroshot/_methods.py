@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pyzsl.ops._checks import choice
+from pyzsl._checks import choice
 from pyzsl.zeroshot._estimator import Estimator
 from pyzsl.zeroshot._presets import RELATIVES
 

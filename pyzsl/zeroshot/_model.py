@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from pyzsl._learning.space import FeatureSpace, MinMaxSpace
-from pyzsl._learning.starts import initialise, pass_through
+from pyzsl._core.space import FeatureSpace, MinMaxSpace
+from pyzsl._core.starts import initialise, pass_through
 from pyzsl.nn import CounterfactualGate, Critic, Encoder, Feedback, Generator, SemanticDecoder
-from pyzsl.ops import counterfactual_distance
-from pyzsl.ops._activations import ACTIVATIONS
+from pyzsl.ops import ACTIVATIONS, counterfactual_distance
 from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes
 from pyzsl.zeroshot._preprocessing import Prepared
 from pyzsl.zeroshot._recipe import Recipe
@@ -184,7 +183,7 @@ class GenerativeModel(nn.Module):
                 else:
                     assert self.decoder is not None
                     source = self.decoder.hidden(first)
-            hidden = hidden + strength * self.feedback._term(source)
+            hidden = hidden + strength * self.feedback.term(source)
         output: Tensor = self.generator.fc2(hidden)
         return output.float()
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from pyzsl._learning import losses
-from pyzsl._learning.loop import Terms
+from pyzsl._core import losses
+from pyzsl._core.loop import Terms
 from pyzsl.nn import Critic
 from pyzsl.zeroshot import _softmax
 from pyzsl.zeroshot._batches import Batch, Batches

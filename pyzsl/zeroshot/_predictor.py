@@ -9,14 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import full_precision, plain_torch
-from pyzsl._learning.lazy import lazy
-from pyzsl._learning.random import seeded
-from pyzsl._learning.storage import prefixed
-from pyzsl.nn import CounterfactualGate
-from pyzsl.nn._duplicates import fingerprints
-from pyzsl.nn._outputs import concatenate, on_host
-from pyzsl.nn._tune import Tuning
+from pyzsl._core.estimator import full_precision, plain_torch
+from pyzsl._core.lazy import lazy
+from pyzsl._core.random import seeded
+from pyzsl._core.storage import prefixed
+from pyzsl.nn import CounterfactualGate, Tuning, concatenate, fingerprints, on_host
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._classes import Classes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl._learning.space import (
+from pyzsl._core.space import (
     LEAST_SPHERICAL,
     SCALINGS,
     FeatureSpace,
@@ -18,11 +18,10 @@ from pyzsl._learning.space import (
     Scatter,
     class_means,
 )
-from pyzsl._progress import track
-from pyzsl.metrics._gzsl import Outcome, ausuc, class_weights
-from pyzsl.nn._at_origin import nearest
-from pyzsl.nn._outputs import outcome_of
-from pyzsl.ops._gate import decide
+from pyzsl._runtime.progress import track
+from pyzsl.metrics.gzsl import Outcome, ausuc, class_weights
+from pyzsl.nn import nearest, outcome_of
+from pyzsl.ops import decide
 from pyzsl.zeroshot import _embedding
 from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes, fit_embedding, fit_residuals
 from pyzsl.zeroshot._holdout import Fold, Task, sample_folds

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pyzsl.ops._checks import choice
+from pyzsl._checks import choice
 from pyzsl.zeroshot._recipe import Recipe
 
 # Features of a pretrained network have had most nuisance removed, and few classes are there to

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pyzsl._learning.loop import Losses
+from pyzsl._core.loop import Losses
 from pyzsl.zeroshot._evaluate import scores_of
 from pyzsl.zeroshot._predictor import Predictor
 from pyzsl.zeroshot._staged import StagedPredictor

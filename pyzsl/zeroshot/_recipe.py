@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import ClassVar, Literal, Self
 
-from pyzsl._learning.settings import Changeable
+from pyzsl._core.settings import Changeable
 
 
 @dataclass(frozen=True)

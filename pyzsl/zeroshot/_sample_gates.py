@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyzsl._learning.random import seeded
-from pyzsl._learning.space import class_means
+from pyzsl._core.random import seeded
+from pyzsl._core.space import class_means
 from pyzsl.zeroshot import _softmax
 from pyzsl.zeroshot._classifiers import Real, synthesise
 from pyzsl.zeroshot._model import GenerativeModel

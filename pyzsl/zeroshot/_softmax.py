@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from pyzsl._learning.space import class_means
-from pyzsl._learning.starts import initialise
+from pyzsl._core.space import class_means
+from pyzsl._core.starts import initialise
 from pyzsl.zeroshot._recipe import Inference
 
 

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import plain_torch
-from pyzsl._learning.lazy import lazy
-from pyzsl._learning.storage import prefixed, take
-from pyzsl.metrics._sides import fit_separation
-from pyzsl.nn._outputs import concatenate
-from pyzsl.ops import GateOutput, topk_gate
-from pyzsl.ops._gate import pick_side
+from pyzsl._core.estimator import plain_torch
+from pyzsl._core.lazy import lazy
+from pyzsl._core.storage import prefixed, take
+from pyzsl.metrics.sides import fit_separation
+from pyzsl.nn import concatenate
+from pyzsl.ops import GateOutput, pick_side, topk_gate
 from pyzsl.zeroshot import _classifiers
 from pyzsl.zeroshot._calibration import Calibration
 from pyzsl.zeroshot._classes import Classes

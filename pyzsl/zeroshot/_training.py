@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from pyzsl._device import has_bfloat16
-from pyzsl._learning.loop import Context, Learner, Losses, Terms, means, one_cycle, run, step_count
-from pyzsl._learning.random import seeded
+from pyzsl._core.loop import Context, Learner, Losses, Terms, means, one_cycle, run, step_count
+from pyzsl._core.random import seeded
+from pyzsl._runtime.device import has_bfloat16
 from pyzsl.zeroshot._batches import Batch, Batches
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._objective import Objective, Phase

@@ -14,10 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._learning.estimator import plain_torch
-from pyzsl.metrics._gzsl import Array
-from pyzsl.nn import CounterfactualGate
-from pyzsl.nn._tune import Tuning
+from pyzsl._core.estimator import plain_torch
+from pyzsl.metrics.gzsl import Array
+from pyzsl.nn import CounterfactualGate, Tuning
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
 
 # Tuning takes the samples in which so many labels may differ, and no fewer than these.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from pyzsl.metrics._gzsl import Outcome, scores
-from pyzsl.nn._outputs import concatenate
+from pyzsl.metrics.gzsl import Outcome, scores
+from pyzsl.nn import concatenate
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._calibration import Calibration, fit_calibration
 from pyzsl.zeroshot._holdout import Fold, Task

@@ -7,7 +7,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from pyzsl._bench import Case, Result, Shape, Timing
-from pyzsl._environment import describe
+from pyzsl._bench.environment import describe
 from pyzsl.cli._bench import bench
 from pyzsl.report import _speed
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import pyzsl
-from pyzsl.data._backbone import Backbone
+from pyzsl._io.backbone import Backbone
 from tests.browser import opened
 from tests.cli.conftest import succeed
 from tests.photos import HOSTILE, NAMES, UNSEEN, save_backbone, save_photos
@@ -59,7 +59,7 @@ def test_features_among_photos_are_said_to_win(run, folder, tmp_path):
 def test_commands_of_the_manual(folder, tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs" / "own-data.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pyzsl.data._pretrained.BACKBONE", str(folder / "backbone"))
+    monkeypatch.setattr("pyzsl._io.pretrained.BACKBONE", str(folder / "backbone"))
     Path("birds").symlink_to(folder)
     for line in "".join(re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)).splitlines():
         succeed(*line.split()[1:])

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import pyzsl
+from pyzsl._io.backbone import Backbone
 from pyzsl.cli._inputs import read_input
-from pyzsl.data._backbone import Backbone
 from tests.cli.conftest import succeed
 from tests.data.networks import (
     TEXT,

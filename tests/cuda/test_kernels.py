@@ -8,8 +8,8 @@ from torch import bfloat16, float16, float32
 from torch.testing import assert_close
 
 from pyzsl import ops
+from pyzsl._checks import MAX_K
 from pyzsl.ops import _backends, _cuda
-from pyzsl.ops._checks import MAX_K
 from tests.ops import reference
 from tests.ops.compare import (
     assert_identical,

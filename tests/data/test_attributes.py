@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyzsl.data._attributes import Cells, Encoding
-from pyzsl.data._numbers import as_number, decimal_mark
+from pyzsl._io.attributes import Cells, Encoding
+from pyzsl._io.numbers import as_number, decimal_mark
 
 CLEAN = """\
 animal,weight,length,stripes,colour
@@ -25,7 +25,7 @@ def read(path, text=None, encoding="utf-8"):
     if text is not None:
         path.write_bytes(text.encode(encoding))
     cells = Cells.read(path)
-    return cells.classes, *Encoding.suiting(cells)
+    return cells.classes, *Encoding.fit(cells)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_workbook_and_data_frame_give_them_too(tmp_path):
     book.save(tmp_path / "t.xlsx")
     with pytest.warns(UserWarning, match="only its first sheet, 'Sheet1'"):
         np.testing.assert_allclose(read(tmp_path / "t.xlsx")[2], VALUES, atol=1e-6)
-    np.testing.assert_allclose(Encoding.suiting(Cells.of_frame(frame))[1], VALUES, atol=1e-6)
+    np.testing.assert_allclose(Encoding.fit(Cells.of_frame(frame))[1], VALUES, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_mistakes_are_named(tmp_path, text, message):
 def test_typed_numbers_have_no_decimal_mark(tmp_path):
     frame = pd.DataFrame({"a": [1.125, 1, 2], "b": ["2,5 m", "2 m", "3 m"]}, list("xyz"))
     frame.to_excel(tmp_path / "t.xlsx")
-    for values in read(tmp_path / "t.xlsx")[2], Encoding.suiting(Cells.of_frame(frame))[1]:
+    for values in read(tmp_path / "t.xlsx")[2], Encoding.fit(Cells.of_frame(frame))[1]:
         assert values[0].tolist() == [0.125, 0.5]
 
 

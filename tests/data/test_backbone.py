@@ -7,8 +7,8 @@ import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from pyzsl.data._backbone import Backbone
-from pyzsl.data._pretrained import BACKBONE
+from pyzsl._io.backbone import Backbone
+from pyzsl._io.pretrained import BACKBONE
 from tests.data.networks import (
     BOTH,
     EFFICIENT,

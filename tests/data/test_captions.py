@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pyzsl import Dataset, load_captions, load_dataset
-from pyzsl.data._captions import with_caption_split
+from pyzsl._io.captions import with_caption_split
 
 NAMES = ["photos/wren/1.jpg", "photos/tit/1.jpg", "photos/tit/é.jpg"]
 EXPECTED = [["Braun, klein."], [], ["Grün; gelb", "zwei"]]

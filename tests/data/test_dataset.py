@@ -94,5 +94,5 @@ def test_error_names_the_field_and_what_came(field, value, cause):
 
 
 def test_import_loads_no_torch():
-    code = "import sys, pyzsl.data._samples, pyzsl.data._glyphs; assert 'torch' not in sys.modules"
+    code = "import sys, pyzsl._io.samples, pyzsl._io.glyphs; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from pyzsl._files import replacing
+from pyzsl._runtime.files import replacing
 
 
 def test_file_changes_only_at_the_end(tmp_path):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import ImageFont
 
-from pyzsl.data import _glyphs
-from pyzsl.data._glyphs import GLYPH_SHAPE, _text_fonts, accented_letters, part_attributes
+from pyzsl._io import glyphs
+from pyzsl._io.glyphs import GLYPH_SHAPE, _text_fonts, accented_letters, part_attributes
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +81,8 @@ def test_nothing_is_clipped(letters):
 
 
 def test_an_unseen_class_can_be_drawn_in_fewer_fonts():
-    fonts, rng = _glyphs._text_fonts()[:4], np.random.default_rng(0)
-    data = _glyphs.glyph_dataset(
+    fonts, rng = glyphs._text_fonts()[:4], np.random.default_rng(0)
+    data = glyphs.glyph_dataset(
         list("abc"), fonts, (8, 8), np.array([True, True, False]), rng, unseen_fonts=2
     )
     assert np.bincount(data.labels).tolist() == [4, 4, 2]

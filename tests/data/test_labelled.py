@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 
-from pyzsl.data._labelled import read_images, read_labelled
+from pyzsl._io.labelled import read_images, read_labelled
 
 IMAGES, LABELS = (
     np.arange(10 * 4 * 5, dtype=np.uint8).reshape(10, 4, 5),

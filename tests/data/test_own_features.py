@@ -9,8 +9,8 @@ import pytest
 import scipy.io
 
 from pyzsl import load_dataset
-from pyzsl.data._mat import read_mat
-from pyzsl.data._samples import read_samples
+from pyzsl._io.mat import read_mat
+from pyzsl._io.samples import read_samples
 
 X = np.array([[1.5, -2, 3e-5], [4, 5.25, 6], [7, 8, 9]], np.float32)
 LABELS = ["Snow_Owl", "tit", "Snow_Owl"]

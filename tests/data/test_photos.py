@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pyzsl.data._photos import open_photo, photos_by_class
+from pyzsl._io.photos import open_photo, photos_by_class
 
 GREY = np.tile(np.linspace(0, 255, 24), (16, 1)).astype(np.uint8)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from pyzsl.data._samples import read_samples
+from pyzsl._io.samples import read_samples
 from tests.data.helpers import (
     FEATURES,
     FEATURES_FILE,

@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from pyzsl.data._checkpoint import read_json
-from pyzsl.data._pretrained import TEXT_MODEL, embed_texts
+from pyzsl._io.checkpoint import read_json
+from pyzsl._io.pretrained import TEXT_MODEL, embed_texts
 from tests.data.networks import (
     BOTH,
     JOINT,

@@ -11,7 +11,7 @@ from pyzsl._bench import Case, Shape
 from pyzsl._bench.check import Checker
 from pyzsl._bench.contenders import Field
 from pyzsl._bench.run import admit
-from pyzsl._device import resolve
+from pyzsl._runtime.device import resolve
 from tests.explain import birds
 from tests.openset import shapes
 from tests.synthetic import make_dataset

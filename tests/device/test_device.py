@@ -37,7 +37,7 @@ def test_a_shortlist_has_fixed_launches_and_never_waits(cases):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_models_and_benchmarks_run_on_the_gpu_by_default():
-    assert pyzsl._device.resolve(None).type == "cuda"
+    assert pyzsl._runtime.device.resolve(None).type == "cuda"
     check(None)
 
 

@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import pyzsl
 from pyzsl import Explainer
-from pyzsl._learning import checkpoint, loop
+from pyzsl._core import checkpoint, loop
 from tests.explain.birds import ATTRIBUTES, COLOURS, KINDS, NAMES, POSES, SMALL, birds, share_with
 
 TRAIN, TEST = birds(240), birds(120, seed=1)

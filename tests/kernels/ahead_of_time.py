@@ -15,11 +15,11 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from pyzsl.kernels import _distance, _hidden_gradient
-from pyzsl.kernels._tuning import Space
 from torch import bfloat16, float16, float32
 from triton.backends.compiler import GPUTarget
 
+from pyzsl.kernels import _distance, _hidden_gradient
+from pyzsl.kernels._tuning import Space
 from pyzsl.ops import _triton
 from pyzsl.ops._problem import Problem, Ranking
 from tests.kernels.hazards import overwritten_operands

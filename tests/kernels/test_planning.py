@@ -5,11 +5,11 @@ from itertools import count
 
 import pytest
 import torch
-from pyzsl.kernels import _distance, _tuning
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.errors import OutOfResources
 
+from pyzsl.kernels import _distance, _tuning
 from pyzsl.ops import _triton
 from pyzsl.ops._problem import Problem, Ranking
 from tests.ops.support import matmul_precision

@@ -4,9 +4,9 @@ from math import nan
 
 import pytest
 import torch
-from pyzsl.kernels import _tuning
 
 from pyzsl import ops
+from pyzsl.kernels import _tuning
 from pyzsl.ops import _triton
 from tests.kernels.spaces import ARITHMETICS, PRODUCTS
 from tests.ops.compare import (

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from pyzsl.metrics._gzsl import Outcome, best_margin, scores
+from pyzsl.metrics.gzsl import Outcome, best_margin, scores
 
 SEEN = np.array([True, True, False, False])
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)

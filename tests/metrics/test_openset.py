@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score, roc_auc_score, roc_curve
 
-from pyzsl.metrics._openset import Outcome, openness_curve, scores
+from pyzsl.metrics.openset import Outcome, openness_curve, scores
 
 
 @pytest.mark.parametrize("seed", range(4))

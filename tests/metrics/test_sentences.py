@@ -10,9 +10,9 @@ from pycocoevalcap.cider.cider_scorer import CiderScorer
 from scipy.stats import rankdata
 
 import pyzsl
-from pyzsl.data._words import words
-from pyzsl.metrics._cider import Cider, Sentences
-from pyzsl.metrics._meteor import meteor
+from pyzsl._io.words import words
+from pyzsl.metrics.cider import Cider, Sentences
+from pyzsl.metrics.meteor import meteor
 
 SENTENCE = st.lists(st.integers(0, 4), min_size=1, max_size=14)
 SAMPLE = st.tuples(

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 
-from pyzsl.metrics._gzsl import best_margin, scores
+from pyzsl.metrics.gzsl import best_margin, scores
 from pyzsl.nn import CounterfactualGate
 from pyzsl.nn._outputs import outcome_of
 

@@ -8,7 +8,7 @@ from torch.distributions import Normal, kl_divergence
 
 import pyzsl
 from pyzsl import OpenSetRecognizer
-from pyzsl._learning import checkpoint
+from pyzsl._core import checkpoint
 from pyzsl.openset import _rules
 from pyzsl.openset._ladder import Gaussian
 from pyzsl.openset._training import Trainer

@@ -11,7 +11,7 @@ import torch
 
 import pyzsl
 from pyzsl import Dataset, evaluate
-from pyzsl._learning.space import SCALINGS, Scatter
+from pyzsl._core.space import SCALINGS, Scatter
 from pyzsl.nn import CounterfactualGate, _tune
 from pyzsl.zeroshot import _tuner
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pyzsl._learning.peers import Peers
+from pyzsl._core.peers import Peers
 from pyzsl.zeroshot import _batches
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import GenerativeModel

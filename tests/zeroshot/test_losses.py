@@ -8,7 +8,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from pyzsl._learning import losses
+from pyzsl._core import losses
 from pyzsl.nn import Critic, Feedback, Generator, SemanticDecoder
 
 

@@ -7,8 +7,8 @@ import torch
 from scipy.special import expit
 
 import pyzsl
-from pyzsl.metrics._gzsl import Outcome, best_margin, scores
-from pyzsl.metrics._sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
+from pyzsl.metrics.gzsl import Outcome, best_margin, scores
+from pyzsl.metrics.sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
 from pyzsl.ops import topk_gate
 from pyzsl.zeroshot._calibration import Calibration
 from pyzsl.zeroshot._margin import Anchor, ceiling

@@ -7,8 +7,8 @@ from scipy.special import expit
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import MinMaxScaler
 
-from pyzsl._learning.space import SCALINGS, MinMaxSpace, Scatter, class_means
-from pyzsl.metrics._sides import fit_sharpness
+from pyzsl._core.space import SCALINGS, MinMaxSpace, Scatter, class_means
+from pyzsl.metrics.sides import fit_sharpness
 from pyzsl.zeroshot import _embedding
 from pyzsl.zeroshot._calibration import _platt
 from pyzsl.zeroshot._holdout import Task

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from pyzsl import GCMCF, TFVAEGAN
-from pyzsl._learning import checkpoint
+from pyzsl._core import checkpoint
 from pyzsl.zeroshot import _objective
 from pyzsl.zeroshot._training import Trainer
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from pyzsl._learning.loop import Context, one_cycle
+from pyzsl._core.loop import Context, one_cycle
 from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._preprocessing import Preparer
 from pyzsl.zeroshot._presets import recipes_of

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import pyzsl
-from pyzsl._learning import storage
+from pyzsl._core import storage
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

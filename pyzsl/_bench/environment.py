@@ -1,0 +1,38 @@
+"""What pyzsl is running on, for bug reports and beside every timing."""
+
+import platform
+
+import numpy as np
+import torch
+
+import pyzsl
+from pyzsl._runtime.device import Device, resolve
+from pyzsl.ops import _backends
+from pyzsl.ops._native import native
+
+
+def describe(device: Device = None) -> dict[str, object]:
+    """Versions, the hardware and the back ends, as values that JSON can hold."""
+    place = resolve(device)
+    obstacles = {
+        name: _backends.obstacle(
+            name, torch.empty(0, dtype=torch.float32, device="cpu" if name == "cpu" else place)
+        )
+        for name in _backends.NAMES
+        if name != "auto"
+    }
+    return {
+        "pyzsl": pyzsl.__version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+        "gpu": torch.cuda.get_device_name(place) if place.type == "cuda" else None,
+        "threads": torch.get_num_threads(),
+        "instruction_set": native.instruction_set(),
+        "instruction_sets": native.instruction_sets(),
+        "backends": {
+            name: f"unavailable: {obstacle}" if obstacle else "available"
+            for name, obstacle in obstacles.items()
+        },
+    }

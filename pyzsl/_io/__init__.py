@@ -1,0 +1,1 @@
+"""Reading users' files and arrays, and checking them. Nothing here knows of a model."""

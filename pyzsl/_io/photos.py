@@ -1,0 +1,86 @@
+"""Finding photos, and opening them as their owners see them."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from pyzsl._io.reading import FileError, some
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+# The last two cannot be read, and are listed so that they are named and not passed over.
+_SUFFIXES = ".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .heic .avif"
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
+# A backbone sees only the middle, and would first enlarge all of a thin strip.
+_MOST_ASPECT = 4
+# JPEG's decoder can shrink a large photo at no cost. No side falls below this.
+_DECODED_SIDE = 768
+_PICTURE = 64
+
+
+def is_photo(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES.split()
+
+
+def _entries(folder: Path) -> list[Path]:
+    visible = (p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _LITTER)
+    return sorted(visible)
+
+
+def photos_in(path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """Searches recursively, and follows links unless they lead back to a folder `above`."""
+    if not path.is_dir():
+        yield from [path] if is_photo(path) else []
+    elif (real := os.path.realpath(path)) not in above:
+        for entry in _entries(path):
+            yield from photos_in(entry, above | {real})
+
+
+def folders_in(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.is_dir()]
+
+
+def photos_by_class(folder: Path) -> dict[str, list[Path]]:
+    """Each subfolder is a class, and may be empty."""
+    if not folder.is_dir():
+        raise FileError(folder, "is not a folder" if folder.exists() else "no such folder")
+    found = {entry.name: list(photos_in(entry)) for entry in folders_in(folder)}
+    if not any(found.values()):
+        raise FileError(folder, "needs a folder of photos for each class, and has none")
+    if loose := [entry.name for entry in _entries(folder) if is_photo(entry) and entry.is_file()]:
+        warnings.warn(f"{folder}: skipped {some(loose)}, in no class's folder", stacklevel=2)
+    return found
+
+
+def open_photo(path: Path) -> Image.Image:
+    """Upright and in RGB, with white behind what is transparent. Raises ValueError if broken."""
+    try:
+        if not path.is_file():
+            raise OSError("not a file")
+        with Image.open(path, formats=_FORMATS) as stored:
+            stored.draft(None, (_DECODED_SIDE, _DECODED_SIDE))
+            image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):
+            # Pillow would clip deep grey at 255, and so whiten nearly all of it.
+            values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+            full = 65535 if image.mode.startswith("I;16") else values.max() or 1
+            image = Image.fromarray((255 / full * values).round().astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        size = tuple(min(side, _MOST_ASPECT * min(image.size)) for side in image.size)
+        image = image.convert("RGB")
+        return image if size == image.size else ImageOps.fit(image, (size[0], size[1]))
+    except UnidentifiedImageError as error:
+        raise FileError(path, f"is damaged, or not one of {', '.join(_FORMATS)}") from error
+    except Exception as error:  # each of Pillow's decoders has its own
+        raise FileError(path, f"cannot be read ({error})") from error
+
+
+def picture_of(image: Image.Image) -> NDArray[np.uint8]:
+    """The middle square, small."""
+    return np.asarray(ImageOps.fit(image, (_PICTURE, _PICTURE), Image.Resampling.HAMMING))

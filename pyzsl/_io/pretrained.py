@@ -1,0 +1,31 @@
+"""Pretrained networks from the Hugging Face hub or a folder. They need the extra `images`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pyzsl._io.convert import Floats
+
+BACKBONE = "facebook/dinov2-small"
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+# How a network's outputs become one vector: as its authors declare, or by one rule for all.
+# Release 0.1 used that rule, so what it saved must go on getting such vectors.
+Pooling = Literal["declared", "uniform"]
+
+
+def pooling_of(saved: Mapping[str, Any]) -> Pooling:
+    pooling: Pooling = saved.get("pooling", "uniform")
+    return pooling
+
+
+def located(name: str) -> str:
+    """A folder's full path, so that it is found from anywhere."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def embed_texts(texts: Sequence[str], name: str, pooling: Pooling = "declared") -> Floats:
+    """A vector of unit length for each text."""
+    from pyzsl._io.text_model import text_model  # imports torch, which tables do not need
+
+    return text_model(located(name), pooling).embed(texts)

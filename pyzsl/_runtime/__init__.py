@@ -1,0 +1,1 @@
+"""What any part may need of the process: its device, its files and its progress bars."""
