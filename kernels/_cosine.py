@@ -3,12 +3,12 @@
 import triton.language as tl
 from torch import Tensor
 
-from pyzsl.ops import _metrics
+from pyzsl import _problem
 
 from ._interpreter import span
 from ._launch import ceil_div, kernel, launch
 
-LEAST_LENGTH = tl.constexpr(_metrics.LEAST_LENGTH)
+LEAST_LENGTH = tl.constexpr(_problem.LEAST_LENGTH)
 _BLOCK_PAIRS = 1024
 
 

@@ -1,9 +1,11 @@
 """The distance from x to activation(hidden_activation(sample + class) @ weight.T + bias)."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
+
+from pyzsl._problem import Problem
 
 from ._activations import activate
 from ._cosine import cosine
@@ -24,9 +26,6 @@ from ._interpreter import add_product, finished, narrow, span, widen
 from ._launch import ceil_div, kernel, launch
 from ._tiling import Tile
 from ._tuning import Space, choose, product_arguments
-
-if TYPE_CHECKING:
-    from pyzsl.ops._problem import Problem
 
 # Hidden rows are formed again for each block of outputs, so the widest block hides that best. The
 # middle one leaves room for a second program to multiply while the first takes sigmoids.
@@ -127,7 +126,7 @@ class Distances(NamedTuple):
     lengths: Tensor | None = None  # [1, B, M], of the counterfactuals, for the cosine
 
 
-def distance_parts(whole: "Problem", wave: "Problem", products: Tensor | None = None) -> Distances:
+def distance_parts(whole: Problem, wave: Problem, products: Tensor | None = None) -> Distances:
     """The wave's distances, with a term for each block of outputs. A cosine has only one.
 
     The tile follows from the whole problem, so a pair's terms do not depend on its wave.

@@ -1,18 +1,17 @@
 """The generator on a tile of pairs. A tile's axes are samples, slots and a layer's units."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import triton
 import triton.language as tl
 
+from pyzsl._problem import Problem
+
 from ._activations import activate
 from ._interpreter import widen
 
-if TYPE_CHECKING:
-    from pyzsl.ops._problem import Problem
 
-
-def pair_arguments(problem: "Problem") -> dict[str, Any]:
+def pair_arguments(problem: Problem) -> dict[str, Any]:
     samples, slots = problem.shape
     return {
         "candidates": problem.candidates,
@@ -23,7 +22,7 @@ def pair_arguments(problem: "Problem") -> dict[str, Any]:
     }
 
 
-def hidden_arguments(problem: "Problem") -> dict[str, Any]:
+def hidden_arguments(problem: Problem) -> dict[str, Any]:
     return {
         "sample_hidden": problem.sample_hidden,
         "sample_stride": problem.sample_hidden.stride(0),
@@ -35,7 +34,7 @@ def hidden_arguments(problem: "Problem") -> dict[str, Any]:
     }
 
 
-def output_arguments(problem: "Problem") -> dict[str, Any]:
+def output_arguments(problem: Problem) -> dict[str, Any]:
     return {
         "x": problem.x,
         "x_stride": problem.x.stride(0),

@@ -1,9 +1,9 @@
 """The gradient of the two hidden terms: activation'(sample + class) * (grad_product @ weight)."""
 
-from typing import TYPE_CHECKING
-
 import triton.language as tl
 from torch import Tensor
+
+from pyzsl._problem import Problem
 
 from ._activations import activate_backward_at
 from ._generator import (
@@ -21,9 +21,6 @@ from ._interpreter import add_product, span, widen
 from ._launch import ceil_div, kernel, launch
 from ._tiling import Tile
 from ._tuning import Space, choose, product_arguments
-
-if TYPE_CHECKING:
-    from pyzsl.ops._problem import Problem
 
 SPACE = Space(
     "hidden_gradient",
@@ -101,7 +98,7 @@ def _hidden_gradient(
 
 
 def hidden_gradient(
-    whole: "Problem", wave: "Problem", grad_products: Tensor, *, of_samples: bool, of_classes: bool
+    whole: Problem, wave: Problem, grad_products: Tensor, *, of_samples: bool, of_classes: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The terms of the gradients of `sample_hidden` and `class_hidden`, if they are wanted.
 

@@ -1,9 +1,9 @@
 """From the gradient of the distances to that of the product `hidden @ weight.T`."""
 
-from typing import TYPE_CHECKING
-
 import triton.language as tl
 from torch import Tensor
+
+from pyzsl._problem import Problem
 
 from ._activations import activate_backward
 from ._cosine import LEAST_LENGTH
@@ -20,9 +20,6 @@ from ._generator import (
 from ._interpreter import narrow, widen
 from ._launch import ceil_div, kernel, launch
 from ._tiling import Tile, arranged
-
-if TYPE_CHECKING:
-    from pyzsl.ops._problem import Problem
 
 _TILE = Tile(4, 16, outputs=64)
 
@@ -94,7 +91,7 @@ def _output_gradient(
 
 
 def output_gradient(
-    wave: "Problem",
+    wave: Problem,
     found: Distances,
     grad_distance: Tensor,
     products: Tensor,

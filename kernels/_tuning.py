@@ -6,19 +6,17 @@ loss's backward pass must get the tile that its forward pass had.
 
 from collections.abc import Callable, Hashable
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
+from pyzsl._problem import Problem
 from pyzsl._runtime.device import allows_tf32
 
 from ._tiling import Tile, arranged
-
-if TYPE_CHECKING:
-    from pyzsl.ops._problem import Problem
 
 # Below this many multiplications, launching takes longer than any tile's work.
 _LEAST_TUNED = 1 << 28
@@ -61,7 +59,7 @@ def _milliseconds(run: Callable[[Tile], object], tile: Tile) -> float:
         return inf
 
 
-def choose(space: Space, problem: "Problem", run: Callable[[Tile], object]) -> Tile:
+def choose(space: Space, problem: Problem, run: Callable[[Tile], object]) -> Tile:
     """The fastest tile for problems like this one. `run` is timed, so it must change nothing.
 
     A choice lasts as long as the process, even the default taken while a CUDA graph is captured:

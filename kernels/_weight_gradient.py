@@ -1,9 +1,9 @@
 """The gradient of the weight: grad_product.T @ activation(sample + class)."""
 
-from typing import TYPE_CHECKING
-
 import triton.language as tl
 from torch import Tensor
+
+from pyzsl._problem import Problem
 
 from ._activations import activate
 from ._generator import (
@@ -20,9 +20,6 @@ from ._interpreter import add_product, finished, narrow, span, widen
 from ._launch import ceil_div, kernel, launch, multiprocessors
 from ._tiling import Tile
 from ._tuning import Space, choose, product_arguments
-
-if TYPE_CHECKING:
-    from pyzsl.ops._problem import Problem
 
 SPACE = Space(
     "weight_gradient",
@@ -89,7 +86,7 @@ def _weight_gradient(
     tl.store(place, grad, mask=has_output & within(units[:, None], hidden_width, WHOLE_BLOCKS))
 
 
-def weight_gradient(whole: "Problem", wave: "Problem", grad_products: Tensor) -> Tensor:
+def weight_gradient(whole: Problem, wave: Problem, grad_products: Tensor) -> Tensor:
     """The terms of the gradient, [lanes, D, H]. Lanes share out the pairs of a small weight."""
     outputs, hidden = wave.weight.shape
     if wave.candidates is not None:

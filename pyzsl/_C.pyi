@@ -6,9 +6,9 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pyzsl._problem import Problem
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._scan import Scan
-from pyzsl.ops._problem import Problem
 from pyzsl.ops._search import LayerFields, Screen, Search, Sieve, StepFields
 
 MOST_INT16_WIDTH: int

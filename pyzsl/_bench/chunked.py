@@ -38,7 +38,7 @@ class Chunked:
         if layout == TRANSPOSED:
             self.weight = self.weight.contiguous()
         if layout == ONEDNN:
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(operands.weight, self.rows)
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(operands.weight, self.rows)  # noqa: SLF001
         self._buffers: dict[str, Tensor] = {}
 
     def __call__(self) -> tuple[Tensor, ...]:
@@ -63,7 +63,7 @@ class Chunked:
         rows = leaky_relu_(hidden, NEGATIVE_SLOPE).flatten(0, 1)
         if self.layout == ONEDNN:
             # Torch sends float32 products to MKL, which can run at half oneDNN's rate on AMD CPUs.
-            out = torch.ops.mkldnn._linear_pointwise(
+            out = torch.ops.mkldnn._linear_pointwise(  # noqa: SLF001
                 rows, self.weight, tile.bias, "sigmoid" if self.sigmoid else "none", [], ""
             )
         else:

@@ -13,7 +13,6 @@ from pyzsl._bench import chunked, clock, eager, inputs, memory, search
 from pyzsl._bench.apart import Unavailable
 from pyzsl._bench.cases import DTYPES, Case
 from pyzsl._bench.inputs import NEGATIVE_SLOPE, K, Operands
-from pyzsl.ops._backends import obstacle
 
 # distance: (distances,). loss: (losses, five gradients). gate and topk: as `masked_topk`.
 Answer = tuple[Tensor, ...]
@@ -147,7 +146,7 @@ class Field:
             )
         if name.startswith("pyzsl"):
             backend = name.partition("-")[2] or "auto"
-            if reason := obstacle(backend, torch.empty(0, device=case.device)):
+            if reason := ops.obstacle(backend, torch.empty(0, device=case.device)):
                 raise Unavailable(reason)
             return Contender(self._ours(backend))
         if name in ("eager", "masked-topk"):

@@ -7,18 +7,17 @@ import torch
 
 import pyzsl
 from pyzsl._runtime.device import Device, resolve
-from pyzsl.ops import _backends
-from pyzsl.ops._native import native
+from pyzsl.ops import BACKENDS, native, obstacle
 
 
 def describe(device: Device = None) -> dict[str, object]:
     """Versions, the hardware and the back ends, as values that JSON can hold."""
     place = resolve(device)
     obstacles = {
-        name: _backends.obstacle(
+        name: obstacle(
             name, torch.empty(0, dtype=torch.float32, device="cpu" if name == "cpu" else place)
         )
-        for name in _backends.NAMES
+        for name in BACKENDS
         if name != "auto"
     }
     return {
@@ -32,7 +31,7 @@ def describe(device: Device = None) -> dict[str, object]:
         "instruction_set": native.instruction_set(),
         "instruction_sets": native.instruction_sets(),
         "backends": {
-            name: f"unavailable: {obstacle}" if obstacle else "available"
-            for name, obstacle in obstacles.items()
+            name: f"unavailable: {reason}" if reason else "available"
+            for name, reason in obstacles.items()
         },
     }

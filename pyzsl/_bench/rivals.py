@@ -17,7 +17,7 @@ from pyzsl._bench.contenders import Answer, best_chunked, useful_dtypes
 from pyzsl._bench.inputs import K, Operands
 from pyzsl._bench.tasks import BATCH, Samples, Task
 from pyzsl.nn import Generator
-from pyzsl.ops._activations import activate
+from pyzsl.ops import activate
 
 Key = TypeVar("Key", bound=Hashable)
 Rival = tuple[str, Callable[[], Answer]]  # its setting, and its call

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyzsl import _checks
+from pyzsl._problem import Ranking
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query, check_width
@@ -21,7 +22,6 @@ from pyzsl.nn._shortlist import Attempt, Tuned, of_fixed_size
 from pyzsl.nn._snapshot import Snapshot, own_mode
 from pyzsl.ops import GateOutput
 from pyzsl.ops._gate import decide
-from pyzsl.ops._problem import Ranking
 
 
 def samples(snapshot: Snapshot, x: Tensor, z: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, Rank, check_width, over_tiles, rank_logits
 from pyzsl.nn._resolution import spacing, widest
 from pyzsl.nn._tables import Table
 from pyzsl.ops._metrics import unit
-from pyzsl.ops._problem import Ranking
 
 # Logits held at once.
 _BLOCK = 1 << 22
@@ -147,9 +147,9 @@ class AtOrigin(NamedTuple):
         if not (origin.is_cpu or origin.is_meta or torch.compiler.is_compiling()):
             reach = inf if metric == "cosine" else _CANCELLATION * spacing(prototypes, sample) ** 2
             reach = min(reach, _MOST_REACH) if reach > _LEAST_REACH else None
-        return cls(origin, metric, centre, table, len(catalogue), reach)._noting_far(0)
+        return cls(origin, metric, centre, table, len(catalogue), reach).noting_far(0)
 
-    def _noting_far(self, start: int) -> "AtOrigin":
+    def noting_far(self, start: int) -> "AtOrigin":
         rows, reach = self.table.rows, self.reach
         if reach is None or (rows is not None and (rows[start:, -1] <= reach).all()):
             return self
@@ -157,9 +157,8 @@ class AtOrigin(NamedTuple):
 
     def extended(self, generate: Generate, attributes: Tensor) -> "AtOrigin":
         form = partial(_generated, generate, self.origin, self.metric, self.centre)
-        return self._replace(table=self.table.extended(form, attributes))._noting_far(
-            -len(attributes)
-        )
+        table = self.table.extended(form, attributes)
+        return self._replace(table=table).noting_far(-len(attributes))
 
     def rank(self, generate: Generate, catalogue: Catalogue, query: Query) -> Ranking:
         check_width(query.x, self.centre.shape[0])

@@ -50,9 +50,9 @@ def operator_named(name: str) -> Callable[..., Any] | None:
         return _item
     packet, _, overload = name.partition(".")
     found = getattr(getattr(torch.ops.aten, packet, None), overload, None)
-    if not isinstance(found, torch._ops.OpOverload) or found._schema.is_mutable:
+    if not isinstance(found, torch._ops.OpOverload) or found._schema.is_mutable:  # noqa: SLF001
         return None
-    if not any("Tensor" in str(result.type) for result in found._schema.returns):
+    if not any("Tensor" in str(result.type) for result in found._schema.returns):  # noqa: SLF001
         return None
     if packet in _NAMES:
         return found

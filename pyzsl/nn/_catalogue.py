@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._duplicates import Register, Twins, fingerprints
 from pyzsl.nn._recording import is_exported
 from pyzsl.nn._tables import Form, Growing, Table
-from pyzsl.ops._problem import Ranking
 
 
 class Tile(NamedTuple):
@@ -71,7 +71,7 @@ class Catalogue:
             Register().extended(prints, 0),
             None,
             unread,
-        )._with_twins()
+        ).with_twins()
 
     def ignoring(self, columns: tuple[int, ...]) -> "Catalogue":
         """With classes that differ in these columns alone counted as duplicates."""
@@ -99,7 +99,7 @@ class Catalogue:
     def has_twins(self) -> bool:
         return self._twins is not None
 
-    def _with_twins(self) -> "Catalogue":
+    def with_twins(self) -> "Catalogue":
         return replace(self, _twins=Twins.of(self._register, self.prints, self.seen, self.present))
 
     def with_prior(self, prior: Tensor | None) -> "Catalogue":
@@ -109,7 +109,7 @@ class Catalogue:
             prior=None if prior is None else prior.clone(),
             _prints=Growing.of(torch.as_tensor(prints, device=self.seen.device)),
             _register=Register().extended(prints, 0),
-        )._with_twins()
+        ).with_twins()
 
     def extended(self, attributes: Tensor, seen: Tensor, prior: Tensor | None) -> "Catalogue":
         prints = fingerprints(attributes, self._unread, prior)
@@ -117,6 +117,7 @@ class Catalogue:
         if prior is not None or self.prior is not None:
             parts = (self.prior, len(self)), (prior, len(seen))
             prior = torch.cat([attributes.new_zeros(n) if p is None else p for p, n in parts])
+        register = self._register.extended(prints, len(self))
         longer = Catalogue(
             self._attributes.extended([attributes], len(prints)),
             self._prints.extended([torch.from_numpy(prints)], len(prints)),
@@ -124,11 +125,11 @@ class Catalogue:
             torch.cat([self.present, torch.ones_like(seen)]),
             prior,
             (self.sides[0] + more_seen, self.sides[1] + more_unseen),
-            self._register.extended(prints, len(self)),
+            register,
             self._twins,
             self._unread,
         )
-        return longer if longer._register.twins is self._register.twins else longer._with_twins()
+        return longer if register.twins is self._register.twins else longer.with_twins()
 
     def without(self, classes: Tensor) -> "Catalogue":
         seen, unseen = _sides(self.seen[classes.unique()])
@@ -138,7 +139,7 @@ class Catalogue:
     def among(self, allowed: Tensor) -> "Catalogue":
         """Without the classes that are not `allowed` [C]."""
         present = self.present & allowed
-        return replace(self, present=present, sides=_sides(self.seen[present]))._with_twins()
+        return replace(self, present=present, sides=_sides(self.seen[present])).with_twins()
 
     def moved(self, classes: Tensor, flags: Tensor) -> "Catalogue":
         seen, distinct = self.seen.index_put((classes,), flags), classes.unique()
@@ -147,7 +148,7 @@ class Catalogue:
 
     def _changed(self, classes: Tensor, **fields: Tensor | tuple[int, int]) -> "Catalogue":
         changed = replace(self, **fields)  # type: ignore[arg-type]
-        return changed._with_twins() if self._twins and self._twins.any_in(classes) else changed
+        return changed.with_twins() if self._twins and self._twins.any_in(classes) else changed
 
     def settled(self, ranking: Ranking) -> Ranking:
         """The ranking, with the tie rule enforced among classes that have the same attributes."""

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.ops._merge import best_of
-from pyzsl.ops._problem import Ranking
 
 Integers = NDArray[np.int64]
 # Numbers that are hashed together, while they are in the cache.

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._recording import is_exported
 from pyzsl.ops._merge import merge, renumbered
-from pyzsl.ops._problem import Ranking
 from pyzsl.ops._torch_reduce import Block, rank
 
 Generate = Callable[[Tensor, Tensor], Tensor]

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query, Rank, over_tiles
 from pyzsl.nn._index import Index
@@ -21,7 +22,6 @@ from pyzsl.nn._tables import Table
 from pyzsl.ops._activations import activate
 from pyzsl.ops._merge import renumbered
 from pyzsl.ops._metrics import unit
-from pyzsl.ops._problem import Ranking
 
 # Pruning needs classes to drop, and outputs to skip.
 _LEAST_CLASSES_PER_K, _LEAST_OUTPUTS = 32, 33
@@ -123,9 +123,9 @@ class Fused:
         if count > 2 * self._fitted:
             return self._afresh(catalogue)
         new = copy(self)
-        new._terms = self._terms.extended(self._plan.class_terms, attributes)
+        new._terms = self._terms.extended(self._plan.class_terms, attributes)  # noqa: SLF001
         if count - self._measured >= LEAST_NEW or count <= LEAST_NEW:
-            new._measure_latest(catalogue)
+            new._measure_latest(catalogue)  # noqa: SLF001
         return new
 
     def _measure_latest(self, catalogue: Catalogue) -> None:

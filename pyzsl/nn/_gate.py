@@ -1,6 +1,6 @@
 """The gate as a module, for anyone's generator."""
 
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,31 +23,22 @@ from pyzsl.ops import GateOutput
 
 __all__ = ["PRECISIONS", "CounterfactualGate"]
 
-T = TypeVar("T")
 
+def _setting(name: str) -> Any:
+    """A property of the gate that lives in its snapshot."""
 
-class _Setting(Generic[T]):
-    """An attribute of the gate that lives in its snapshot."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def _check(self, snapshot: Snapshot) -> None:
+    def read(self: "CounterfactualGate") -> Any:
+        snapshot = self._snapshot
         source = snapshot.plan.source
-        if source not in SOURCES_WITH.get(self._name, sources.MADE):
-            raise AttributeError(f"a gate made {sources.MADE[source]} has no {self._name}")
+        if source not in SOURCES_WITH.get(name, sources.MADE):
+            raise AttributeError(f"a gate made {sources.MADE[source]} has no {name}")
+        return getattr(snapshot.settings, name)
 
-    def __get__(self, gate: "CounterfactualGate", owner: type | None = None) -> T:
-        if gate is None:
-            return self
-        snapshot = gate._snapshot
-        self._check(snapshot)
-        value: T = getattr(snapshot.settings, self._name)
-        return value
+    def write(self: "CounterfactualGate", value: Any) -> None:
+        read(self)  # refuses a setting that this kind of gate lacks
+        self._change(lambda old: old.with_settings(**{name: value}))
 
-    def __set__(self, gate: "CounterfactualGate", value: T) -> None:
-        self._check(gate._snapshot)
-        gate._change(lambda old: old.with_settings(**{self._name: value}))
+    return property(read, write)
 
 
 class CounterfactualGate(SnapshotModule):
@@ -79,17 +70,17 @@ class CounterfactualGate(SnapshotModule):
     other threads. `copy.copy` gives an independent gate at no cost.
     """
 
-    k = _Setting[int]()
-    scale = _Setting[float]()
-    margin = _Setting[float]()
-    metric = _Setting[str]()
-    precision = _Setting[str]()
-    activation = _Setting[str]()
-    negative_slope = _Setting[float]()
-    prune = _Setting[bool]()
-    memory_budget = _Setting[float]()
-    latent_size = _Setting[int | None]()
-    tile_size = _Setting[int]()
+    k: int = _setting("k")
+    scale: float = _setting("scale")
+    margin: float = _setting("margin")
+    metric: str = _setting("metric")
+    precision: str = _setting("precision")
+    activation: str = _setting("activation")
+    negative_slope: float = _setting("negative_slope")
+    prune: bool = _setting("prune")
+    memory_budget: float = _setting("memory_budget")
+    latent_size: int | None = _setting("latent_size")
+    tile_size: int = _setting("tile_size")
 
     def __init__(
         self,

@@ -9,31 +9,26 @@ import io
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pyzsl.nn import _answers as answers
 from pyzsl.nn import _saving as saving
 from pyzsl.nn._recording import is_exported, is_recorded
-from pyzsl.nn._snapshot import Snapshot
+from pyzsl.nn._snapshot import Snapshot, snapshot_of
 from pyzsl.ops import GateOutput
 from pyzsl.ops._library import operator
 
-
-class Holder(Protocol):
-    _snapshot: Snapshot
-
-
-_gates: WeakValueDictionary[int, Holder] = WeakValueDictionary()
+_gates: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 # By the storage of an exported state, and then by device.
 _prepared = WeakIdKeyDictionary()
 
 
-def new_handle(gate: Holder) -> Tensor:
+def new_handle(gate: nn.Module) -> Tensor:
     """A tensor, so that all gates share one graph. Random, so that no other process has it."""
     number = secrets.randbits(63)
     _gates[number] = gate
@@ -80,7 +75,7 @@ def _state_of(snapshot: Snapshot) -> Tensor:
 
 
 # What `torch.compiler.assume_constant_result` does, without the second that its import takes.
-_state_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_state_of._dynamo_marked_constant = True  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def _fields(
@@ -99,7 +94,7 @@ def _live(handle: Tensor, *call: Any) -> list[Tensor]:
         raise RuntimeError(
             "the gate that this graph was made with is gone; torch.export makes one that holds it"
         )
-    return _fields(gate._snapshot, *call)
+    return _fields(snapshot_of(gate), *call)
 
 
 def _saved(state: Tensor, x: Tensor, *call: Any) -> list[Tensor]:

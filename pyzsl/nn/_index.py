@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._cells import Cells
 from pyzsl.nn._engine import Generate, Query, check_width, over_tiles, rank_logits
@@ -29,7 +30,6 @@ from pyzsl.nn._resolution import spacing, widest
 from pyzsl.nn._ridge import ridge
 from pyzsl.nn._tables import Table
 from pyzsl.ops._metrics import unit
-from pyzsl.ops._problem import Ranking
 
 # Classes that the components are fitted on, for each component.
 _CLASSES_PER_COMPONENT = 8
@@ -206,7 +206,7 @@ class Index(NamedTuple):
         sample = catalogue.sample_of_first(_CLASSES_PER_COMPONENT * count, fitted)
         components = _Components.of(generate, centres, sample, count)
         table = Table.of(partial(components.rows, generate), catalogue.attributes, inf)
-        return cls(components, table, metric)._noting_far(0)
+        return cls(components, table, metric).noting_far(0)
 
     @property
     def rows(self) -> Tensor:
@@ -217,7 +217,7 @@ class Index(NamedTuple):
     def any_far(self) -> bool:
         return self.far_count > 0
 
-    def _noting_far(self, start: int) -> "Index":
+    def noting_far(self, start: int) -> "Index":
         found = int(self.components.are_far(self.rows[start:]).count_nonzero())
         return self._replace(far_count=self.far_count + found)
 
@@ -230,7 +230,7 @@ class Index(NamedTuple):
     def extended(self, generate: Generate, attributes: Tensor) -> "Index":
         form = partial(self.components.rows, _as_compared(generate, self.metric))
         table = self.table.extended(form, attributes)
-        return self._replace(table=table)._noting_far(self.rows.shape[0])
+        return self._replace(table=table).noting_far(self.rows.shape[0])
 
     def divided(self) -> "Index":
         """With cells, if its classes are many, and new ones if it has outgrown those."""
@@ -246,7 +246,7 @@ class Index(NamedTuple):
         basis, grams = own.basis[..., :count], own.grams[:, :count, :count]
         narrow = own._replace(basis=basis.contiguous(), grams=grams.contiguous())
         table = Table.of(lambda rows: narrow.with_lengths(rows[:, :count]), self.rows, inf)
-        return Index(narrow, table, self.metric, cells=self.cells)._noting_far(0)
+        return Index(narrow, table, self.metric, cells=self.cells).noting_far(0)
 
     def fits(self, generate: Generate, catalogue: Catalogue) -> bool:
         """Whether the generator gives the anchors, and a few classes' rows, that are held here."""

@@ -91,4 +91,4 @@ def index_of(
     )
     if index.rows.numel() and not all(-inf < end < inf for end in index.rows.aminmax()):
         raise ValueError(f"{_PREFIX}rows must be finite, but holds NaN or infinity")
-    return index._noting_far(0)
+    return index.noting_far(0)

@@ -118,8 +118,8 @@ def _is_plain(layer: nn.Linear) -> bool:
         type(layer) is nn.Linear
         and type(layer.weight) in (nn.Parameter, Tensor)
         and "forward" not in vars(layer)
-        and not (layer._forward_pre_hooks or layer._forward_hooks)
-        and not (everywhere._global_forward_pre_hooks or everywhere._global_forward_hooks)
+        and not (layer._forward_pre_hooks or layer._forward_hooks)  # noqa: SLF001
+        and not (everywhere._global_forward_pre_hooks or everywhere._global_forward_hooks)  # noqa: SLF001
     )
 
 

@@ -51,9 +51,9 @@ class SnapshotModule(nn.Module):
 
         def loaded(old: Snapshot) -> Snapshot:
             draft = copy(self)
-            draft._loads_parts = True
+            draft._loads_parts = True  # noqa: SLF001
             results.append(nn.Module.load_state_dict(draft, state_dict, strict, assign))
-            return draft._snapshot
+            return draft._snapshot  # noqa: SLF001
 
         self._change(loaded)
         return results[0]
@@ -106,7 +106,7 @@ class SnapshotModule(nn.Module):
         own = self.__dict__.copy().items()
         other.__dict__.update({k: copy(v) if isinstance(v, (dict, set)) else v for k, v in own})
         other.__dict__.pop("_compiled_call_impl", None)  # it would call this gate
-        other._handle = new_handle(other)
+        other._handle = new_handle(other)  # noqa: SLF001
         return other
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._cells import Cells, reach_for
 from pyzsl.nn._engine import Query, autocast
@@ -20,7 +21,6 @@ from pyzsl.nn._runner import layer_inputs
 from pyzsl.nn._settings import NO_RULE, Settings
 from pyzsl.nn._shortlist import Attempt, most_tried
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Ranking
 from pyzsl.ops._search import MOST_INT8_HIDDEN, Network, rounded
 
 # The multiply-adds from which a pair is dear. int8 then screens a tuned shortlist's later rounds.

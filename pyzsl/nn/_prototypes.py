@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._at_origin import AtOrigin, centre_of, directions, rank_tile
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, joined, over_tiles
@@ -14,7 +15,6 @@ from pyzsl.nn._resolution import widest
 from pyzsl.nn._scan import Scan
 from pyzsl.nn._settings import Settings
 from pyzsl.ops._metrics import measure
-from pyzsl.ops._problem import Ranking
 from pyzsl.ops._torch_reduce import Block, rank
 
 # Numbers held at once.

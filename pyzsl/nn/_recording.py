@@ -11,7 +11,7 @@ def is_recorded() -> bool:
     """By `torch.compile`, by an export, or by anything else that watches the operators."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0  # noqa: SLF001
 
 
 def is_exported() -> bool:

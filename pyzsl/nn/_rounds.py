@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._engine import Query, Rank, cut, joined
-from pyzsl.ops._problem import Ranking
 
 # A side's finalists must lie this many times as far apart as rounding has moved them.
 _CLEARANCE = 2

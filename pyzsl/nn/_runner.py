@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Problem, Ranking
 from pyzsl.nn._catalogue import Tile
 from pyzsl.nn._engine import Query, autocast, rank_distances
 from pyzsl.nn._plan import Linear, Plan, Step
@@ -15,7 +16,6 @@ from pyzsl.ops._backends import searches_faster_in_torch
 from pyzsl.ops._cpu import pack_weight
 from pyzsl.ops._merge import renumbered
 from pyzsl.ops._metrics import measure
-from pyzsl.ops._problem import Problem, Ranking
 from pyzsl.ops._search import MOST_INT8_HIDDEN, Network, Search
 
 # Numbers in the hidden rows that PyTorch forms for one call of the kernels, and the fewest rows.

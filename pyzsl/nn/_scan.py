@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Query
 from pyzsl.nn._tables import Growing
 from pyzsl.ops._cpu import _buffers
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Ranking
 
 # Panels that are packed in one call.
 _PANELS = 256
@@ -32,12 +32,12 @@ class Scan(NamedTuple):
         if len(centre) > native.MOST_ROUNDED_WIDTH:
             return scan
         none = centre.new_empty(0, native.prototype_panel(scan)[1], dtype=torch.int32)
-        return scan._replace(panels=Growing(none, 0))._packed(catalogue)
+        return scan._replace(panels=Growing(none, 0)).packed(catalogue)
 
     def extended(self, catalogue: Catalogue, attributes: Tensor) -> "Scan":
-        return self._packed(catalogue)
+        return self.packed(catalogue)
 
-    def _packed(self, catalogue: Catalogue) -> "Scan":
+    def packed(self, catalogue: Catalogue) -> "Scan":
         """With the panels that have been filled since."""
         if self.panels is None:
             return self

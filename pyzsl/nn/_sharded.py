@@ -5,16 +5,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pyzsl import _checks
+from pyzsl._problem import Ranking
 from pyzsl.nn import _answers as answers
 from pyzsl.nn import _arguments as arguments
 from pyzsl.nn._duplicates import levelled
 from pyzsl.nn._gate import CounterfactualGate
 from pyzsl.nn._settings import Settings
+from pyzsl.nn._snapshot import snapshot_of
 from pyzsl.ops import GateOutput
 from pyzsl.ops._gate import decide, padded
 from pyzsl.ops._merge import best_of, joined, renumbered
 from pyzsl.ops._metrics import METRICS
-from pyzsl.ops._problem import Ranking
 
 _SETTINGS = ("batch size", "k", "normalize", "scale", "margin", "metric")
 
@@ -102,7 +103,7 @@ class ShardedGate(nn.Module):
         allowed: Tensor | None = None,
     ) -> GateOutput:
         """As `CounterfactualGate`, with indices and `allowed` over the whole catalogue."""
-        snapshot = self.gate._snapshot
+        snapshot = snapshot_of(self.gate)
         catalogue, settings = snapshot.catalogue, snapshot.settings
         classes = self._classes(len(catalogue))
         if allowed is not None:

@@ -23,6 +23,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._engine import Engine, Query, cut, joined, rank_logits
 from pyzsl.nn._index import Index
@@ -30,7 +31,6 @@ from pyzsl.nn._plan import Plan
 from pyzsl.nn._settings import Rule
 from pyzsl.ops._gate import log_sums
 from pyzsl.ops._merge import merge
-from pyzsl.ops._problem import Ranking
 
 # The fewest classes of a side from which the estimates' error is judged.
 _LEAST_FIRST = 8

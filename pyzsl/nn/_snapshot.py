@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyzsl import _checks
 from pyzsl.nn import _arguments as arguments
@@ -91,16 +91,16 @@ class Snapshot(NamedTuple):
             engine = engine_of(plan, catalogue, settings)
         made = cls(settings, generator, catalogue, centres, plan, largest, engine, _Cache())
         if index is not None:
-            made.cache.draft = made._divided(index)
+            made.cache.draft = made.with_cells(index)
             if plan.source != "generator":
                 made.shortlist()
             return made
         if plan.source != "generator":
-            return made._indexed(settings.shortlist_classes)
+            return made.reindexed(settings.shortlist_classes)
         # A user's generator may be loaded, moved or unpickled after its gate, so it is asked again
         # at first use, and any error comes then. An export cannot ask, and takes the draft.
         with suppress(AttributeError, RuntimeError):
-            made.cache.draft = made._index(engine_of(plan, catalogue, settings))
+            made.cache.draft = made.new_index(engine_of(plan, catalogue, settings))
         return made
 
     @property
@@ -121,13 +121,13 @@ class Snapshot(NamedTuple):
             with own_mode(self.device):
                 arguments.finite_outputs(self.plan, attributes, present, self.catalogue.sample(8))
 
-    def _indexed(self, classes: int) -> "Snapshot":
+    def reindexed(self, classes: int) -> "Snapshot":
         """With the shortlist's components fitted on so many of the first classes."""
         settings = self.settings._replace(shortlist_classes=classes)
         new = self._replace(settings=settings)
-        return new._replace(cache=_Cache(self.cache.prototypes, new._index(self.engine)))
+        return new._replace(cache=_Cache(self.cache.prototypes, new.new_index(self.engine)))
 
-    def _index(self, engine: Engine) -> Index | None:
+    def new_index(self, engine: Engine) -> Index | None:
         if self.centres.shape[0] == 0 or self.centres.is_meta:
             return None
         sizes = self.settings.shortlist_components, self.settings.shortlist_classes
@@ -135,9 +135,9 @@ class Snapshot(NamedTuple):
             index = Index.of(
                 engine.generate, self.catalogue, self.centres, *sizes, self.settings.metric
             )
-        return self._divided(index)
+        return self.with_cells(index)
 
-    def _divided(self, index: Index) -> Index:
+    def with_cells(self, index: Index) -> Index:
         """Only the native call reads cells."""
         with own_mode(self.device):
             return index.divided() if self.plan.fused and self.device.type == "cpu" else index
@@ -150,7 +150,7 @@ class Snapshot(NamedTuple):
             return draft
         with own_mode(self.device):
             fits = draft is not None and draft.fits(self.engine.generate, self.catalogue)
-        cache.shortlist, cache.draft = draft if fits else self._index(self.engine), None
+        cache.shortlist, cache.draft = draft if fits else self.new_index(self.engine), None
         return cache.shortlist
 
     def with_settings(self, **values: Any) -> "Snapshot":
@@ -208,8 +208,8 @@ class Snapshot(NamedTuple):
             if (shortlist := self.shortlist()) is None:
                 return new
             if count > 2 * self.settings.shortlist_classes:
-                return new._indexed(count)
-            cache.shortlist = new._divided(shortlist.extended(engine.generate, attributes))
+                return new.reindexed(count)
+            cache.shortlist = new.with_cells(shortlist.extended(engine.generate, attributes))
             cache.native = self.cache.native
             return new
 
@@ -241,7 +241,7 @@ class Snapshot(NamedTuple):
         )
         with own_mode(self.device):
             found = copy(k_means(z, _checks.integer("centres", centres, 1, 1024)), self.device)
-            return self._replace(settings=settings, centres=found)._indexed(len(self.catalogue))
+            return self._replace(settings=settings, centres=found).reindexed(len(self.catalogue))
 
     def without_shortlist(self) -> "Snapshot":
         settings, cache = self.settings._replace(shortlist_rule=None), _Cache(self.cache.prototypes)
@@ -294,3 +294,9 @@ class Snapshot(NamedTuple):
         if not is_exported():  # whose tensors hold no values
             self.cache.prototypes = made
         return made
+
+
+def snapshot_of(gate: nn.Module) -> Snapshot:
+    """How the rest of `nn` reads a gate. As a method, it would seem to be meant for users."""
+    snapshot: Snapshot = vars(gate)["_snapshot"]
+    return snapshot

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue, Tile
 from pyzsl.nn._engine import Generate, Query, autocast, check_width, over_tiles, rank_distances
 from pyzsl.nn._recording import is_exported
@@ -14,7 +15,6 @@ from pyzsl.nn._resolution import BFLOAT16_MOVE, spacing
 from pyzsl.nn._rounds import checked_rounds
 from pyzsl.nn._tables import Table
 from pyzsl.ops._metrics import measure
-from pyzsl.ops._problem import Ranking
 
 # Logits that exist at once, and the samples that they belong to.
 _BLOCK, _BATCH = 1 << 20, 256

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
+from pyzsl._problem import Ranking
 from pyzsl.nn._catalogue import Catalogue
 from pyzsl.nn._centred import Centred, Folding, bounds_of
 from pyzsl.nn._engine import Query, cut
@@ -22,7 +23,6 @@ from pyzsl.nn._plan import Linear, Plan
 from pyzsl.nn._resolution import Rounding, spacing
 from pyzsl.nn._rounds import two_rounds
 from pyzsl.nn._settings import Settings
-from pyzsl.ops._problem import Ranking
 
 # The most new classes that are measured, and the share of them that must lie close together. One
 # close pair says little.
@@ -102,9 +102,9 @@ class TwoLayer(Fused):
         if not self._network.suits(attributes):
             return self._afresh(catalogue)
         new = super().extended(catalogue, attributes)
-        moved = new._widen_bounds(attributes) or new._spacing < self._spacing
+        moved = new._widen_bounds(attributes) or new._spacing < self._spacing  # noqa: SLF001
         if self._narrow is not None and moved:
-            new._check_resolution()
+            new._check_resolution()  # noqa: SLF001
         return new
 
     def _measure_latest(self, catalogue: Catalogue) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Problem, Work, operand_of
 from pyzsl.ops import _cpu, _gpu_choice, _torch
 from pyzsl.ops._calls import Backend
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Problem, Work, operand_of
 
-NAMES = ("auto", "cpu", "triton", "cuda", "torch")
+BACKENDS = ("auto", "cpu", "triton", "cuda", "torch")
 GPU_NAMES = ("cuda", "triton")
 
 

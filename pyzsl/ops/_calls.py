@@ -8,8 +8,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pyzsl._problem import Problem, Ranking, result_dtype
 from pyzsl.ops._metrics import unit, unit_backward
-from pyzsl.ops._problem import Problem, Ranking, result_dtype
 
 
 class Backend(Protocol):

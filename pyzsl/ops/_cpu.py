@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Problem, Ranking
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Problem, Ranking
 
 
 def _rows(tensor: Tensor) -> Tensor:

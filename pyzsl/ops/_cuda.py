@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyzsl._problem import Problem, Ranking
 from pyzsl._runtime.device import allows_tf32
 from pyzsl.ops import _backends, _calls, _torch
 from pyzsl.ops._calls import Backend
 from pyzsl.ops._cpu import _prepared, _rows
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Problem, Ranking
 from pyzsl.ops._tiles import part, tiles
 
 _kernels: Any = getattr(native, "cuda", None)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from pyzsl import _checks
+from pyzsl._problem import Problem
 from pyzsl.ops import _backends, _library  # noqa: F401  (registers torch.ops.pyzsl)
 from pyzsl.ops._activations import HIDDEN_ACTIVATIONS, check_activation
 from pyzsl.ops._gate import GateOutput, decide
 from pyzsl.ops._metrics import METRICS
-from pyzsl.ops._problem import Problem
 
 
 def _problem(
@@ -24,7 +24,7 @@ def _problem(
     metric: str,
     backend: str,
 ) -> Problem:
-    _checks.choice("backend", backend, _backends.NAMES)
+    _checks.choice("backend", backend, _backends.BACKENDS)
     _checks.generator(x, sample_hidden, class_hidden, weight, bias)
     if candidates is not None:
         _checks.per_sample("candidates", candidates, "B, M", x)
@@ -230,7 +230,7 @@ def topk_gate(
         normalize: whether to compute `log_normalizer`.
         backend: as in `counterfactual_distance`.
     """
-    _checks.choice("backend", backend, _backends.NAMES)
+    _checks.choice("backend", backend, _backends.BACKENDS)
     _checks.tensor("logits", logits, "B, C")
     _checks.seen(seen, "logits", logits, logits.shape[1])
     k, margin = _checks.k(k), _checks.margin(margin)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from pyzsl._problem import Problem, Work, operand_of
 from pyzsl.ops import _torch, _trials
 from pyzsl.ops._calls import Backend
-from pyzsl.ops._problem import Problem, Work, operand_of
 
 
 class Fault(NamedTuple):

@@ -8,8 +8,8 @@ from math import nan
 from torch import Tensor
 
 from pyzsl._checks import index_range
+from pyzsl._problem import Problem
 from pyzsl.ops._backends import GPU_NAMES
-from pyzsl.ops._problem import Problem
 
 
 def guarded(backend: str, problem: Problem, target: Tensor | None) -> tuple[Problem, Tensor | None]:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Problem
 from pyzsl.ops import _calls, _indices
 from pyzsl.ops._backends import choose
-from pyzsl.ops._problem import Problem
 
 _PROBLEM = (
     "Tensor x, Tensor sample_hidden, Tensor class_hidden, Tensor weight, Tensor? bias, "

@@ -6,7 +6,7 @@ from math import nan
 import torch
 from torch import Tensor
 
-from pyzsl.ops._problem import Ranking
+from pyzsl._problem import Ranking
 
 
 def renumbered(ranking: Ranking, classes: Tensor) -> Ranking:

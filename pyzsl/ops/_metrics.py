@@ -4,9 +4,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import normalize
 
+from pyzsl._problem import LEAST_LENGTH
+
 METRICS = ("sqeuclidean", "cosine", "dot")
-# As in `torch.nn.functional.normalize`, a shorter row is divided by this and not by its length.
-LEAST_LENGTH = 1e-12
 
 
 def unit(rows: Tensor) -> Tensor:

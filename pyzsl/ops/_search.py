@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Ranking
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Ranking
 
 # Sums of 7-bit by 8-bit products must fit 32 bits.
 MOST_INT8_HIDDEN = 1 << 17

@@ -6,7 +6,7 @@ from math import isqrt
 import torch
 from torch import Tensor
 
-from pyzsl.ops._problem import Problem
+from pyzsl._problem import Problem
 
 
 def tiles(shape: Sequence[int], pairs: int, step: int = 1) -> Iterator[tuple[slice, slice]]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu_
 
+from pyzsl._problem import Problem, Ranking, result_dtype
 from pyzsl.ops._activations import activate, activate_backward, activate_backward_at
 from pyzsl.ops._metrics import measure, unit, unit_backward
-from pyzsl.ops._problem import Problem, Ranking, result_dtype
 from pyzsl.ops._tiles import classes_of, part, tiles
 from pyzsl.ops._torch_reduce import Block, rank, running_normalizer
 from pyzsl.ops._torch_ties import settle_ties

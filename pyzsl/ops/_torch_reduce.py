@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl.ops._problem import Ranking
+from pyzsl._problem import Ranking
 
 
 class Block(NamedTuple):

@@ -10,8 +10,8 @@ from math import inf
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Problem, Ranking
 from pyzsl.ops._merge import best_of
-from pyzsl.ops._problem import Problem, Ranking
 from pyzsl.ops._tiles import classes_of, tiles
 from pyzsl.ops._torch_reduce import Block, rank
 

@@ -7,10 +7,10 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Problem, Work, operand_of
 from pyzsl._runtime.device import allows_tf32
 from pyzsl.ops import _calls, _torch
 from pyzsl.ops._calls import Backend
-from pyzsl.ops._problem import Problem, Work, operand_of
 
 _SCALE = 0.25
 # (B, C, H, D, M): ragged tiles, more pairs than one holds, and more hidden units than a pipeline.

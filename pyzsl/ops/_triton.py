@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pyzsl._problem import Problem, Ranking
 from pyzsl.ops import _torch
 from pyzsl.ops._cpu import _rows
-from pyzsl.ops._problem import Problem, Ranking
 from pyzsl.ops._tiles import part, tiles
 from pyzsl.ops._torch_reduce import rank
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import bfloat16, float32
 
+from pyzsl._problem import Problem
 from pyzsl.ops import _cuda, _torch, _triton
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Problem
 from tests.cuda.emulator import emulated, kernels
 from tests.ops.support import make_inputs
 

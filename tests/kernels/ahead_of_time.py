@@ -18,10 +18,10 @@ import triton
 from torch import bfloat16, float16, float32
 from triton.backends.compiler import GPUTarget
 
+from pyzsl._problem import Problem, Ranking
 from pyzsl.kernels import _distance, _hidden_gradient
 from pyzsl.kernels._tuning import Space
 from pyzsl.ops import _triton
-from pyzsl.ops._problem import Problem, Ranking
 from tests.kernels.hazards import overwritten_operands
 from tests.kernels.spaces import ARITHMETICS, PRODUCTS
 from tests.ops.support import VARIANTS, integers, make_inputs, make_seen

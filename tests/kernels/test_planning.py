@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.errors import OutOfResources
 
+from pyzsl._problem import Problem, Ranking
 from pyzsl.kernels import _distance, _tuning
 from pyzsl.ops import _triton
-from pyzsl.ops._problem import Problem, Ranking
 from tests.ops.support import matmul_precision
 
 MULTIPROCESSORS = 132

@@ -5,10 +5,10 @@ from itertools import product
 import pytest
 import torch
 
+from pyzsl._problem import Problem
 from pyzsl.ops import _backends, _cpu, _torch, counterfactual_gate
 from pyzsl.ops._gate import decide
 from pyzsl.ops._native import native
-from pyzsl.ops._problem import Problem
 from tests.ops.compare import assert_identical
 from tests.ops.support import DTYPES, instruction_set, make_inputs, make_seen, normal
 

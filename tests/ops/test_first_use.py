@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from pyzsl._problem import Problem
 from pyzsl.ops import _backends, _torch, _trials
-from pyzsl.ops._problem import Problem
 from tests.ops import reference
 from tests.ops.support import has_kernels, integers, make_inputs
 

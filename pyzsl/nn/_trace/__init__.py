@@ -66,7 +66,7 @@ def _check_examples(example_z: Tensor, attributes: Tensor) -> None:
 
 def _unwrapped(module: nn.Module) -> nn.Module:
     """Without the wrappers that only change where or how fast a module runs."""
-    while not (module._forward_hooks or module._forward_pre_hooks):
+    while not (module._forward_hooks or module._forward_pre_hooks):  # noqa: SLF001
         if type(module) in (nn.DataParallel, nn.parallel.DistributedDataParallel):
             module = module.get_submodule("module")
         elif (

@@ -17,7 +17,7 @@ _GUARDS = {"isnan", "isinf", "isfinite"}
 
 def _by_memory(values: Any) -> dict[int, Tensor]:
     tensors = [part for part in leaves(values) if isinstance(part, Tensor)]
-    return {t.untyped_storage()._cdata: t for t in tensors if t.layout == torch.strided}
+    return {t.untyped_storage()._cdata: t for t in tensors if t.layout == torch.strided}  # noqa: SLF001
 
 
 class Decisions(TorchFunctionMode):

@@ -21,7 +21,7 @@ from pyzsl.nn._trace.reader import BATCH_SIZE, FEW, MANY, UnreadableError, read
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-_DATA = vars(torch._C.TensorBase)["data"]
+_DATA = vars(torch._C.TensorBase)["data"]  # noqa: SLF001
 _DROPOUTS = dropout, dropout1d, dropout2d, dropout3d, alpha_dropout
 
 
@@ -117,7 +117,7 @@ def _failure(error: Exception) -> str:
 
 def _storage(node: fx.Node) -> set[int]:
     parts = leaves(node.meta.get("val"))
-    return {part.untyped_storage()._cdata for part in parts if isinstance(part, Tensor)}
+    return {part.untyped_storage()._cdata for part in parts if isinstance(part, Tensor)}  # noqa: SLF001
 
 
 def _out_of_place(node: fx.Node, order: dict[fx.Node, int]) -> Any:
@@ -143,8 +143,8 @@ def _functional(program: "ExportedProgram") -> "ExportedProgram":
     targets = {
         node: _out_of_place(node, order)
         for node in order
-        if isinstance(node.target, torch._ops.HigherOrderOperator)
-        or (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable)
+        if isinstance(node.target, torch._ops.HigherOrderOperator)  # noqa: SLF001
+        or (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable)  # noqa: SLF001
     }
     if None in targets.values():
         decomposed: ExportedProgram = program.run_decompositions({})

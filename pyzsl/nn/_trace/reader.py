@@ -99,8 +99,8 @@ class _Reader:
         if not any(isinstance(part, (Node, Rows)) for part in leaves([args, kwargs])):
             return target(*args, **kwargs)
         name = "item" if target is operator.getitem else str(target).removeprefix("aten.")
-        if isinstance(target, torch._ops.OpOverload):
-            for formal in target._schema.arguments[len(args) :]:
+        if isinstance(target, torch._ops.OpOverload):  # noqa: SLF001
+            for formal in target._schema.arguments[len(args) :]:  # noqa: SLF001
                 if not formal.kwarg_only:
                     args.append(kwargs.pop(formal.name, formal.default_value))
         for storage in ("layout", "pin_memory", "memory_format"):

@@ -114,7 +114,7 @@ def _fault(subject: Subject, weights: dict[str, Tensor]) -> str | None:
 
 
 def _training_error(module: nn.Module, layers: list[nn.Module]) -> ValueError:
-    kinds = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.RReLU
+    kinds = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.RReLU  # noqa: SLF001
     culprits = [
         f", as in layer '{path}' ({type(layer).__name__})"
         for path, layer in module.named_modules()

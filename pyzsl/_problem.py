@@ -1,10 +1,13 @@
-"""What every back end is given, and the outputs that it fills."""
+"""What every back end is given, and the outputs that it fills. `ops` and `kernels` share it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# As in `torch.nn.functional.normalize`, a shorter row is divided by this and not by its length.
+LEAST_LENGTH = 1e-12
 
 
 def result_dtype(tensor: Tensor) -> torch.dtype:
