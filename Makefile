@@ -6,6 +6,9 @@ VENV ?= .venv
 OUT ?= pyzsl-demo
 
 BIN := $(VENV)/bin
+# One process and one thread for each core: threads that wait for each other would waste it.
+PYTEST := PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest \
+	-n auto --dist loadfile --no-loadscope-reorder
 LOWEST := build/lowest
 LOWEST_TESTS := tests/data tests/report tests/cli/test_commands.py tests/cli/test_pretrained.py \
 	tests/zeroshot/test_storage.py
@@ -17,12 +20,13 @@ BUILT_FROM := pyproject.toml CMakeLists.txt csrc/cuda/cuda.cmake $(filter csrc/%
 demo: $(VENV)/.installed
 	$(BIN)/pyzsl demo --out $(OUT)
 
-# One process and one thread for each core: threads that wait for each other would waste it.
+# The quick tests, for use while editing.
 test: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all:
-	$(MAKE) test ARGS="-m ''"
+# Every test. ARGS='-m slow' leaves out those of `make test`.
+test-all: $(VENV)/.dev
+	$(PYTEST) $(ARGS)
 
 # The tests that lean on other libraries, with the lowest releases that pyproject.toml allows.
 test-lowest: $(LOWEST)/.installed

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import tiers
+
 # Triton reads this when it is imported. With a GPU, its kernels are tested there instead.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -13,12 +15,11 @@ if not torch.cuda.is_available():
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
-    """Files with long tests start first, so that no core waits for one at the end."""
-    long = {
-        item.path for item in items if {"slow", "native"} & {m.name for m in item.iter_markers()}
-    }
-    items.sort(key=lambda item: item.path not in long)
+    tiers.mark_slow(items)
+    # A core takes a file at a time. With the short ones last, none waits long for another.
+    items.sort(key=lambda item: tiers.folder_of(item) in tiers.GRIDDED)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
 import json, torch, pyzsl.nn, pyzsl._C
@@ -53,28 +55,24 @@ def site(wheel, tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 def test_sdist_holds_every_native_source(wheel):
     with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     assert {str(path.relative_to(ROOT)) for path in (ROOT / "csrc").rglob("*.*")} <= names
 
 
-@pytest.mark.slow
 def test_package_built_without_nvcc_says_so(site, tmp_path):
     program = PROGRAM + "print(pyzsl.ops._backends.obstacle('cuda', ones))"
     out = python_without_the_editable_install(site, "-c", program, cwd=tmp_path)
     assert "built without CUDA" in out
 
 
-@pytest.mark.slow
 def test_wheel_is_typed_and_brings_no_runtime_of_its_own(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {"pyzsl/py.typed", "pyzsl/report/page.html"} <= set(names)
     assert [Path(name).name.split(".")[0] for name in names if ".so" in name] == ["_C"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("inside", [False, True], ids=["elsewhere", "in the checkout"])
 def test_installed_kernels_run(site, tmp_path, inside):
     cwd = ROOT if inside else tmp_path
@@ -86,7 +84,6 @@ def test_installed_kernels_run(site, tmp_path, inside):
     assert Path(kernels).is_relative_to(site)
 
 
-@pytest.mark.slow
 def test_installed_triton_kernels_run_in_the_interpreter(site, tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -109,7 +106,6 @@ def test_installed_triton_kernels_run_in_the_interpreter(site, tmp_path, monkeyp
     assert Path(kernels).is_relative_to(site)
 
 
-@pytest.mark.slow
 def test_installed_command_runs(site, tmp_path):
     out = python_without_the_editable_install(
         site, site / "bin" / "pyzsl", "info", "--json", cwd=tmp_path

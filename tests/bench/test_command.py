@@ -19,6 +19,7 @@ def invoke(*arguments):
     return CliRunner().invoke(app, [*quick, *arguments], catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_json_is_printed_alone_and_saved_with_a_plot(tmp_path):
     folder = tmp_path / "new" / "folder"
     report = json.loads(invoke("--op", "gate", "--op", "topk", "--json", "--out", folder).stdout)
@@ -33,6 +34,7 @@ def test_json_is_printed_alone_and_saved_with_a_plot(tmp_path):
         assert image.format == "PNG"
 
 
+@pytest.mark.slow
 def test_table_marks_the_rival():
     assert "masked-topk *" in invoke("--op", "topk").stdout
 

@@ -88,6 +88,7 @@ def test_nan_answer_stops_the_run(monkeypatch):
         measure(Case("distance", SHAPE), rounds=1)
 
 
+@pytest.mark.slow
 def test_slow_bfloat16_leaves_float32_as_the_rival(monkeypatch):
     monkeypatch.setattr(contenders, "_bfloat16_slowdown", lambda: 40)
     result = measure(Case("distance", SHAPE, "bfloat16"), rounds=1, with_compile=False)
@@ -104,6 +105,7 @@ def test_eager_is_skipped_when_it_would_not_fit(monkeypatch):
     field.contender("chunked")
 
 
+@pytest.mark.slow
 def test_compiled_reports_a_missing_compiler(monkeypatch, tmp_path):
     from torch._inductor import config
 
@@ -121,6 +123,7 @@ def fatal(case):
     return Contender(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
+@pytest.mark.slow
 def test_rivals_that_raise_or_kill_their_process_lose_only_their_rows(monkeypatch):
     monkeypatch.setattr(run, "_compiled", fatal)
     monkeypatch.setattr(run, "_TURN_SECONDS", 0)
@@ -137,7 +140,7 @@ def test_our_own_failure_stops_the_run(monkeypatch):
         measure(Case("distance", SHAPE), rounds=1)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_compiled_is_checked_timed_and_weighed_in_its_own_process():
     result = measure(Case("loss", SHAPE), rounds=1)
     assert result.speedup("compiled") > 0

@@ -10,6 +10,8 @@ import pytest
 from tests.native import test_native
 from tests.ops.support import require
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 # The four packages and what they depend on.
 ALLOWED = {
@@ -23,7 +25,7 @@ ALLOWED = {
     "steps",
     [
         pytest.param(["contracts", "models", "timing"], id="usual"),
-        pytest.param(["huge", "memcheck"], id="others", marks=pytest.mark.extended),
+        pytest.param(["huge", "memcheck"], id="others"),
     ],
 )
 def test_dry_run_needs_only_torch_triton_numpy_and_pytest(tmp_path, steps):

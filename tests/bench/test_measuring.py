@@ -61,6 +61,7 @@ def native_scratch():
     libc.free(block)
 
 
+@pytest.mark.slow
 @needs_meter
 @pytest.mark.parametrize("on_worker", [False, True])
 def test_meter_sees_native_memory_that_is_freed_and_reused(on_worker):
@@ -71,12 +72,14 @@ def test_meter_sees_native_memory_that_is_freed_and_reused(on_worker):
         assert memory.peak_extra(call) == pytest.approx(16 * MIB, abs=4 * MIB)
 
 
+@pytest.mark.slow
 @needs_meter
 def test_meter_forgets_earlier_peaks():
     torch.ones(16 * MIB)
     assert memory.peak_extra(lambda: None) < 2 * MIB
 
 
+@pytest.mark.slow
 @needs_meter
 def test_buffers_kept_between_calls_count_as_memory():
     case = Case("distance", Shape(2, 64, 4096, 1))

@@ -40,6 +40,7 @@ def invoke(monkeypatch, task, *arguments):
     return CliRunner().invoke(app, options, catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_without_options_the_command_times_the_search_alone(monkeypatch, task, tmp_path):
     text = invoke(monkeypatch, task, "--out", tmp_path)
     report = json.loads((tmp_path / "bench.json").read_text())
@@ -57,6 +58,7 @@ def test_without_options_the_command_times_the_search_alone(monkeypatch, task, t
         assert image.format == "PNG"
 
 
+@pytest.mark.slow
 def test_full_adds_the_kernels_and_a_missing_faiss_leaves_a_note(
     monkeypatch, task, without_faiss, tmp_path
 ):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.native.test_native import ROOT, require, run
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.slow
 
 PROJECT = f"""
 cmake_minimum_required(VERSION 3.18)

@@ -20,7 +20,7 @@ from tests.ops.compare import (
 )
 from tests.ops.support import DTYPES, NARROW, integers, make_inputs, make_seen, normal, require
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("device")]
 
 
 def distance(inputs, **options):

@@ -10,6 +10,8 @@ from pyzsl.ops._native import native
 from tests.cuda.emulator import emulated, kernels
 from tests.ops.support import make_inputs
 
+pytestmark = pytest.mark.slow
+
 HOST, PLACE = -1, (-1, 0)
 built_with_cuda = pytest.mark.skipif(not hasattr(native, "cuda"), reason="built without CUDA")
 

@@ -13,7 +13,7 @@ from pyzsl.ops._native import native
 from tests.native.test_native import require, run
 
 pytestmark = [
-    pytest.mark.native,
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc"),
 ]
 

@@ -56,9 +56,7 @@ def check_product(kernel, architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "architecture", [pytest.param(80, marks=pytest.mark.extended), 90], ids="sm_{}".format
-)
+@pytest.mark.parametrize("architecture", [80, 90], ids="sm_{}".format)
 def test_every_configuration_fits_the_card_and_uses_its_tensor_cores(architecture):
     kernels = compile_everything(architecture)
     for kernel in kernels:
@@ -76,7 +74,6 @@ def test_every_configuration_fits_the_card_and_uses_its_tensor_cores(architectur
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_every_activation_and_metric_compiles_to_a_pipelined_product():
     kernels = compile_everything(90, "functions")
     for kernel in kernels:

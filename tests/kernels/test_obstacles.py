@@ -18,6 +18,7 @@ TRY = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prelude", "reason"),
     [

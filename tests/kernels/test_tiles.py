@@ -11,6 +11,7 @@ from pyzsl.ops import _triton
 from tests.kernels.spaces import ARITHMETICS, PRODUCTS
 from tests.ops.compare import (
     assert_identical,
+    check_all,
     check_distance,
     check_gate,
     check_loss,
@@ -40,6 +41,7 @@ def use_tile(monkeypatch, module, tile):
     monkeypatch.setattr(module, "SPACE", _tuning.Space(module.SPACE.name, *[(tile,)] * 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["grouped", "flat", "whole blocks"])
 @pytest.mark.parametrize(
     ("module", "tile"), TILES, ids=[f"{module.SPACE.name}{tuple(tile)}" for module, tile in TILES]
@@ -66,6 +68,12 @@ def test_every_tile_matches_float64(monkeypatch, module, tile, layout):
     check_distance("triton", inputs, names=names, candidates=candidates, slack=2e-6)
 
 
+def test_every_operation_matches_float64():
+    """The contract tests hold Triton to much more, but none of their cases for it is quick."""
+    check_all("triton", make_inputs(), slack=2e-6)
+    check_topk_gate("triton", normal(3, 41), make_seen(41))
+
+
 @pytest.fixture
 def smallest_waves(monkeypatch):
     """16 samples by 16 slots."""
@@ -73,6 +81,7 @@ def smallest_waves(monkeypatch):
         monkeypatch.setattr(_triton, name, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("smallest_waves")
 @pytest.mark.parametrize("slots", [None, 18], ids=["dense", "candidates"])
 def test_waves_add_up(slots):
@@ -90,6 +99,7 @@ def test_cosine_adds_up_over_blocks_of_outputs_and_waves():
     check_loss("triton", inputs, target, hidden_activation="sigmoid", metric="cosine", slack=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [3, 16, 17, 128, 129])
 def test_lanes_and_waves_of_logits_are_merged(monkeypatch, k):
     monkeypatch.setattr(_triton, "_LOGITS_AT_ONCE", 1600)
@@ -97,6 +107,7 @@ def test_lanes_and_waves_of_logits_are_merged(monkeypatch, k):
     check_topk_gate("triton", logits, make_seen(2500), k=k, margin=0.01)
 
 
+@pytest.mark.slow
 def test_more_lanes_than_one_tile_holds_are_merged(monkeypatch):
     tile = _tuning.Tile(1, 2, warps=1)
     monkeypatch.setattr("pyzsl.kernels._reduction.row_tile", lambda shape: tile)

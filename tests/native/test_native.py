@@ -11,7 +11,7 @@ import pytest
 
 from pyzsl.ops._native import native
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 # Parses the standard headers once. Each instruction set still has an object file of its own.
@@ -77,7 +77,6 @@ def test_neon_kernels_are_right(tmp_path):
 
 
 @on_x86
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("cpu", "sets"), [("Nehalem", {"portable"}), ("Haswell", {"avx2", "portable"})]
 )

@@ -43,8 +43,12 @@ class World:
         """In float64."""
         wide = copy.deepcopy(self)
         wide.fc1.double(), wide.fc2.double()
-        pairs = z[:, None].expand(-1, len(self.seen), -1), self.attributes.expand(len(z), -1, -1)
-        return -(wide.generate(*(t.double() for t in pairs)) - self.x[:, None]).square().sum(-1)
+        attributes = self.attributes.double()
+        errors = (  # a sample at a time, which stays in the cache
+            wide.generate(latent.expand(len(attributes), -1), attributes) - x
+            for latent, x in zip(z.double(), self.x, strict=True)
+        )
+        return -torch.stack([error.square().sum(-1) for error in errors])
 
 
 def assert_ranks(out, logits, seen, tolerance=1e-4):

@@ -144,6 +144,7 @@ def test_classes_that_coincide_or_lie_far_away(tuned):
     assert torch.equal(gate(w.generate(z, w.attributes[labels]), z).label, labels)
 
 
+@pytest.mark.slow
 def test_tuning_keeps_its_agreement_with_cells():
     w = world(samples=1000)
     gate = w.gate(k=3, scale=100.0)

@@ -12,6 +12,7 @@ import torch
 
 import pyzsl.nn
 from tests.nn.many import World, assert_ranks, assert_same
+from tests.tiers import every
 
 SOURCES = str(Path(pyzsl.nn.__file__).parent) + os.sep
 CHANGES = {
@@ -29,7 +30,7 @@ CHANGES = {
     ),
     "assign": lambda gate, w: setattr(gate, "activation", "relu"),
 }
-changes = pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+changes = pytest.mark.parametrize("change", every(3, CHANGES.values()), ids=CHANGES)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +74,7 @@ def at_each_line(visit, call):
             sys.settrace(before)
 
 
+@pytest.mark.slow
 @changes
 def test_an_interrupt_at_any_line_leaves_the_gate_as_before_or_as_after(w, change):
     original, done, places = prepared(w), prepared(w), {}
@@ -148,7 +150,7 @@ def test_writers_on_several_threads_lose_nothing():
     assert_ranks(gate(w.x, w.z), w.logits(w.z)[:, rows.argsort()], w.seen[rows.argsort()])
 
 
-@pytest.mark.parametrize("options", [{}, {"tiled": True}, {"precision": "int8"}], ids=str)
+@pytest.mark.parametrize("options", every(3, [{}, {"tiled": True}, {"precision": "int8"}]), ids=str)
 def test_copies_share_their_tables_and_then_go_their_own_ways(options):
     w = World()
 

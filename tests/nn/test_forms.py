@@ -13,6 +13,7 @@ from pyzsl.nn import CounterfactualGate
 from pyzsl.ops._metrics import METRICS
 from tests.nn.forms import FORMS, MODES, Form
 from tests.nn.many import assert_ranks, assert_same
+from tests.tiers import every
 
 
 @cache
@@ -111,7 +112,7 @@ def test_equal_classes_tie_unless_their_priors_differ(name):
     assert getattr(gate(f.x, f.z), lists)[0].tolist() == [twins[1], own, twins[0]]
 
 
-@pytest.mark.parametrize(("name", "precision"), MODES)
+@pytest.mark.parametrize(("name", "precision"), every(2, MODES))
 def test_nan_spoils_its_own_sample_alone_and_a_batch_may_be_empty(name, precision):
     f, gate = made(name, precision=precision)
     x = f.x.clone()
@@ -127,7 +128,7 @@ def test_nan_spoils_its_own_sample_alone_and_a_batch_may_be_empty(name, precisio
     assert (gate(f.x, f.z, normalize=True).log_normalizer == -torch.inf).all()
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", every(4, FORMS))
 def test_a_state_a_pickle_and_a_copy_give_the_same_answers(name):
     f, gate = made(name, metric="cosine", scale=5.0, precision="bfloat16")
     gate.prior = nn.Parameter(f.prior)

@@ -14,6 +14,7 @@ from tests.nn import generators
 from tests.nn.forms import A, D, Form, H, Joined, Z
 from tests.nn.many import assert_ranks, assert_same
 from tests.nn.test_search import searches  # noqa: F401
+from tests.tiers import every
 
 
 def form_of(case):
@@ -28,6 +29,7 @@ def assert_ranks_in_every_mode(f, gate, metric):
         assert_ranks(gate(f.x, f.z), logits, f.seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", generators.FUSED)
 def test_the_papers_generators_are_fused(name):
     f, gate = form_of(generators.case(name))
@@ -36,6 +38,7 @@ def test_the_papers_generators_are_fused(name):
     assert_ranks_in_every_mode(f, gate, "sqeuclidean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_stacks_are_fused(seed):
     f, gate = form_of(generators.random_stack(seed))
@@ -43,7 +46,7 @@ def test_random_stacks_are_fused(seed):
     assert_ranks_in_every_mode(f, gate, METRICS[seed % 3])
 
 
-@pytest.mark.parametrize("name", ["deep", "residual"])
+@pytest.mark.parametrize("name", every(2, ["deep", "residual"]))
 def test_the_search_runs_at_the_precision_that_was_asked_for(searches, name):  # noqa: F811
     f = Form(name, classes=200)
     gate = f.gate()
@@ -54,7 +57,7 @@ def test_the_search_runs_at_the_precision_that_was_asked_for(searches, name):  #
         assert searches[0] == precision
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("precision", every(2, ["bfloat16", "int8"]))
 @pytest.mark.parametrize("metric", METRICS)
 def test_float32_takes_over_where_an_offset_hides_the_classes(precision, metric):
     def offset():
@@ -69,6 +72,7 @@ def test_float32_takes_over_where_an_offset_hides_the_classes(precision, metric)
     )
 
 
+@pytest.mark.slow
 def test_the_gate_holds_copies_until_it_is_refreshed():
     f = Form("deep")
     gate, before = f.gate(), f.logits()
@@ -96,7 +100,7 @@ class ByDirection(Joined):
         return super().forward(z, a / a.norm(dim=1, keepdim=True))
 
 
-@pytest.mark.parametrize("between", [nn.ELU(), nn.Softplus()], ids=["fused", "tiled"])
+@pytest.mark.parametrize("between", every(2, [nn.ELU(), nn.Softplus()]), ids=["fused", "tiled"])
 def test_a_class_that_the_generator_turns_into_nan_is_refused(between):
     f = Form("module", module=lambda: ByDirection(nn.Linear(Z + A, H), between, nn.Linear(H, D)))
     with pytest.raises(ValueError, match="NaN or infinity of row 1"):
@@ -130,7 +134,7 @@ def test_a_branch_on_the_data_gives_each_sample_its_own_answer():
         torch.export.export(gate, (f.x, f.z))
 
 
-@pytest.mark.parametrize("name", ["deep", "function"])
+@pytest.mark.parametrize("name", every(2, ["deep", "function"]))
 def test_calls_go_on_while_another_thread_reads_a_module(name):
     f, other = Form(name), Form("gelu")
     gate, encoder = f.gate(precision="bfloat16"), nn.Sequential(nn.Identity(), nn.Linear(Z, Z))

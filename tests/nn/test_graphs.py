@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from pyzsl.nn._gate_operator import _state_of
 from tests.nn.forms import FORMS, Form
 from tests.ops.test_process import run
+from tests.tiers import every
 
 
 class Model(nn.Module):
@@ -42,6 +43,7 @@ def reloaded(program):
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMS)
 def test_one_compiled_graph_follows_every_change(name):
     torch.compiler.reset()
@@ -60,7 +62,9 @@ def test_one_compiled_graph_follows_every_change(name):
     torch.testing.assert_close(found, other(f.x, None, allowed), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["layers", "deep", "residual", "convolutional", "prototypes"])
+@pytest.mark.parametrize(
+    "name", every(5, ["layers", "deep", "residual", "convolutional", "prototypes"])
+)
 def test_an_exported_program_holds_the_gate_and_takes_any_batch(name):
     f, batch = Form(name), {0: torch.export.Dim.DYNAMIC}
     allowed = torch.rand(9, 300) < 0.9
@@ -75,6 +79,7 @@ def test_an_exported_program_holds_the_gate_and_takes_any_batch(name):
     torch.testing.assert_close(program.module()(*given), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No complete tensor")
 def test_a_function_is_exported_with_its_operations():
     f = Form("function", classes=40)
@@ -97,6 +102,7 @@ def test_the_operators_pass_opcheck(normalize):
     torch.library.opcheck(torch.ops.pyzsl.saved_gate, (_state_of(gate._snapshot), *call))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_trace_never_repeats_the_answer_that_it_recorded():
     f = Form("deep")
@@ -110,7 +116,7 @@ def test_a_trace_never_repeats_the_answer_that_it_recorded():
         torch.ops.pyzsl.live_gate(handle, f.x, f.z, None, 3, False)
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", every(7, FORMS))
 def test_a_gate_made_in_inference_mode_lives_on_outside_it(name):
     f = Form(name)
     with torch.inference_mode():

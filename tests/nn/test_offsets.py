@@ -11,6 +11,7 @@ from pyzsl.nn import CounterfactualGate
 from pyzsl.nn._at_origin import nearest
 from pyzsl.ops import _search
 from pyzsl.ops._activations import ACTIVATIONS
+from tests.tiers import every
 
 B, C, Z, A, H, D = 24, 600, 4, 16, 64, 48
 EARLY = 400  # the classes that a growing gate starts with
@@ -110,7 +111,7 @@ MODES = [
 
 
 @pytest.mark.parametrize("activation", ["identity", "relu"])
-@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("edit", every(5, EDITS.values()), ids=EDITS)
 def test_every_mode_gives_the_labels_of_float64(edit, activation):
     case, wrong = Case(edit, activation), {}
     labels, labels0 = (
@@ -238,16 +239,12 @@ def test_nearest_prototypes_are_those_of_float64(name):
     torch.testing.assert_close(-found.logits[..., 0].double(), best, rtol=1e-2, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "with_z"),
     [
         ("one far latent", {"precision": "int8"}, True),
-        pytest.param(
-            "two groups",
-            {"shortlist": True, "precision": "bfloat16"},
-            True,
-            marks=pytest.mark.extended,
-        ),
+        ("two groups", {"shortlist": True, "precision": "bfloat16"}, True),
         ("two groups", {}, False),
     ],
     ids=str,

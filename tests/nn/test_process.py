@@ -1,6 +1,10 @@
 """Gates and models in a forked child, and on a daemon thread while Python exits."""
 
+import pytest
+
 from tests.ops.test_process import run
+
+pytestmark = pytest.mark.slow
 
 PRELUDE = """
 import os, signal, sys, threading, time

@@ -167,6 +167,7 @@ def test_without_the_bytes_every_class_is_measured(options, measured):
     assert measured == [1]
 
 
+@pytest.mark.slow
 def test_a_second_device_gives_the_lists_of_float64():
     command, root = [sys.executable, "-m", "tests.device.prototypes"], Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)

@@ -13,6 +13,7 @@ from pyzsl.nn import CounterfactualGate
 from pyzsl.nn._index import Index
 from tests.nn import saved
 from tests.nn.many import World, assert_ranks, assert_same
+from tests.tiers import every
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "gates-v1"
 
@@ -217,7 +218,7 @@ def without_table(state):
     return {name: value for name, value in state.items() if not name.startswith("shortlist.")}
 
 
-@pytest.mark.parametrize("options", [{}, {"tiled": True}, {"metric": "cosine"}], ids=str)
+@pytest.mark.parametrize("options", every(3, [{}, {"tiled": True}, {"metric": "cosine"}]), ids=str)
 def test_a_saved_table_is_not_generated_again(monkeypatch, options):
     w = World()
     gate, loaded = listing(w, **options), w.gate(slice(9), **options)

@@ -112,11 +112,15 @@ def test_three_layers(screened, between, rounded):
     assert len(errors) == (rounded if native.has_int16() else 1)
 
 
+def has_int16(name):
+    with instruction_set(name):
+        return native.has_int16()
+
+
+@pytest.mark.parametrize("screened", [*filter(has_int16, native.instruction_sets())], indirect=True)
 @pytest.mark.parametrize("middle", [False, True])
 def test_the_bound_saves_classes_that_int16_cannot_tell_apart(screened, middle):
     """One large unit sets the step, and the others differ by less."""
-    if not native.has_int16():
-        pytest.skip("this instruction set has no int16")
     torch.manual_seed(0)
     first, last = nn.Linear(Z + A, 40), nn.Linear(40, 64, bias=False)
     second = nn.Linear(40, 40, bias=False)

@@ -3,10 +3,11 @@ import torch
 
 from pyzsl.nn._index import k_means
 from tests.nn.many import World, Z, assert_ranks, assert_same
+from tests.tiers import every
 
 engines = pytest.mark.parametrize(
     "options",
-    [{}, {"tiled": True}, {"memory_budget": 0}, {"precision": "int8"}, {"prune": False}],
+    every(4, [{}, {"memory_budget": 0}, {"precision": "int8"}, {"prune": False}, {"tiled": True}]),
     ids=str,
 )
 
@@ -15,7 +16,7 @@ engines = pytest.mark.parametrize(
 def test_agrees_with_the_full_search_and_says_how_well(small_tiles, options):
     w = World(classes=1500, samples=100)
     gate = w.gate(k=3, **options)
-    full = gate(w.x, w.z)
+    full, logits = gate(w.x, w.z), w.logits(w.z)
     shares = []
     for size, components in [(2, 1), (40, 16)]:
         gate.fit_shortlist(torch.randn(500, Z), size, components=components)
@@ -24,7 +25,7 @@ def test_agrees_with_the_full_search_and_says_how_well(small_tiles, options):
         assert shares[-1] == pytest.approx((out.label == full.label).double().mean())
         found = out.seen_classes[:, :1]
         torch.testing.assert_close(
-            out.seen_logits[:, :1].double(), w.logits(w.z).gather(1, found), atol=1e-4, rtol=1e-4
+            out.seen_logits[:, :1].double(), logits.gather(1, found), atol=1e-4, rtol=1e-4
         )
     assert shares[0] < 0.5
     assert shares[1] > 0.97

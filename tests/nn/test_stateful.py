@@ -5,6 +5,7 @@ import io
 import pickle
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -187,7 +188,7 @@ class Machine(RuleBasedStateMachine):
         assert out.label[row] == classes[0 if out.log_odds[row] > self.model.margin else 1, 0]
 
 
-TestGate = Machine.TestCase
+TestGate = pytest.mark.slow(Machine.TestCase)
 TestGate.settings = settings(
     max_examples=25,
     stateful_step_count=15,

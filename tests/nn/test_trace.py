@@ -28,6 +28,7 @@ from tests.nn.tracing import (
     operations,
     outputs,
 )
+from tests.tiers import every
 
 SUM = "load sample, add class"
 FILM = "multiply class, add class"
@@ -53,7 +54,7 @@ def fused_plan(case):
     return plan
 
 
-@pytest.mark.parametrize("name", generators.FUSED)
+@pytest.mark.parametrize("name", every(3, generators.FUSED))
 def test_published_generators_fuse(name):
     plan = fused_plan(generators.case(name))
     assert operations(plan) == PAPERS[name]
@@ -62,7 +63,7 @@ def test_published_generators_fuse(name):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.extended) for s in range(8, 100))]
+    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 100))]
 )
 def test_random_stacks_fuse(seed):
     fused_plan(generators.random_stack(seed))
@@ -167,7 +168,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", every(4, SPELLINGS))
 def test_spellings(name):
     function, expected = SPELLINGS[name]
     assert operations(checked(net(function))) == expected
@@ -219,6 +220,7 @@ def text_encoder():
     return nn.Sequential(nn.Embedding(12, 8), layer, nn.Flatten(), nn.Linear(40, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("encoder", "classes"),
     [

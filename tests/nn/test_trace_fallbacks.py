@@ -18,6 +18,7 @@ from pyzsl.nn._program import Call, Program, Value
 from pyzsl.nn._trace import trace
 from tests.nn import generators
 from tests.nn.tracing import INDICES, A, Net, Z, assert_close, checked, in_float64, net, outputs
+from tests.tiers import every
 
 
 def assigned(m, z, a):
@@ -28,24 +29,27 @@ def assigned(m, z, a):
 
 @pytest.mark.parametrize(
     ("forward", "reason", "ending"),
-    [
-        (
-            lambda m, z, a: m.last((h := m.joined(z, a).relu()) + m.middle(h).relu()).sigmoid(),
-            "add in forward needs an earlier hidden layer",
-            "sigmoid",
-        ),
-        (
-            lambda m, z, a: m.last(
-                functional.layer_norm(m.joined(z, a).view(-1, 2, 5), [5]).flatten(1)
+    every(
+        2,
+        [
+            (
+                lambda m, z, a: m.last((h := m.joined(z, a).relu()) + m.middle(h).relu()).sigmoid(),
+                "add in forward needs an earlier hidden layer",
+                "sigmoid",
             ),
-            "layer_norm in forward",
-            "identity",
-        ),
-        (lambda m, z, a: m.last(m.joined(z, a).clamp(0, 1e9)), "clamp in forward", "identity"),
-        (lambda m, z, a: functional.normalize(m.plain(z, a)), "normalize in forward", None),
-        (lambda m, z, a: m.plain(z, a).tanh().flip(1), "cut, joined or reordered", None),
-        (assigned, "__setitem__ in forward", "tanh"),
-    ],
+            (
+                lambda m, z, a: m.last(
+                    functional.layer_norm(m.joined(z, a).view(-1, 2, 5), [5]).flatten(1)
+                ),
+                "layer_norm in forward",
+                "identity",
+            ),
+            (lambda m, z, a: m.last(m.joined(z, a).clamp(0, 1e9)), "clamp in forward", "identity"),
+            (lambda m, z, a: functional.normalize(m.plain(z, a)), "normalize in forward", None),
+            (lambda m, z, a: m.plain(z, a).tanh().flip(1), "cut, joined or reordered", None),
+            (assigned, "__setitem__ in forward", "tanh"),
+        ],
+    ),
 )
 def test_other_graphs_become_programs(forward, reason, ending):
     plan = checked(net(forward))
@@ -75,6 +79,7 @@ def test_a_program_takes_any_rows_with_any_strides(decoder, rows):
     assert_close(found, case.generated(z, attributes)[0, :rows])
 
 
+@pytest.mark.slow
 def test_a_program_follows_autocast_and_compiles_whole(decoder):
     case, plan = decoder
     z, attributes = case.latents(5), case.attributes(5)
@@ -183,7 +188,7 @@ COPIED = {
 }
 
 
-@pytest.mark.parametrize("name", COPIED)
+@pytest.mark.parametrize("name", every(4, COPIED))
 def test_without_a_graph_each_pair_gets_the_answer_that_it_would_get_alone(name):
     forward, reason, together = COPIED[name]
     module = net(forward)

@@ -16,6 +16,7 @@ from pyzsl.ops._native import native
 from tests.nn.forms import Form
 from tests.nn.many import assert_ranks, assert_same
 from tests.ops.support import instruction_set, threads
+from tests.tiers import every
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +107,9 @@ def test_too_few_samples_for_the_agreement_leave_the_search_exact(samples, agree
     assert_same(gate(f.x[:50], f.z[:50]), f.gate()(f.x[:50], f.z[:50]))
 
 
-@pytest.mark.parametrize("name", ["layers", "residual", "convolutional", "function", "prototypes"])
+@pytest.mark.parametrize(
+    "name", every(4, ["layers", "residual", "convolutional", "function", "prototypes"])
+)
 def test_every_form_is_tuned(name):
     f = noisy(name, 200)
     gate = f.gate()
@@ -133,6 +136,7 @@ def test_the_native_call_does_what_the_plain_definition_does(monkeypatch, name, 
     torch.testing.assert_close(found[2][:, 1:], expected[2][:, 1:], rtol=1e-2, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_scored_classes_teach_the_estimates(monkeypatch):
     """The table is made at other latents than the samples', so it errs in an orderly way."""
     monkeypatch.setattr(_native_shortlist, "_bytes_suffice", lambda index: False)
@@ -188,7 +192,7 @@ def rounding_gate(f, **options):
     return gate
 
 
-@pytest.mark.parametrize("name", native.instruction_sets())
+@pytest.mark.parametrize("name", every(4, native.instruction_sets()))
 @pytest.mark.parametrize("k", [1, 10])
 def test_float32_settles_the_close_calls_of_bfloat16(name, k):
     f = noisy("deep", 60)
@@ -199,6 +203,7 @@ def test_float32_settles_the_close_calls_of_bfloat16(name, k):
     assert (out.label == f.gate(k=k)(f.x, f.z).label).float().mean() >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -221,6 +226,7 @@ def test_bfloat16_scores_only_what_it_was_tuned_on(change):
     assert error(gate) < 1e-4
 
 
+@pytest.mark.slow
 def test_bfloat16_is_chosen_where_it_is_faster(monkeypatch):
     def seconds(snapshots, *_):
         rules = [snapshot.settings.shortlist_rule for snapshot in snapshots]

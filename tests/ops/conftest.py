@@ -22,9 +22,11 @@ class Runner(NamedTuple):
     instruction_set: str | None = None
 
     def param(self):
+        """The GPU's kernels are slow to compile, to interpret and to emulate."""
+        marks = [] if self.backend in ("torch", "cpu") else [pytest.mark.slow]
         if self.device == "cpu":
-            return pytest.param(self, id=self.instruction_set or self.backend)
-        return pytest.param(self, id=f"{self.backend}_on_gpu", marks=pytest.mark.gpu)
+            return pytest.param(self, id=self.instruction_set or self.backend, marks=marks)
+        return pytest.param(self, id=f"{self.backend}_on_gpu", marks=[pytest.mark.gpu, *marks])
 
 
 # Every contract test runs on each of these.

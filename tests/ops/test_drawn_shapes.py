@@ -2,6 +2,7 @@
 
 from math import inf, nan
 
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import seed as with_seed
@@ -45,6 +46,7 @@ shapes = st.one_of(
 )
 
 
+@pytest.mark.slow
 @with_seed(0)
 @quick
 @given(
@@ -75,6 +77,7 @@ def test_any_shape_matches_float64(
         check_all(backend, inputs, slots, k, activation=activation, slack=slack, **options)
 
 
+@pytest.mark.slow
 @with_seed(0)
 @quick
 @given(

@@ -203,6 +203,7 @@ def test_cpu_cosine_does_not_depend_on_batch_layout_or_threads():
         assert_identical(ops.counterfactual_distance(*last, **options), whole[-2:])
 
 
+@pytest.mark.slow
 @every_variant
 def test_float64_passes_gradcheck(options):
     leaves, target = make_inputs(2, 4, 3, 3, dtypes=torch.float64).leaves(), torch.tensor([1, 2])
@@ -214,6 +215,7 @@ def test_float64_passes_gradcheck(options):
     assert torch.autograd.gradcheck(both, tuple(leaves))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("hidden_activation", "gelu"), ("metric", "dot")])
 def test_cuda_names_the_option_that_it_declines(name, value):
     with (

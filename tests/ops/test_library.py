@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from pyzsl import ops
 from tests.ops.compare import assert_identical
 from tests.ops.support import integers, make_inputs, make_seen, normal, with_gradients
+from tests.tiers import every
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,7 @@ def operator_arguments(backend, sparse):
     return {name: (backend, *arguments) for name, arguments in cases.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "sparse"), [("cpu", False), ("cpu", True), ("torch", True)])
 def test_every_operator_passes_opcheck(name, sparse):
     cases = operator_arguments(name, sparse)
@@ -73,21 +75,24 @@ def assert_same_as_eager(compiled, samples=7, listed=False, **options):
     assert_close(run(compiled), run(everything), equal_nan=True)
 
 
-@pytest.mark.parametrize(("name", "listed"), [("cpu", False), ("torch", True)])
+@pytest.mark.parametrize(("name", "listed"), every(2, [("cpu", False), ("torch", True)]))
 def test_compiles_to_one_graph_forward_and_backward(name, listed):
     compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
     assert_same_as_eager(compiled, listed=listed, backend=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"hidden_activation": "elu"}, {"metric": "cosine"}], ids=str)
 def test_compiles_with_other_activations_and_metrics(options):
     assert_same_as_eager(torch.compile(everything, fullgraph=True, backend="aot_eager"), **options)
 
 
+@pytest.mark.slow
 def test_compiles_with_inductor():
     assert_same_as_eager(torch.compile(everything, fullgraph=True), listed=True)
 
 
+@pytest.mark.slow
 def test_one_graph_serves_every_batch_size():
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=counter)
@@ -98,12 +103,14 @@ def test_one_graph_serves_every_batch_size():
     assert counter.frame_count == graphs
 
 
+@pytest.mark.slow
 def test_compiled_call_follows_changed_settings():
     compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
     for k, scale, margin in [(3, 0.5, 0.1), (4, 2.0, -5.0), (2, 0.1, 5.0)]:
         assert_same_as_eager(compiled, k=k, scale=scale, margin=margin)
 
 
+@pytest.mark.slow
 def test_compiled_call_follows_autocast():
     compiled = torch.compile(ops.counterfactual_distance, fullgraph=True, backend="aot_eager")
     for enabled in (False, True):

@@ -25,6 +25,7 @@ def test_blocks_add_up(backend, shape, slots, dtype):
     check_all(backend, make_inputs(*shape, dtypes=dtype), slots, slack=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "count"),
     [((17, 16_001, 3, 2), 1), ((301, 251, 3, 2), 1), ((1, 200_003, 3, 2), 3)],
@@ -35,6 +36,7 @@ def test_forward_waves_add_up(backend, shape, count):
         check_all(backend, make_inputs(*shape), slack=1e-5)
 
 
+@pytest.mark.slow
 def test_sample_gradients_keep_the_terms_of_many_classes(backend):
     inputs = make_inputs(1, 1, 3, 2)
     many = inputs._replace(class_hidden=inputs.class_hidden.expand(200_000, -1))

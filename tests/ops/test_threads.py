@@ -13,6 +13,7 @@ def rounds(backend, count):
     return 1 if backend == "triton" and torch.get_default_device().type == "cpu" else count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("listed", [False, True], ids=["dense", "candidates"])
 def test_results_repeat_bit_for_bit(backend, count, listed):

@@ -37,6 +37,7 @@ def test_sample_split_among_threads_is_merged(backend, samples):
         check_topk_gate(backend, logits, make_seen(20_011), k=25, margin=0.01)
 
 
+@pytest.mark.slow
 def test_best_classes_are_found_across_several_waves(backend):
     samples, classes = 17, 1_100_003
     logits = torch.full((1, classes), -30.0)
