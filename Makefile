@@ -15,7 +15,7 @@ LOWEST_TESTS := tests/data tests/report tests/cli/test_commands.py tests/cli/tes
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BUILT_FROM := pyproject.toml CMakeLists.txt csrc/cuda/cuda.cmake $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo test test-all test-lowest lint format bench release clean
+.PHONY: demo test test-all test-lowest lint docs format bench release clean
 
 demo: $(VENV)/.installed
 	$(BIN)/pyzsl demo --out $(OUT)
@@ -37,7 +37,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --select I --fix

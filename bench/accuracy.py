@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 import pyzsl
-from pyzsl.report._tables import evaluation_table, show
+from pyzsl.report.tables import evaluation_table, show
 
 
 def random_split(data, seed):

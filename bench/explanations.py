@@ -8,26 +8,23 @@ OUT keeps those, so a run goes on where it stopped.
 import argparse
 import json
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import pyzsl
-from pyzsl._core.checkpoint import Checkpoint
-from pyzsl._core.loop import Context
+from pyzsl._core import Checkpoint, Classes, Context
 from pyzsl._io.captions import with_caption_split
-from pyzsl.explain._recipe import PRESETS, VARIANTS, recipe_of
-from pyzsl.explain._scores import Judge
-from pyzsl.explain._speaker import Decoding
-from pyzsl.explain._study import Study
+from pyzsl.explain._config import PRESETS, VARIANTS, config_of
+from pyzsl.explain._evaluate import Judge
+from pyzsl.explain._model import Decoding
 from pyzsl.explain._text import as_captions
+from pyzsl.explain._training import ExplainerBuilder
 from pyzsl.metrics.cider import Cider
-from pyzsl.report._tables import scores_table, show
-from pyzsl.zeroshot._classes import Classes
+from pyzsl.report.tables import scores_table, show
 
-GREEDY, WITH_CIDER = Decoding(), {"cider_weight": PRESETS["fast"].cider_weight}
+GREEDY, WITH_CIDER = Decoding(), {"cider_weight": PRESETS["fast"].losses.cider_weight}
 
 
 class Trial:
@@ -35,25 +32,25 @@ class Trial:
         self.data, self.captions = data, as_captions(captions, len(captions))
         self.classes, self.rows = Classes.read(data, data.train_labels, None, len(data.train))
         if not attributes:
-            self.classes = Classes(torch.empty(200, 0), self.classes.seen, None, None, False)
-        identity = asdict(PRESETS["fast"])
+            self.classes = Classes.numbered(torch.empty(200, 0), self.classes.seen)
+        identity = PRESETS["fast"].flat()
         checkpoint = Checkpoint(out, identity, resume=out.exists())
         self.context = Context(0, torch.device("cpu"), checkpoint=checkpoint)
         self.x, self.truth = torch.tensor(data.features[test]), torch.tensor(data.labels[test])
         self.judge = Judge([self.captions[row] for row in test], self.truth, self.context)
-        self.labeller = self.study(PRESETS["fast"]).labeller()[0]
+        self.classifier = self.builder(PRESETS["fast"]).classifier()[0]
 
-    def study(self, recipe):
+    def builder(self, config):
         x, own = torch.tensor(self.data.train_features), [self.captions[r] for r in self.data.train]
-        return Study(x, self.rows, own, self.classes, recipe, self.context)
+        return ExplainerBuilder(x, self.rows, own, self.classes, config, self.context)
 
     def fit(self, variant, **changes):
-        recipe = recipe_of("fast", variant).changed(changes)
-        return self.study(recipe).fit(VARIANTS[variant], self.labeller)[0]
+        config = config_of("fast", variant).changed(changes)
+        return self.builder(config).captioner(VARIANTS[variant], self.classifier)[0]
 
-    def scores(self, title, speaker, rows=None, how=GREEDY):
-        rows = speaker.top(self.x)[:, 0] if rows is None else rows
-        found = self.judge.scores(speaker.say(self.x, rows, how), with_meteor=True)
+    def scores(self, title, captioner, rows=None, how=GREEDY):
+        rows = captioner.top(self.x)[:, 0] if rows is None else rows
+        found = self.judge.scores(captioner.caption(self.x, rows, how), with_meteor=True)
         found["label_accuracy"] = 100 * float((rows == self.truth).double().mean())
         print(json.dumps({title: found}), flush=True)
         return {title: found}
@@ -70,7 +67,7 @@ def variants(folder, data, captions, out):
     results |= trial.scores("description, CIDEr reward", trial.fit("description", **WITH_CIDER))
 
     numbered = trial.judge._numbered
-    said = numbered([own.split() for own in full.say(trial.x, trial.truth, GREEDY)])
+    said = numbered([own.split() for own in full.caption(trial.x, trial.truth, GREEDY)])
     start = time.perf_counter()
     cider = Cider(numbered(trial.judge._flat), np.array([*map(len, trial.judge._captions)]))
     cider.by_class(said, trial.truth.numpy())
@@ -81,7 +78,7 @@ def variants(folder, data, captions, out):
 def unseen(folder, data, captions, out):
     trial = Trial(data, captions, data.test[~data.seen[data.test_labels]], True, out)
     full = trial.fit("explanation")
-    among_unseen = trial.labeller.model._predictor.best_unseen(trial.x)
+    among_unseen = trial.classifier.model.state_.fitted.best_unseen(trial.x)
     return (
         trial.scores("explanation, gated label", full)
         | trial.scores("explanation, best unseen label", full, among_unseen)

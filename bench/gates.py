@@ -26,7 +26,7 @@ from pyzsl._bench.environment import describe
 from pyzsl._bench.modes import measure_modes
 from pyzsl._bench.tasks import KNOWN, TESTED, Samples, Task
 from pyzsl.nn import Generator
-from pyzsl.report import _speed
+from pyzsl.report import speed
 
 
 def split(x, z, count):
@@ -36,7 +36,7 @@ def split(x, z, count):
 
 
 def trained(model, data, count):
-    predictor, dataset = pyzsl.load(model, device="cpu")._predictor, pyzsl.load_dataset(data)
+    predictor, dataset = pyzsl.load(model, device="cpu").state_.fitted, pyzsl.load_dataset(data)
     networks, classes, calibration = predictor.model, predictor.classes, predictor.calibration
     rows = dataset.test[torch.randperm(len(dataset.test))[: count + KNOWN].numpy()]
     return Task(
@@ -109,8 +109,8 @@ if __name__ == "__main__":
     # A VAE's dense modes take seconds a call.
     modes = measure_modes(task, rounds=rounds, exact=exact, unpruned=not arguments.vae)
     environment = describe("cpu")
-    Console().print(_speed.table([], environment, modes))
+    Console().print(speed.table([], environment, modes))
     if arguments.plot:
-        _speed.plot([], environment, modes).savefig(arguments.plot, dpi=110)
+        speed.plot([], environment, modes).savefig(arguments.plot, dpi=110)
     if arguments.json:
         arguments.json.write_text(json.dumps(modes.as_json(), indent=2) + "\n")

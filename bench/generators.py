@@ -30,7 +30,7 @@ from pyzsl._bench.tasks import Samples, Task
 from pyzsl.nn import CounterfactualGate
 from pyzsl.nn._tune import tuned
 from pyzsl.ops import topk_gate
-from pyzsl.report._tables import show
+from pyzsl.report.tables import show
 
 BATCH, K = 32, 10
 DTYPES = (torch.float32, torch.bfloat16)

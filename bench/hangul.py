@@ -14,7 +14,7 @@ import numpy as np
 
 import pyzsl
 from pyzsl._io.glyphs import glyph_dataset
-from pyzsl.report._tables import scores_table, show
+from pyzsl.report.tables import scores_table, show
 
 SYLLABLES = [chr(code) for code in range(0xAC00, 0xD7A4)]
 # KS X 1001 gives its 2,350 syllables two bytes each, and spells the others out.

@@ -10,7 +10,7 @@ import argparse
 import json
 import os
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -18,15 +18,14 @@ from statistics import fmean, pstdev
 import torch
 
 import pyzsl
-from pyzsl._core.loop import Context
+from pyzsl._core import Classes, Context
 from pyzsl._runtime.files import replacing
 from pyzsl.zeroshot._baselines import Baselines
-from pyzsl.zeroshot._classes import Classes
+from pyzsl.zeroshot._config import Inference
 from pyzsl.zeroshot._evaluate import scores_of
-from pyzsl.zeroshot._fit import Study
-from pyzsl.zeroshot._holdout import Task
-from pyzsl.zeroshot._presets import recipes_of
-from pyzsl.zeroshot._recipe import Inference
+from pyzsl.zeroshot._presets import configs_of
+from pyzsl.zeroshot._selection import ModelSelection
+from pyzsl.zeroshot._task import Task
 
 JOINT = {"gate": "joint", "classifier": "joint", "k": 1}
 DISTANCE = {"gate": "distance", "classifier": "distance", "k": 10}
@@ -75,15 +74,15 @@ COLUMNS = {
 }
 
 
-class SharingStudy(Study):
+class SharingSelection(ModelSelection):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self._runs = {}
 
-    def _train(self, name, prepared, recipe, monitor):
-        key = prepared.task, replace(recipe, **asdict(Inference()))
+    def _train(self, stage, prepared, config, monitor):
+        key = prepared.task, replace(config, inference=Inference())
         if key not in self._runs:
-            self._runs[key] = super()._train(name, prepared, recipe, monitor)
+            self._runs[key] = super()._train(stage, prepared, config, monitor)
         return self._runs[key]
 
 
@@ -93,12 +92,9 @@ def run_seed(path, splits, seed, file, threads):
     data = pyzsl.load_dataset(path, splits=splits)
     x, labels = torch.tensor(data.test_features), torch.tensor(data.test_labels)
     task = Task(*map(torch.tensor, (data.train_features, data.train_labels, data.attributes)))
-    classes, context = (
-        Classes(task.attributes, task.seen, None, None, False),
-        Context(seed, x.device),
-    )
+    classes, context = Classes.numbered(task.attributes, task.seen), Context(seed, x.device)
     tasks = {False: task, True: replace(task, unlabeled=x[~task.seen[labels]])}
-    studies = {key: SharingStudy(own, classes, context) for key, own in tasks.items()}
+    selections = {key: SharingSelection(own, classes, context) for key, own in tasks.items()}
     results = json.loads(file.read_text()) if file.exists() else {}
 
     def keep(found):
@@ -110,13 +106,13 @@ def run_seed(path, splits, seed, file, threads):
         if title in results:
             continue
         changes = dict(changes)
-        study, margin = studies[changes.pop("unlabeled", False)], changes.pop("margin", True)
-        recipes = recipes_of(method, "fast")
+        selection, margin = selections[changes.pop("unlabeled", False)], changes.pop("margin", True)
+        configs = configs_of(method, "fast")
         if title != "GCM-CF" and method == "gcm-cf":  # ablate the recipe that it chose
             name = results["GCM-CF"]["recipe"]
-            recipes = {name: recipes[name]}
-        predictor, record, _ = study.fit(
-            {n: r.changed(changes).check() for n, r in recipes.items()}
+            configs = {name: configs[name]}
+        predictor, record, _ = selection.fit(
+            {n: r.changed(changes).check() for n, r in configs.items()}
         )
         if not margin:
             predictor = replace(predictor, calibration=replace(predictor.calibration, margin=0))

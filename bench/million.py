@@ -27,7 +27,7 @@ from pyzsl._bench import clock
 from pyzsl._bench.environment import describe
 from pyzsl.nn import _answers as answers
 from pyzsl.ops._gate import decide
-from pyzsl.report._tables import show
+from pyzsl.report.tables import show
 
 FEW, BATCH, AGREEMENT, ROUNDS = 11_172, 32, 0.99, 5
 TUNING, TEST = slice(0, 1536), slice(-1024, None)

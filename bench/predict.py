@@ -16,9 +16,9 @@ from rich.table import Table
 
 import pyzsl
 from pyzsl._bench.environment import describe
-from pyzsl.report._tables import facts_table, show
-from pyzsl.zeroshot._estimator import as_mode
+from pyzsl.report.tables import facts_table, show
 from pyzsl.zeroshot._model import BATCH
+from pyzsl.zeroshot._predictor import as_mode
 
 TUNING, EXACT, SINGLES = 2500, 1024, 500
 
@@ -31,7 +31,7 @@ def seconds(call, *arguments, **options):
 
 def measure(model, x, agreement, rounds):
     """The cells of a row. The two take turns, so that a busy moment cannot favour one."""
-    predictor = model._predictor
+    predictor = model.state_.fitted
     gate = predictor._gate(as_mode(agreement=agreement))
     batches = [predictor.model.encode(rows) for rows in torch.from_numpy(x).split(BATCH)]
     times = [
@@ -67,7 +67,7 @@ def main():
     show(facts_table(describe()))
     model.predict(x[:1])  # builds the gate
     spent = seconds(model.tune, tuning, options.agreement)
-    print(f"In {spent:.1f} s, tuning chose {model._predictor.choice(options.agreement)}")
+    print(f"In {spent:.1f} s, tuning chose {model.state_.fitted.choice(options.agreement)}")
 
     table = Table(
         "search", "samples", "predict, a second", "gate, a second", "share",

@@ -16,12 +16,12 @@ from rich.table import Table
 
 import pyzsl
 from pyzsl._bench import clock, memory
+from pyzsl._core import Classes
 from pyzsl.metrics.gzsl import best_margin, scores
 from pyzsl.nn import CounterfactualGate, Generator
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import counterfactual_gate
-from pyzsl.report._tables import show
-from pyzsl.zeroshot._classes import Classes
+from pyzsl.report.tables import show
 
 LATENT = 16
 COUNTS = (10**3, 10**4, 10**5, 10**6)
@@ -107,7 +107,7 @@ def changes(_):
 def margin(arguments):
     """The unseen side grows tenfold. Half of the samples fit margins, and half score them."""
     whole, data = (
-        pyzsl.load(arguments.model, device="cpu")._predictor,
+        pyzsl.load(arguments.model, device="cpu").state_.fitted,
         pyzsl.load_dataset(arguments.data),
     )
     seen, unseen = torch.tensor(np.flatnonzero(data.seen)), torch.tensor(np.flatnonzero(~data.seen))
@@ -118,7 +118,7 @@ def margin(arguments):
 
     def classes(count):
         rows = order[:count]
-        return Classes(whole.classes.attributes[rows], whole.classes.seen[rows], None, None, False)
+        return Classes.numbered(whole.classes.attributes[rows], whole.classes.seen[rows])
 
     small = replace(whole, classes=classes(few)).calibrated(x[first], labels[first])
     model, gate = small.extended(classes(len(order))), copy(small._gate())

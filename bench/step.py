@@ -6,7 +6,6 @@ A step is five decoder and critic turns and one of the generator. Half of a run'
 feedback, so each figure is the mean of one step with it and one without.
 """
 
-from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -16,13 +15,13 @@ from rich.table import Table
 
 from pyzsl._bench import clock
 from pyzsl._bench.environment import describe
-from pyzsl._core.loop import Context
+from pyzsl._core import Context, Stage
 from pyzsl._runtime.device import has_bfloat16
-from pyzsl.report._tables import show
-from pyzsl.zeroshot._holdout import Task
+from pyzsl.report.tables import show
 from pyzsl.zeroshot._preprocessing import Preparer
-from pyzsl.zeroshot._presets import recipes_of
-from pyzsl.zeroshot._training import Trainer
+from pyzsl.zeroshot._presets import configs_of
+from pyzsl.zeroshot._task import Task
+from pyzsl.zeroshot._training import GenerativeTrainer
 
 CPU = torch.device("cpu")
 
@@ -33,8 +32,8 @@ def plain(prepared, **adam):
 
 
 def ours(prepared, mixed):
-    recipe = replace(recipes_of("tf-vaegan", "cub")["cub"], mixed_precision=mixed)
-    trainer = Trainer("Timing", prepared, recipe, Context(0, CPU))
+    config = configs_of("tf-vaegan", "cub")["cub"].changed({"mixed_precision": mixed})
+    trainer = GenerativeTrainer(Stage("step", "Timing"), prepared, config, Context(0, CPU))
 
     @torch.no_grad()
     def two_steps():

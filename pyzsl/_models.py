@@ -1,54 +1,30 @@
 """What works on a model of any kind."""
 
 import os
-from copy import copy, deepcopy
-from pathlib import Path
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
-import numpy as np
-
-from pyzsl._core import storage
-from pyzsl._core.estimator import Saved, plain_torch
-from pyzsl._io.labelled import Labelled
-from pyzsl._io.reading import file_context
-from pyzsl._runtime.device import Device, resolve
+import pyzsl
+from pyzsl._core import BaseModel
+from pyzsl._runtime.device import Device
 from pyzsl.data import Dataset
-from pyzsl.explain import Explainer, _explainer
-from pyzsl.openset import OpenSetRecognizer, _recognizer
-from pyzsl.zeroshot import _evaluate, _methods
-from pyzsl.zeroshot._estimator import Estimator, as_mode
 
 
-def load(folder: str | os.PathLike[str], *, device: Device = None) -> Any:
+def load(folder: str | os.PathLike[str], *, device: Device = None) -> BaseModel[Any]:
     """Opens a model of any class that `save` wrote. Nothing is unpickled.
 
-    `device` is where it predicts: by default, a GPU if there is one.
+    `device` is where it predicts: by default, a GPU if there is one. `GCMCF.load` and the like open
+    a model of their own class alone, and tell a type checker so.
     """
-    file, place = storage.locate(Path(folder)), resolve(device)
-    model: Saved[Any]
-    with file_context(file), plain_torch(place):
-        tensors, config = storage.read(file)
-        try:
-            arguments = deepcopy(config["parameters"]) | {"device": device}
-            if config["method"] in _methods.METHODS:
-                model = _methods.estimator(config["method"], **arguments)
-            elif config["method"] == _recognizer.METHOD:
-                model = OpenSetRecognizer(**arguments)
-            elif config["method"] == _explainer.METHOD:
-                model = Explainer(**arguments)
-            else:
-                raise ValueError(f"holds a {config['method']!r} model; upgrade pyzsl to open it")
-            model._open(tensors, config)
-        except (LookupError, TypeError, RuntimeError) as error:
-            raise ValueError(
-                f"damaged: its configuration and tensors do not fit ({error})"
-            ) from error
-        model._move(place)
-    return model
+    for module in iter_modules(pyzsl.__path__):  # a kind joins the registry when it is imported
+        if module.name[0] != "_" and module.name not in ("cli", "kernels", "report"):
+            import_module(f"pyzsl.{module.name}")
+    return BaseModel.load(folder, device=device)
 
 
 def evaluate(
-    model: Estimator | OpenSetRecognizer,
+    model: BaseModel[Any],
     data: Dataset,
     *,
     baselines: bool = True,
@@ -76,27 +52,14 @@ def evaluate(
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
-    if isinstance(model, Explainer):
-        raise TypeError("an Explainer is scored on captions, by its own `evaluate`")
     rows = data.test if len(data.test) or not include_training else data.train
     if len(rows) == 0:
         raise ValueError("the dataset has no test samples")
-    model, mode = copy(model), as_mode(agreement=agreement)
-    if isinstance(model, OpenSetRecognizer):
-        if agreement is not None:
-            raise ValueError("agreement does not apply to an open-set model")
-        labels = data.labels
-        if data.class_names is not None and model.classes_.dtype.kind != "i":
-            labels = np.array(data.class_names)[labels]
-        source = Labelled(
-            data.features, labels, data.train, rows, None, data._columns, data.pictures
-        )
-        return model._evaluate(*model._test_of(source), baselines, include_training, progress)
-    train, test = (_evaluate.Part.of(model, data, own) for own in (data.train, rows))
-    assert test is not None
-    if not model._knows_samples:
-        _evaluate.recognise(model, train, test, len(data.attributes))
-    parts = _evaluate.without_leaks(model, train, test, include_training)
-    return _evaluate.evaluate(
-        model, *parts, baselines=baselines, progress=progress, mode=mode
-    ).scores
+    return model.evaluate_on(
+        data,
+        rows,
+        baselines=baselines,
+        include_training=include_training,
+        progress=progress,
+        agreement=agreement,
+    )

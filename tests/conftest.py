@@ -32,9 +32,9 @@ def real_data():
 @pytest.fixture
 def quick_judge(monkeypatch):
     """For tests of an explainer's scores that do not need `class_accuracy` to be good."""
-    from pyzsl.explain import _scores
+    from pyzsl.explain import _evaluate
 
-    monkeypatch.setattr(_scores, "_RECIPE", _scores._RECIPE.changed({"least_steps": 1}))
+    monkeypatch.setattr(_evaluate, "_CONFIG", _evaluate._CONFIG.changed({"least_steps": 1}))
 
 
 @pytest.fixture(scope="session", autouse=True)

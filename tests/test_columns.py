@@ -111,7 +111,7 @@ def test_dataset_keeps_the_names_of_its_attributes():
     data = pyzsl.Dataset(features=TRAIN.x, labels=TRAIN.labels, attributes=TABLE)
     new = pd.DataFrame([range(7)], columns=TABLE.columns)
     model = fit("gcm-cf", attributes=data).add_classes(new.iloc[:, ::-1])
-    assert model._predictor.classes.attributes[-1].tolist() == [*range(7)]
+    assert model.state_.fitted.classes.attributes[-1].tolist() == [*range(7)]
 
 
 @pytest.mark.parametrize("names", [{"class_names": NAMES}, {"attribute_names": TABLE.columns}])

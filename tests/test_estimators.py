@@ -11,7 +11,7 @@ import torch
 from sklearn.base import clone
 
 import pyzsl
-from pyzsl._core.random import seeded
+from pyzsl._core import seeded
 from tests.explain.birds import ATTRIBUTES, SMALL, birds
 
 BIRDS = birds(120, without=[4])
@@ -48,7 +48,7 @@ def test_clone_has_the_parameters_and_is_not_trained(model):
     assert copy.get_params() == model.get_params()
     assert (hasattr(model, "classes_"), hasattr(copy, "classes_")) == (True, False)
     assert copy.set_params(seed=5).get_params()["seed"] == 5
-    with pytest.raises(ValueError, match="not 'sed'"):
+    with pytest.raises(ValueError, match="Invalid parameter 'sed'"):
         copy.set_params(sed=5)
 
 
@@ -68,7 +68,7 @@ def test_state_of_the_callers_torch_changes_nothing(model, tmp_path):
             answers(found)
     finally:
         torch.set_default_dtype(torch.float32)
-    assert np.mean(found.predict(BIRDS.x) == model.predict(BIRDS.x)) > 0.8
+    assert answers(found) == answers(model)
 
 
 class Asking(torch.utils.data.Dataset):

@@ -1,7 +1,6 @@
 """Scores leave out the samples that a model was trained on."""
 
 import json
-import pickle
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +56,7 @@ def test_score_on_training_samples_must_be_asked_for(model):
 
 
 def test_model_without_fingerprints_uses_the_training_set_or_says_that_it_cannot(model):
-    old = pickle.loads(pickle.dumps(model))._change(lambda own: own._with(known={}))
+    old = model.with_state(replace(model.state_, fingerprints={}))
     copied = replace(CLEAN, features=np.vstack([TRAIN.x, TRAIN.x[:3], TEST.x[3:]]))
     with pytest.warns(UserWarning, match="3 of 36"):
         assert scores(old, copied) == scores(model, copied)
@@ -68,7 +67,7 @@ def test_model_without_fingerprints_uses_the_training_set_or_says_that_it_cannot
 def test_released_model_says_that_it_cannot_tell():
     folder = Path(__file__).parent / "fixtures" / "open-set-vectors-v1"
     model = pyzsl.load(folder)
-    x = np.ones((2, *model._trained.network.shape))
+    x = np.ones((2, *model.state_.fitted.network.shape))
     with pytest.warns(UserWarning, match="saved without fingerprints"):
         assert model.evaluate(x, model.classes_[:2])["left_out"] is None
 

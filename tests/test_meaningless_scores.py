@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pyzsl
-from pyzsl.report._tables import score_cells
+from pyzsl.report.tables import score_cells
 from tests.explain.birds import ATTRIBUTES
 from tests.models import TEST, TRAIN, fit
 

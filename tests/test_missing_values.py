@@ -110,7 +110,7 @@ def test_missing_attribute_is_no_word_and_no_number():
 
 def test_string_none_in_a_frame_is_a_word():
     table = TABLE.assign(wings=["None", "long"] * 6)
-    classes = fit("gcm-cf", attributes=table)._predictor.classes
+    classes = fit("gcm-cf", attributes=table).state_.fitted.classes
     assert classes.attributes[:, classes.columns.index("wings: none")].tolist() == [1, 0] * 6
 
 

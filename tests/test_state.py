@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import pyzsl
+from pyzsl._core import ModelState
 from pyzsl.zeroshot import _estimator
 from tests.explain.birds import ATTRIBUTES, SMALL, birds
 
@@ -80,7 +81,7 @@ CHANGES = {
 
 def interrupted(change, model, line):
     """Raises at this line among those that the estimators' own files run. Gives their number."""
-    files, count = ("estimator.py", "_recognizer.py", "_explainer.py"), 0
+    files, count = ("_core/base.py", "_estimator.py", "_recognizer.py", "_explainer.py"), 0
 
     def trace(frame, event, _):
         nonlocal count
@@ -143,10 +144,10 @@ def test_call_keeps_the_state_that_it_began_with(kind, call):
 
 def test_all_blocks_of_a_long_input_meet_one_state(monkeypatch):
     model, x = trained("gcm-cf"), np.tile(TEST.x, (100, 1))
-    expected, read = model.predict_proba(x), _estimator.as_features
+    expected, read = model.predict_proba(x), ModelState.features
     monkeypatch.setattr(_estimator, "_BLOCK", 1)
     monkeypatch.setattr(
-        _estimator, "as_features", lambda *a, **k: (model.add_classes(NEW), read(*a, **k))[1]
+        ModelState, "features", lambda *a, **k: (model.add_classes(NEW), read(*a, **k))[1]
     )
     np.testing.assert_array_equal(model.predict_proba(x), expected)
     assert len(model.classes_) == 15

@@ -37,7 +37,7 @@ def mark_slow(items):
     """Tests on real data are slow, and so is most of each grid in the `GRIDDED` folders."""
     grids = defaultdict(list)
     for item in items:
-        if "real_data" in item.fixturenames or item.get_closest_marker("extended"):
+        if "real_data" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
         quick = not item.get_closest_marker("slow")
         if quick and hasattr(item, "callspec") and folder_of(item) in GRIDDED:

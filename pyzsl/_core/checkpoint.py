@@ -1,7 +1,6 @@
 """What a `fit` has done so far, in one file from which it can go on."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import monotonic
@@ -10,17 +9,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pyzsl._core import storage
-from pyzsl._core.peers import Peers
+from pyzsl._core.distributed import ALONE, ProcessGroup
+from pyzsl._core.provenance import Provenance
 from pyzsl._io.reading import file_context
 from pyzsl._runtime.files import replacing
+from pyzsl._runtime.warn import warn
 
-FILE, _SET_ASIDE = "checkpoint.safetensors", "checkpoint-earlier.safetensors"
+_SET_ASIDE = "checkpoint-earlier.safetensors"
 # Checkpoints are this many seconds apart, or further if writing would take over 3% of the time.
 _INTERVAL, _WORK_PER_WRITE = 10.0, 30
-_ALONE = Peers()
+
+Folder = str | os.PathLike[str]
 
 
-class State(NamedTuple):
+class StageResult(NamedTuple):
     tensors: Mapping[str, Tensor]
     notes: dict[str, Any]
 
@@ -31,52 +33,49 @@ class Checkpoint:
     `identity` holds all that decides the result. Without a folder, nothing is kept.
     """
 
+    FILE = "checkpoint.safetensors"
+
     def __init__(
         self,
         folder: Path | None = None,
         identity: Mapping[str, Any] = {},
-        peers: Peers = _ALONE,
+        group: ProcessGroup = ALONE,
         *,
         resume: bool = False,
     ) -> None:
         self._identity = dict(identity)
-        self._file = None if folder is None or peers.rank else folder / FILE
-        self._stages = peers.agree(lambda: self._open(resume))
+        self._file = None if folder is None or group.rank else folder / self.FILE
+        self._stages = group.broadcast(lambda: self._open(resume))
         self._next = monotonic() + _INTERVAL
 
     @classmethod
     def of(
-        cls,
-        folder: str | os.PathLike[str] | None,
-        record: Mapping[str, Any],
-        peers: Peers = _ALONE,
-        *,
-        resume: bool,
+        cls, folder: Folder | None, provenance: Provenance, group: ProcessGroup, *, resume: bool
     ) -> "Checkpoint":
-        """For the fit that a model's `record` describes."""
+        """For the fit that `provenance` describes."""
         if resume and folder is None:
             raise ValueError("resume needs checkpoint, the folder to resume from")
-        identity = record["parameters"] | {
-            "method": record["method"],
-            "protocol": record.get("protocol"),
-            "hash of the training data": record["training_data_sha256"],
-            "pyzsl version": record["versions"]["pyzsl"],
+        identity = {
+            **provenance.parameters,
+            "method": provenance.method,
+            "protocol": provenance.details.get("protocol"),
+            "hash of the training data": provenance.training_data_sha256,
+            "pyzsl version": provenance.versions["pyzsl"],
         }
-        peers.require_same("training data and settings", identity)
-        return cls(None if folder is None else Path(folder), identity, peers, resume=resume)
+        group.require_same("training data and settings", identity)
+        return cls(None if folder is None else Path(folder), identity, group, resume=resume)
 
-    def _open(self, resume: bool) -> dict[str, State]:
+    def _open(self, resume: bool) -> dict[str, StageResult]:
         if (file := self._file) is None:
             return {}
         storage.prepare_folder(file.parent)
         if not file.exists():
             if resume:
-                warnings.warn(f"{file.parent}: holds no checkpoint; starting afresh", stacklevel=6)
+                warn(f"{file.parent}: holds no checkpoint; starting afresh")
             return {}
         if not resume:
             aside = file.replace(file.with_name(_SET_ASIDE))
-            message = f"starting afresh, not resuming; the earlier checkpoint is now {aside}"
-            warnings.warn(message, stacklevel=6)
+            warn(f"starting afresh, not resuming; the earlier checkpoint is now {aside}")
             return {}
         with file_context(file):
             tensors, config = storage.read(file)
@@ -86,9 +85,11 @@ class Checkpoint:
                     raise ValueError(
                         f"cannot resume: its {name} is {theirs.get(name)!r}, and now it is {ours!r}"
                     )
-        return {n: State(storage.take(n, tensors), notes) for n, notes in config["stages"].items()}
+        return {
+            n: StageResult(storage.take(n, tensors), notes) for n, notes in config["stages"].items()
+        }
 
-    def _write(self, stages: Mapping[str, State]) -> None:
+    def _write(self, stages: Mapping[str, StageResult]) -> None:
         if self._file is None:
             return
         start, tensors = monotonic(), dict[str, Tensor]()
@@ -99,7 +100,7 @@ class Checkpoint:
             file.write_bytes(storage.pack(tensors, {"identity": self._identity, "stages": notes}))
         self._next = monotonic() + max(_INTERVAL, _WORK_PER_WRITE * (monotonic() - start))
 
-    def stage(self, name: str, compute: Callable[[], State]) -> State:
+    def stage(self, name: str, compute: Callable[[], StageResult]) -> StageResult:
         """Computes a stage's result, unless it is known."""
         if name in self._stages:
             return self._stages[name]
@@ -112,8 +113,8 @@ class Checkpoint:
     def due(self) -> bool:
         return self._file is not None and monotonic() >= self._next
 
-    def unfinished(self, name: str) -> State | None:
+    def unfinished(self, name: str) -> StageResult | None:
         return self._stages.pop(f"{name} so far", None)
 
-    def keep_unfinished(self, name: str, state: State) -> None:
+    def keep_unfinished(self, name: str, state: StageResult) -> None:
         self._write(self._stages | {f"{name} so far": state})

@@ -1,4 +1,8 @@
-"""The papers' losses. Each is a mean over the batch."""
+"""The papers' losses. Each is a mean over the batch.
+
+GCM-CF: Yue et al., CVPR 2021, https://arxiv.org/abs/2103.00887
+TF-VAEGAN: Narayan et al., ECCV 2020, https://arxiv.org/abs/2003.07833
+"""
 
 from math import inf
 
@@ -11,7 +15,7 @@ from pyzsl.ops import counterfactual_loss
 
 
 def kl_to_standard_normal(mean: Tensor, log_var: Tensor) -> Tensor:
-    """KL(q(z|x) || N(0, I)), summed over latents."""
+    """KL(q(z|x) || N(0, I)), summed over latents: the first term of L_V (TF-VAEGAN, eq. 1)."""
     return 0.5 * (mean.square() + log_var.exp() - 1 - log_var).sum(-1).mean()
 
 
@@ -20,12 +24,15 @@ def sample_latent(mean: Tensor, log_var: Tensor, noise: Tensor) -> Tensor:
 
 
 def gaussian_reconstruction(generated: Tensor, x: Tensor, deviation: float) -> Tensor:
-    """-log N(x; generated, deviation² I), up to a constant."""
+    """-log N(x; generated, deviation² I) + c: the first term of L_Z (GCM-CF, eq. 6)."""
     return 0.5 * (generated - x).square().sum(-1).mean() / deviation**2
 
 
 def bernoulli_reconstruction(logits: Tensor, x: Tensor) -> Tensor:
-    """Binary cross-entropy, summed over features. `x` may leave [0, 1]."""
+    """-log G(x | z, a) in L_V (TF-VAEGAN, eq. 1), as binary cross-entropy summed over features.
+
+    It is taken from logits, since noise may push `x` out of [0, 1].
+    """
     return binary_cross_entropy_with_logits(logits, x, reduction="sum") / len(x)
 
 
@@ -38,7 +45,10 @@ def contrastive(
     negatives: Tensor | None,
     scale: float,
 ) -> Tensor:
-    """L_Y: a sample should lie nearer to its reconstruction than to its counterfactuals."""
+    """L_Y = -log softmax_c(-scale ‖G(z, a_c) - x‖²)[label] (GCM-CF, eq. 7), by the fused kernel.
+
+    A sample should lie nearer to its reconstruction than to its counterfactuals.
+    """
     return counterfactual_loss(
         x,
         generator.sample_hidden(z),
@@ -53,8 +63,8 @@ def contrastive(
     )
 
 
-def contrastive_of(generated: Tensor, x: Tensor, listed: Tensor, scale: float) -> Tensor:
-    """L_Y of [B, M, D] counterfactuals for the classes `listed`, of which the first is right."""
+def contrastive_unfused(generated: Tensor, x: Tensor, listed: Tensor, scale: float) -> Tensor:
+    """L_Y (GCM-CF, eq. 7) of counterfactuals [B, M, D] in the classes `listed`, the true first."""
     repeated = (listed[:, :, None] == listed[:, None]).tril(-1).any(-1)
     logits = -scale * (generated - x[:, None]).square().sum(-1)
     return -logits.masked_fill(repeated, -inf).log_softmax(1)[:, 0].mean()
@@ -63,7 +73,10 @@ def contrastive_of(generated: Tensor, x: Tensor, listed: Tensor, scale: float) -
 def wasserstein(
     critic: Critic, real: Tensor, fake: Tensor, classes: Tensor | None, share: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """WGAN-GP: D(fake) - D(real), and (‖∇D‖ - 1)² at `share` of the way from fake to real."""
+    """The two terms of WGAN-GP: L_W (TF-VAEGAN, eq. 2) and L_F (GCM-CF, eq. 8).
+
+    They are D(fake) - D(real), and (‖∇D‖ - 1)² at `share` of the way from fake to real.
+    """
     slope, inputs = critic.negative_slope, critic.hidden_input(torch.stack([real, fake]), classes)
     of_real, of_fake = critic.fc2(leaky_relu(inputs, slope)).float()
     # The first layer is linear, so between two samples its output lies between theirs. That
@@ -75,8 +88,11 @@ def wasserstein(
     return (of_fake - of_real).mean(), (gradient.float().norm(dim=1) - 1).square().mean()
 
 
-def cycle(decoded: Tensor, attributes: Tensor, *, weighted: bool) -> Tensor:
-    """One term of L_R: the L1 error, or that with each error e weighted by e² / ‖e‖."""
+def cycle_consistency(decoded: Tensor, attributes: Tensor, *, weighted: bool) -> Tensor:
+    """‖Dec(x) - a‖₁, which L_R sums over a real and a generated x (TF-VAEGAN, eq. 4).
+
+    The authors' code weights each error e by e² / ‖e‖₂, as `weighted` does.
+    """
     error = (decoded.float() - attributes).abs()
     if weighted:
         error = error**3 / error.norm(dim=1, keepdim=True).clamp(min=1e-12)

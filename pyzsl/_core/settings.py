@@ -1,46 +1,65 @@
-"""Settings that users change by name, checked against the types of a dataclass's fields."""
+"""Settings that are grouped by what they configure, and that users change by one flat name."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields, replace
 from difflib import get_close_matches
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 import numpy as np
 
 from pyzsl._checks import choice, integer, number
 
 
+def bounded(default: Any, **bounds: float) -> Any:
+    """A setting with a `least` or a `most`. Others start at 1 if they are whole, or else at 0."""
+    return field(default=default, metadata=bounds)
+
+
+def _checked(setting: Field[Any], value: Any) -> Any:
+    name, kind = setting.name, setting.type
+    if get_origin(kind) is Literal:
+        choice(name, value, get_args(kind))
+        return value
+    base, *optional = get_args(kind) or [kind]
+    if optional and (value is None or value == "none"):
+        return None
+    if base is bool:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be true or false, not {value!r}")
+        return bool(value)
+    least = setting.metadata.get("least", int(base is int))
+    most = setting.metadata.get("most", 10**9)
+    if base is int:
+        return integer(name, value, least, most)
+    return number(name, value, least, most, f"from {least} to {most}")
+
+
 @dataclass(frozen=True)
-class Changeable:
-    """A whole number starts at 1 and any other at 0, unless `_LEAST` says otherwise."""
+class Settings:
+    """A field is a setting, or a group of them that is itself a `Settings`."""
 
-    _LEAST: ClassVar[Mapping[str, float]] = {}
-    _MOST: ClassVar[Mapping[str, float]] = {}
+    def _fields(self) -> Iterator[tuple[Field[Any], Any]]:
+        return ((own, getattr(self, own.name)) for own in fields(self))
 
-    def changed(self, settings: Mapping[str, Any]) -> Self:
-        kinds = {field.name: field.type for field in fields(self)}
-        for name in settings:
-            if name not in kinds:
-                near = get_close_matches(str(name), kinds, n=1)
-                hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(kinds)}"
+    def flat(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for own, value in self._fields():
+            found |= value.flat() if isinstance(value, Settings) else {own.name: value}
+        return found
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        names, new = self.flat(), {}
+        for name in changes:
+            if name not in names:
+                near = get_close_matches(str(name), names, n=1)
+                hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(names)}"
                 raise ValueError(f"there is no setting {name!r}; {hint}")
-        return replace(self, **{n: self._checked(n, v, kinds[n]) for n, v in settings.items()})
-
-    def _checked(self, name: str, value: Any, kind: Any) -> Any:
-        if get_origin(kind) is Literal:
-            choice(name, value, get_args(kind))
-            return value
-        base, *optional = get_args(kind) or [kind]
-        if optional and (value is None or value == "none"):
-            return None
-        if base is bool:
-            if not isinstance(value, bool | np.bool_):
-                raise TypeError(f"{name} must be true or false, not {value!r}")
-            return bool(value)
-        least, most = self._LEAST.get(name, int(base is int)), self._MOST.get(name, 10**9)
-        if base is int:
-            return integer(name, value, int(least), int(most))
-        return number(name, value, least, most, f"from {least} to {most}")
+        for own, value in self._fields():
+            if isinstance(value, Settings):
+                new[own.name] = value.changed({n: changes[n] for n in value.flat() if n in changes})
+            elif own.name in changes:
+                new[own.name] = _checked(own, changes[own.name])
+        return replace(self, **new)
 
 
 def as_settings(settings: Any) -> dict[str, Any]:

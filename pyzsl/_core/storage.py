@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,9 @@ _COPY = "config.json"
 # safetensors takes 100 MB of metadata. A longer entry than this, such as the names of very many
 # classes, is kept as a tensor of its JSON.
 _LONGEST_ENTRY = 1 << 20
+
+# Tensors by name, and a configuration that JSON can hold.
+Saved = tuple[dict[str, Tensor], dict[str, Any]]
 
 
 def _is_ours(file: Path) -> bool:
@@ -78,7 +81,18 @@ def take(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name[len(prefix) + 1 :]: tensors.pop(name) for name in names}
 
 
+def _with_paths(config: Mapping[str, Any], move: Callable[[Path], object]) -> dict[str, Any]:
+    """Moves the paths of a model's training set, and of any model that it holds."""
+    found = {n: _with_paths(own, move) if type(own) is dict else own for n, own in config.items()}
+    if noted := found.get("trained_on"):
+        noted["files"] = {name: str(move(Path(path))) for name, path in noted["files"].items()}
+    return found
+
+
 def write(folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+    """Paths are saved as seen from `folder`, so a model and its data can move together."""
+    home = folder.resolve()
+    config = _with_paths(config, lambda p: os.path.relpath(p, home) if p.is_absolute() else p)
     content = pack(tensors, config)
     readable = json.dumps(
         {"format_version": FORMAT_VERSION, **config}, indent=2, ensure_ascii=False
@@ -99,7 +113,7 @@ def locate(path: Path) -> Path:
     return file
 
 
-def read(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read(file: Path) -> Saved:
     try:
         with safe_open(file, "pt") as stored:
             metadata = stored.metadata() or {}
@@ -120,3 +134,11 @@ def read(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     long = {name: json.loads(t.numpy().tobytes()) for name, t in take("config", tensors).items()}
     # Copied, so that nothing stays mapped to a file that may be overwritten.
     return {name: t.clone() for name, t in tensors.items()}, json.loads(metadata["config"]) | long
+
+
+def read_model(file: Path) -> Saved:
+    """The reverse of `write`. A path that leads nowhere stays as it is: it may be a bare name."""
+    (tensors, config), home = read(file), file.parent
+    return tensors, _with_paths(
+        config, lambda p: (home / p).resolve() if (home / p).exists() else p
+    )

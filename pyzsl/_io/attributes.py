@@ -1,7 +1,6 @@
 """Attribute tables: numbers in any unit, yes and no, words and descriptions, made into vectors."""
 
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -28,6 +27,7 @@ from pyzsl._io.numbers import (
 from pyzsl._io.pretrained import TEXT_MODEL, Pooling, embed_texts, located, pooling_of
 from pyzsl._io.reading import some
 from pyzsl._io.table import read_table
+from pyzsl._runtime.warn import warn
 
 _FLAGS = dict.fromkeys(("yes", "y", "true", "1"), 1.0) | dict.fromkeys(
     ("no", "n", "false", "0"), 0.0
@@ -126,15 +126,11 @@ def _kind(name: str, cells: list[str], alone: bool) -> Kind:
     if 2 * unique > uses.total() and (wordy or alone or loose(name) in _TEXT_NAMES):
         return "text"
     if 2 * sum(loose(cell) in _FLAGS or cell[0].isdigit() for cell in cells) >= len(cells):
-        message = (
-            f"the column {name!r} is read as words, since it holds {some(dict.fromkeys(cells))}"
-        )
-        warnings.warn(message, stacklevel=2)
+        warn(f"the column {name!r} is read as words, since it holds {some(dict.fromkeys(cells))}")
     elif unique == len(uses) and len(cells) > 3:
-        message = (
+        warn(
             f"no two classes share a word in the column {name!r}, so it cannot describe a new class"
         )
-        warnings.warn(message, stacklevel=2)
     return "words"
 
 
@@ -181,7 +177,7 @@ class Column:
         for row, cell in zip(marks, cells, strict=True):
             row[[places[word] for word in _words(cell) if word in places]] = True
         if new := sorted({word for cell in cells for word in _words(cell)} - places.keys()):
-            warnings.warn(f"the model knows no {some(new)} in {self.name!r}; ignored", stacklevel=2)
+            warn(f"the model knows no {some(new)} in {self.name!r}; ignored")
         return marks
 
 
@@ -194,7 +190,7 @@ class Encoding:
     pooling: Pooling = "declared"
 
     @classmethod
-    def suiting(cls, table: Cells, text_model: str = TEXT_MODEL) -> tuple["Encoding", Floats]:
+    def fit(cls, table: Cells, text_model: str = TEXT_MODEL) -> tuple["Encoding", Floats]:
         """Also gives the table's attributes. Numbers run from 0 to 1 in it."""
         kinds = {n: _kind(n, cells, len(table.columns) == 1) for n, cells in table.columns.items()}
         units = {n: _usual_unit(table.columns[n]) for n, kind in kinds.items() if kind == "number"}

@@ -1,7 +1,6 @@
 """A pretrained network that turns photos into features."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -22,6 +21,7 @@ from pyzsl._io.pretrained import Pooling, located, pooling_of
 from pyzsl._io.reading import FileError, files_in
 from pyzsl._runtime.files import replacing
 from pyzsl._runtime.progress import track
+from pyzsl._runtime.warn import warn
 
 _BATCH = 16
 # The last two tell SigLIP 2 where a photo's patches lie.
@@ -139,7 +139,7 @@ class Backbone:
                 try:
                     image = open_photo(path)
                 except FileError as error:
-                    warnings.warn(f"{error}; skipped", stacklevel=2)
+                    warn(f"{error}; skipped")
                 else:
                     batch.append((stamps[path], self._inputs(image), picture_of(image)))
             if batch:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from pyzsl._io.feature_table import SAMPLE_COLUMNS
 from pyzsl._io.names import loose, match
 from pyzsl._io.numbers import is_missing
 from pyzsl._io.reading import FileError, file_context, file_named, read_list, some, text_lines
+from pyzsl._runtime.warn import warn
 
 SUFFIXES = (".json", *_table.SUFFIXES)
 _CAPTION_COLUMN = re.compile(r"(caption|sentence|description|text)s? ?\d*")
@@ -116,7 +116,7 @@ def load_captions(path: str | os.PathLike[str], data: Dataset) -> list[list[str]
             hint = f"; it names {some(strays)}" if strays else ""
             raise ValueError(f"holds no caption for any sample of the dataset{hint}")
     if strays:
-        warnings.warn(f"{file}: no single sample is named {some(strays)}; skipped", stacklevel=2)
+        warn(f"{file}: no single sample is named {some(strays)}; skipped")
     return captions
 
 

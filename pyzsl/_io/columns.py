@@ -50,7 +50,7 @@ def check_order(name: str, names: Sequence[object], attributes: Any, axis: str) 
         )
 
 
-def _only_numbered(columns: Sequence[str]) -> bool:
+def only_numbered(columns: Sequence[str]) -> bool:
     """As pandas numbers the columns of an array."""
     return all(name == str(place) for place, name in enumerate(columns))
 
@@ -65,7 +65,7 @@ def places_of(
     if given is None or wanted is None or list(given) == list(wanted):
         return None
     places = match(wanted, given)
-    if (places < 0).all() and (_only_numbered(given) or _only_numbered(wanted)):
+    if (places < 0).all() and (only_numbered(given) or only_numbered(wanted)):
         return None
     used = set(map(loose, wanted))
     for columns in (wanted, [column for column in given if loose(column) in used]):

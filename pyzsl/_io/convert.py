@@ -43,6 +43,8 @@ def _typed(objects: NDArray[Any]) -> NDArray[Any]:
 
 def as_array(name: str, values: Any) -> NDArray[Any]:
     """A missing value of any spelling is NaN among numbers, and None among anything else."""
+    if hasattr(values, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix, which is not supported; give its .toarray()")
     try:
         array = np.asarray(values := _unmasked(values))
         # NumPy spells out a NaN that it finds in a list of strings.
@@ -64,12 +66,21 @@ def as_vector(name: str, values: Any) -> NDArray[Any]:
 
 def as_complete(name: str, values: Any) -> NDArray[Any]:
     """A vector of labels or names, of which none may be missing."""
+    if values is None:
+        raise ValueError(f"{name} is None" + "; y should be a 1d array" * (name == "labels"))
     array = as_vector(name, values)
     if array.dtype.kind in "fOMm":
         missing = [*map(is_missing, array)] if array.dtype == object else np.isnan(array)
         if len(rows := np.flatnonzero(missing)):
             raise ValueError(f"{name} has no value at row {rows[0]} (counting from 0)")
     return array
+
+
+def _shape_of(array: NDArray[Any]) -> str:
+    """With a hint, in the words that scikit-learn's users know."""
+    if array.ndim == 2 and not array.shape[1]:
+        return f"0 feature(s) (shape={array.shape}) while a minimum of 1 is required."
+    return f"shape {array.shape}" + ". Reshape your data to a row for each" * (array.ndim == 1)
 
 
 def as_matrix(
@@ -83,17 +94,19 @@ def as_matrix(
     """C-contiguous float32. Errors give shapes and positions as they are before `transpose`."""
     array = as_array(name, values)
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}")
+        hint = ". Complex data not supported" * (array.dtype.kind == "c")
+        raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}{hint}")
     if array.ndim != 2 or array.size == 0:
-        raise ValueError(f"{name} must be a non-empty matrix, got shape {array.shape}")
+        raise ValueError(f"{name} must be a non-empty matrix, got {_shape_of(array)}")
     with np.errstate(over="ignore", invalid="ignore"):
         matrix = array.astype(np.float32, order="F" if transpose else "C", copy=False)
     bad = np.isinf(matrix) if allow_nan else ~np.isfinite(matrix)
     if bad.any():
         row, column = np.unravel_index(bad.argmax(), bad.shape)
+        hint = "; NaN marks a missing value" * bool(np.isnan(value := array[row, column]))
         raise ValueError(
-            f"{name} must be finite in float32, got {array[row, column]} "
-            f"at row {first_row + row}, column {column} (counting from 0)"
+            f"{name} must be finite in float32, got {value} "
+            f"at row {first_row + row}, column {column} (counting from 0){hint}"
         )
     return matrix.T if transpose else matrix
 
@@ -104,7 +117,7 @@ def as_samples(name: str, values: ArrayLike, *, first_row: int = 0) -> Floats:
     if not 2 <= array.ndim <= 4 or array.size == 0:
         raise ValueError(
             f"{name} must be vectors [N, D] or images [N, channels, height, width], and not "
-            f"empty, got shape {array.shape}"
+            f"empty, got {_shape_of(array)}"
         )
     array = array[:, None] if array.ndim == 3 else array
     return as_matrix(name, array.reshape(len(array), -1), first_row=first_row).reshape(array.shape)
@@ -122,7 +135,10 @@ def as_labels(name: str, values: Any, samples: int | None, *, least: int = 0) ->
     with np.errstate(invalid="ignore"):
         numbers = array.astype(np.int64)
     if (bad := (numbers != array) | (numbers < least)).any():
-        raise ValueError(f"{name} must be names or whole numbers from {least}, got {array[bad][0]}")
+        raise ValueError(
+            f"{name} must be names or whole numbers from {least}, got {array[bad][0]}"
+            + "; continuous values are no classes" * (array.dtype.kind == "f")
+        )
     return numbers
 
 

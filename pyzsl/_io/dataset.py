@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyzsl._io import convert
-from pyzsl._io.columns import check_order, columns_of
+from pyzsl._io.columns import check_order, columns_of, with_columns
 from pyzsl._io.convert import Floats, Indices
 from pyzsl._runtime.files import replacing
 
@@ -43,6 +43,7 @@ class Dataset:
             DataFrame's columns.
         pictures: `[N, height, width, 3]` uint8, a small picture of each sample, for reports.
         provenance: a JSON object, in which `pyzsl extract` notes how it made the arrays.
+        files: the paths that `load_dataset` read it from, which a model notes. They are not saved.
     """
 
     features: Floats
@@ -55,6 +56,7 @@ class Dataset:
     attribute_names: tuple[str, ...] | None
     pictures: NDArray[np.uint8] | None
     provenance: str | None
+    files: Mapping[str, Path] | None = None
 
     # Written out because it accepts more types than the fields hold.
     def __init__(
@@ -70,6 +72,7 @@ class Dataset:
         attribute_names: Sequence[str] | NDArray[np.str_] | None = None,
         pictures: ArrayLike | None = None,
         provenance: str | None = None,
+        files: Mapping[str, Path] | None = None,
     ) -> None:
         if (columns := columns_of(features)) is not None:
             provenance = json.dumps(made_with(provenance) | {"columns": columns})
@@ -101,12 +104,18 @@ class Dataset:
             attribute_names=attribute_names,
             pictures=None if pictures is None else as_pictures(pictures, samples),
             provenance=None if provenance is None else str(provenance),
+            files=files,
         )
         made_with(self.provenance)
 
     @property
-    def _columns(self) -> list[str] | None:
+    def columns(self) -> list[str] | None:
+        """The features' names, if they have any."""
         return columns_in(self.provenance, self.features)
+
+    def rows(self, rows: Indices) -> NDArray[Any]:
+        # Their features, with the names by which a model matches the columns.
+        return with_columns(self.features[rows], self.columns)
 
     @property
     def train_features(self) -> Floats:
@@ -133,7 +142,7 @@ class Dataset:
         """Write an `.npz` file that `load_dataset` reads. An earlier file is replaced at once."""
         if Path(path).suffix.lower() != ".npz":
             raise ValueError(f"{path}: the name of a dataset file must end in .npz")
-        arrays = {name: value for name, value in vars(self).items() if value is not None}
+        arrays = {n: own for n, own in vars(self).items() if own is not None and n != "files"}
         with replacing(path) as temporary, temporary.open("wb") as file:
             np.savez(file, format_version=FORMAT_VERSION, **arrays)
 

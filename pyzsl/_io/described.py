@@ -1,7 +1,6 @@
 """Classes from an attribute table, joined by name to labelled samples."""
 
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from pyzsl._io.names import loose, match
 from pyzsl._io.pretrained import TEXT_MODEL
 from pyzsl._io.reading import FileError, file_context, some
 from pyzsl._io.samples import Samples
+from pyzsl._runtime.warn import warn
 
 
 class Described:
@@ -33,8 +33,7 @@ class Described:
         for name in self.names:
             spellings[loose(name)].append(name)
         if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
-            message = f"{path}: the distinct classes {some(alike)} differ only in case or spacing"
-            warnings.warn(message, stacklevel=2)
+            warn(f"{path}: the distinct classes {some(alike)} differ only in case or spacing")
 
     def rows(self, names: Sequence[str], source: str) -> Indices:
         rows = match(names, self.names)

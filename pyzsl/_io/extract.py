@@ -1,7 +1,6 @@
 """A dataset from a folder of photos for each class, and an attribute table."""
 
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from pyzsl._io.described import Described
 from pyzsl._io.photos import folders_in, photos_by_class
 from pyzsl._io.reading import file_context, some
 from pyzsl._io.samples import Samples
+from pyzsl._runtime.warn import warn
 
 
 def path_name(path: Path) -> str:
@@ -27,9 +27,7 @@ def sides_of(images: Path) -> tuple[Path, Path | None]:
     if "train" not in inner or len(inner) > 1 + len(others):
         return images, None
     for unused in others[1:]:
-        warnings.warn(
-            f"{unused}: is not used, since {others[0].name} is the test set", stacklevel=1
-        )
+        warn(f"{unused}: is not used, since {others[0].name} is the test set")
     return inner["train"], next(iter(others), None)
 
 
@@ -62,7 +60,7 @@ def extract(
         with file_context(folder):
             parts.append(read_photos(network, found, cache))
     if bare := sorted(sides[images].keys() - set(parts[0].labelled.tolist())):
-        warnings.warn(f"{images}: no photo in {some(bare)}, which stays unseen", stacklevel=2)
+        warn(f"{images}: no photo in {some(bare)}, which stays unseen")
     both = Samples(
         np.concatenate([part.features for part in parts]),
         [str(name) for part in parts for name in part.names],

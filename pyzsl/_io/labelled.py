@@ -13,7 +13,7 @@ from pyzsl._io.arrays import map_npy, read_npz
 from pyzsl._io.binary import Part, dataset_parts, parts_in
 from pyzsl._io.columns import with_columns
 from pyzsl._io.convert import Indices
-from pyzsl._io.dataset import OPTIONAL_KEYS, as_pictures, columns_in, made_with, split_rows
+from pyzsl._io.dataset import OPTIONAL_KEYS, as_pictures, columns_in, split_rows
 from pyzsl._io.load import load_dataset
 from pyzsl._io.reading import FileError, file_context
 from pyzsl._io.samples import PLAIN_SUFFIXES, Samples, find_file, holds_features, read_samples
@@ -22,20 +22,17 @@ _TEST_SHARE = 0.2
 
 
 class Labelled(NamedTuple):
-    samples: NDArray[Any]
+    features: NDArray[Any]  # or images
     labels: NDArray[Any]  # integers or names
     train: Indices
     test: Indices
-    backbone: dict[str, Any] | None = None  # that made the samples from photos
+    provenance: str | None = None  # as in a `Dataset`
     columns: list[str] | None = None  # the features' names
     pictures: NDArray[np.uint8] | None = None
 
     def rows(self, rows: Indices) -> NDArray[Any]:
         """Their samples, with the names by which a model matches the columns."""
-        return with_columns(self.samples[rows], self.columns)
-
-    def pictures_of(self, rows: Indices) -> NDArray[np.uint8] | None:
-        return None if self.pictures is None else self.pictures[rows]
+        return with_columns(self.features[rows], self.columns)
 
     def split(self) -> "Labelled":
         """A fifth of the samples is for testing, and always the same fifth."""
@@ -110,7 +107,7 @@ def read_labelled(
             samples,
             labels,
             *rows,
-            backbone=made_with(provenance).get("backbone"),
+            provenance=None if provenance is None else str(provenance),
             columns=columns_in(provenance, samples),
             pictures=None if pictures is None else as_pictures(pictures, len(samples)),
         )

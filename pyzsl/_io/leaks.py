@@ -1,6 +1,5 @@
 """Test samples that training has met."""
 
-import warnings
 from collections.abc import Mapping
 from hashlib import blake2b
 from math import sqrt
@@ -11,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyzsl._io.dataset import Dataset
+from pyzsl._io.labelled import Labelled
 from pyzsl._io.reading import some
+from pyzsl._runtime.warn import warn
 
 Mask = NDArray[np.bool_]
 
@@ -92,7 +93,7 @@ def known_by(features: NDArray[Any], labels: NDArray[Any], pictures: NDArray[Any
 def known_from(features: NDArray[Any], labels: NDArray[Any], source: object) -> Known:
     """With their pictures, if `source` is a dataset that has some for these features."""
     known = {"features": Fingerprints.of(features, labels)}
-    if isinstance(source, Dataset) and source.pictures is not None:
+    if isinstance(source, Dataset | Labelled) and source.pictures is not None:
         rows = np.isin(fingerprints(source.features), known["features"].keys)
         if rows.any():
             known["pictures"] = Fingerprints.of(source.pictures[rows], source.labels[rows])
@@ -145,22 +146,20 @@ def rows_to_score(
     # To calibrate on the very samples that are scored is how the best margin is measured.
     if overlap.met.all():
         remarks["included_training"] = count = int((~overlap.trained).sum())
-        warnings.warn(
+        warn(
             f"the model was calibrated on all {count} samples that are scored, so the scores are "
-            "optimistic",
-            stacklevel=4,
+            "optimistic"
         )
         overlap = overlap._replace(calibrated=np.zeros_like(overlap.met))
     if not overlap.complete:
         remarks["left_out"] = None
-        warnings.warn(
+        warn(
             "the model was saved without fingerprints of its training samples, and its training "
-            "set is not at hand, so test samples that it was trained on cannot be left out",
-            stacklevel=4,
+            "set is not at hand, so test samples that it was trained on cannot be left out"
         )
     if overlap.met.any():
         remarks["left_out"] = int(overlap.met.sum())
-        warnings.warn(f"{overlap.describe(names)}, and are left out", stacklevel=4)
+        warn(f"{overlap.describe(names)}, and are left out")
     return ~overlap.met, remarks
 
 
@@ -176,4 +175,4 @@ def overlap_of(data: Dataset) -> Overlap:
 def warn_of_leaks(path: Path, data: Dataset) -> None:
     if (overlap := overlap_of(data)).met.any():
         names = np.asarray(data.sample_names or range(len(data.labels)))[data.test]
-        warnings.warn(f"{path}: {overlap.describe(names)}; scores leave them out", stacklevel=2)
+        warn(f"{path}: {overlap.describe(names)}; scores leave them out")

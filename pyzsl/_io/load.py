@@ -1,6 +1,7 @@
 """Opening a dataset in any format."""
 
 import os
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,20 @@ def load_dataset(
         OSError: a file is missing or cannot be opened.
         ValueError: a file's content is wrong. The message names the file and the cause.
     """
-    given, path = Path(path), find_file(path)
+    given = {"path": path, "splits": splits, "attributes": attributes, "labels": labels}
+    return noting_files(_read(Path(path), splits, attributes, labels), **given)
+
+
+def noting_files(data: Dataset, **given: Any) -> Dataset:
+    """A path that leads nowhere stays as it is: a splits file may go by a bare name."""
+    paths = {name: Path(path) for name, path in given.items() if path is not None}
+    files = {name: path.resolve() if path.exists() else path for name, path in paths.items()}
+    vars(data := copy(data))["files"] = {**(data.files or {}), **files}
+    return data
+
+
+def _read(given: Path, splits: Any, attributes: Any, labels: Any) -> Dataset:
+    path = find_file(given)
     suffix = path.suffix.lower()
     if attributes is None and suffix in PLAIN_SUFFIXES and given.is_dir():
         attributes = file_named(given, "attributes", *_table.SUFFIXES)

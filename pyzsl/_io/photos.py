@@ -1,7 +1,6 @@
 """Finding photos, and opening them as their owners see them."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pyzsl._io.reading import FileError, some
+from pyzsl._runtime.warn import warn
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 # The last two cannot be read, and are listed so that they are named and not passed over.
@@ -52,7 +52,7 @@ def photos_by_class(folder: Path) -> dict[str, list[Path]]:
     if not any(found.values()):
         raise FileError(folder, "needs a folder of photos for each class, and has none")
     if loose := [entry.name for entry in _entries(folder) if is_photo(entry) and entry.is_file()]:
-        warnings.warn(f"{folder}: skipped {some(loose)}, in no class's folder", stacklevel=2)
+        warn(f"{folder}: skipped {some(loose)}, in no class's folder")
     return found
 
 

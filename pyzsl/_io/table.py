@@ -1,7 +1,6 @@
 """The rows of a CSV, TSV or XLSX table, as people save them."""
 
 import csv
-import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from pyzsl._io.numbers import as_cell, is_number
 from pyzsl._io.reading import MAX_TEXT_BYTES, FileError, parsing, text_lines
+from pyzsl._runtime.warn import warn
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 # In order of preference: a decimal comma never comes with the separator comma.
@@ -86,9 +86,7 @@ def _sheet_rows(path: Path) -> Iterator[Row]:
             ):
                 sheets[sheet.title] = rows
     if len(sheets) > 1:
-        warnings.warn(
-            f"{path}: only its first sheet, {next(iter(sheets))!r}, is read", stacklevel=2
-        )
+        warn(f"{path}: only its first sheet, {next(iter(sheets))!r}, is read")
     return iter(next(iter(sheets.values()), []))
 
 

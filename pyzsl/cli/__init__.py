@@ -7,15 +7,10 @@ from typing import Any
 
 import typer
 
-from pyzsl.cli._bench import bench
-from pyzsl.cli._demo import demo
-from pyzsl.cli._explain import explain
-from pyzsl.cli._extract import extract
-from pyzsl.cli._info import info
-from pyzsl.cli._models import evaluate, predict
+from pyzsl.cli._commands import evaluate, predict, train
+from pyzsl.cli._explain import explain, report
 from pyzsl.cli._openset import open_set
-from pyzsl.cli._report import report
-from pyzsl.cli._train import history, train
+from pyzsl.cli._tools import bench, demo, extract, history, info
 
 __all__ = ["main"]
 
@@ -28,19 +23,8 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (
-    demo,
-    extract,
-    train,
-    evaluate,
-    predict,
-    explain,
-    report,
-    history,
-    open_set,
-    bench,
-    info,
-):
+_COMMANDS: list[Any] = [demo, extract, train, evaluate, predict, explain, report, history, open_set]
+for _command in [*_COMMANDS, bench, info]:
     _app.command()(_command)
 
 

@@ -1,47 +1,31 @@
-"""`pyzsl explain`, and what `train` and `evaluate` do with an explainer."""
+"""`pyzsl explain` and `report`, and what `train`, `evaluate` and `predict` do with an explainer."""
 
 import json
-import warnings
-from enum import StrEnum
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pyzsl.cli._options import (
-    BackboneOption,
-    DeviceOption,
-    ExplainerOption,
-    InputArgument,
-    ModelArgument,
-    refuse,
-)
+import pyzsl
+from pyzsl._runtime.warn import warn
+from pyzsl.cli import _options as common
+from pyzsl.cli import _zeroshot
 
 if TYPE_CHECKING:
-    from pyzsl import Explainer
-    from pyzsl._core.estimator import Saved
-    from pyzsl.zeroshot._estimator import Estimator
+    from pyzsl.cli._inputs import State
+    from pyzsl.zeroshot import ZeroShotModel
 
-CaptionsOption = Annotated[
+_Variant = Literal[
+    "explanation", "explanation-label", "explanation-dis", "description", "definition"
+]
+_CaptionsOption = Annotated[
     Path | None,
     typer.Option(
         metavar="PATH", help="Explainer: COCO JSON, a table, or a folder with a split too."
     ),
 ]
-
-
-class Variant(StrEnum):
-    EXPLANATION = "explanation"
-    EXPLANATION_LABEL = "explanation-label"
-    EXPLANATION_DIS = "explanation-dis"
-    DESCRIPTION = "description"
-    DEFINITION = "definition"
-
-
-class _Decoding(StrEnum):
-    GREEDY = "greedy"
-    BEAM = "beam"
-    SAMPLE = "sample"
 
 
 def _find_captions(data: Path, given: Path | None) -> Path:
@@ -57,83 +41,117 @@ def _find_captions(data: Path, given: Path | None) -> Path:
 
 
 def train(
-    model: "Explainer",
-    path: Path,
-    files: dict[str, Path | None],
-    captions: Path | None,
-    classifier: Path | None,
-    out: Path,
-    resume: bool,
-) -> None:
-    import pyzsl
+    method: str,
+    data: common.DataArgument,
+    out: common.ModelOutOption,
+    preset: common.PresetOption = "fast",
+    changes: common.SetOption = None,
+    splits: common.SplitsOption = None,
+    attributes: common.AttributesOption = None,
+    labels: common.LabelsOption = None,
+    seed: common.SeedOption = 0,
+    epochs: common.EpochsOption = None,
+    captions: _CaptionsOption = None,
+    variant: Annotated[
+        _Variant, typer.Option(case_sensitive=False, help="Explainer: its kind.")
+    ] = "explanation",
+    classifier: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL", help="Explainer: a zero-shot model, in place of a new one."),
+    ] = None,
+    resume: common.ResumeOption = False,
+    device: common.DeviceOption = None,
+) -> "pyzsl.Explainer":
     from pyzsl._io.captions import with_caption_split
     from pyzsl._io.leaks import warn_of_leaks
+    from pyzsl._io.load import noting_files
     from pyzsl._io.reading import file_context
-    from pyzsl.cli import _trained_on
-    from pyzsl.zeroshot._estimator import Estimator
+    from pyzsl.zeroshot import ZeroShotModel
 
-    data, captions = pyzsl.load_dataset(path, **files), _find_captions(path, captions)
-    data, everything = with_caption_split(captions, data), pyzsl.load_captions(captions, data)
-    warn_of_leaks(path, data)
-    if len({data.labels[row] for row in data.train if everything[row]}) == len(data.attributes):
+    common.refuse_torchrun(method)
+    model = pyzsl.Explainer(variant=variant, preset=preset, seed=seed, epochs=epochs, device=device)
+    model.settings, model.progress = common.settings_of(changes), True
+    common.check_settings(model)
+    dataset = pyzsl.load_dataset(data, splits=splits, attributes=attributes, labels=labels)
+    captions = _find_captions(data, captions)
+    everything = pyzsl.load_captions(captions, dataset)
+    dataset = noting_files(with_caption_split(captions, dataset), captions=captions)
+    warn_of_leaks(data, dataset)
+    if len({dataset.labels[row] for row in dataset.train if everything[row]}) == len(dataset.seen):
         model.settings = {"embed_classes": True, **(model.settings or {})}
-    given = pyzsl.load(classifier, device=model.device) if classifier else None
-    if classifier and not isinstance(given, Estimator):
+    given = pyzsl.load(classifier, device=device) if classifier else None
+    if classifier and not isinstance(given, ZeroShotModel):
         raise ValueError(f"--classifier must be a zero-shot model, and {classifier} is not")
-    training = data.train_features, data.train_labels, [everything[row] for row in data.train]
-    with file_context(path):
-        model.fit(*training, attributes=data, classifier=given, checkpoint=out, resume=resume)
-    zero_shot = model.classifier_
-    assert zero_shot is not None
-    both: list[Saved[Any]] = [model, zero_shot]
-    for own in both[:1] if classifier else both:
-        _trained_on.remember(own, out, data, {"path": path, "captions": captions} | files)
-    if classifier:
-        _trained_on.move(zero_shot, out, _trained_on.files(zero_shot, classifier))
-    if (accuracy := model._record["classifier_accuracy"])["percent"] is not None:
+    with file_context(data):
+        model.fit(
+            dataset.train_features,
+            dataset.train_labels,
+            [everything[row] for row in dataset.train],
+            attributes=dataset,
+            classifier=given,
+            checkpoint=out,
+            resume=resume,
+        )
+    if (accuracy := model.state_.provenance.details["classifier_accuracy"])["percent"] is not None:
         print("The classifier's accuracy is {percent:.1f}%, on {measured_on}".format_map(accuracy))
+    return model
+
+
+def _recognised(state: "State", data: "pyzsl.Dataset") -> "State":
+    """Gives a model without fingerprints those of its training set, which may be `data`'s."""
+    from pyzsl._io.leaks import known_by
+    from pyzsl.cli._inputs import load_training_set, may_be_training_set
+
+    if state.has_fingerprints or state.provenance.trained_on.sha256 is None:
+        return state
+    if not (own := data if may_be_training_set(state, data) else load_training_set(state)):
+        return state
+    pictures = None if own.pictures is None else own.pictures[own.train]
+    x = state.features(own.rows(own.train)).numpy()
+    return state.with_fingerprints(known_by(x, own.train_labels, pictures))
 
 
 def evaluate(
-    model: "Explainer",
-    folder: Path,
-    path: Path,
-    splits: Path | None,
-    captions: Path | None,
-    meteor: bool,
-    include_training: bool,
-    as_json: bool,
+    model: "pyzsl.Explainer",
+    data: common.TestArgument,
+    splits: common.SplitsOption = None,
+    include_training: common.IncludeTrainingOption = False,
+    as_json: common.JsonOption = False,
+    baselines: common.BaselinesOption = True,  # it has none, so either way holds
+    captions: _CaptionsOption = None,
+    meteor: Annotated[bool, typer.Option("--meteor", help="Explainer: add METEOR.")] = False,
 ) -> None:
-    import pyzsl
     from pyzsl._io.captions import with_caption_split
-    from pyzsl._io.columns import with_columns
     from pyzsl._io.reading import file_context
-    from pyzsl.cli import _trained_on
     from pyzsl.metrics.meteor import check_meteor
-    from pyzsl.report._tables import scores_table, show
-    from pyzsl.zeroshot._evaluate import model_rows
+    from pyzsl.report.tables import scores_table, show
 
     if meteor:
         check_meteor()
-    data, noted = pyzsl.load_dataset(path, splits=splits), _trained_on.files(model, folder)
-    if captions is None and "captions" in noted and noted["path"].resolve() == path.resolve():
-        captions = noted["captions"]
-    captions = _find_captions(path, captions)
-    data, everything = with_caption_split(captions, data), pyzsl.load_captions(captions, data)
-    _trained_on.recognise(model, folder, data)
+    dataset, noted = pyzsl.load_dataset(data, splits=splits), model.state_.provenance.trained_on
+    if captions is None and noted.files.get("path") == data.resolve():
+        captions = noted.files.get("captions")
+    captions = _find_captions(data, captions)
+    everything = pyzsl.load_captions(captions, dataset)
+    dataset = with_caption_split(captions, dataset)
+    state = _recognised(model.state_, dataset)
     if (classifier := model.classifier_) is not None:
-        _trained_on.recognise(classifier, folder, data)
-    rows = data.test if len(data.test) or not include_training else data.train
-    classes, labels = model._trained.classes, data.labels[rows]
-    with file_context(path):
+        own = _recognised(classifier.state_, dataset)
+        state = replace(state, fitted=state.fitted.with_classifier(own))
+    rows = dataset.test if len(dataset.test) or not include_training else dataset.train
+    classes, labels = state.fitted.classes, dataset.labels[rows]
+    with file_context(data):
         if not any(sentences := [everything[row] for row in rows]):
             raise ValueError("the dataset has no test sample with a caption")
-        if classes.is_named:
-            labels = classes.labels(model_rows(classes, data, rows))
-        features = with_columns(data.features[rows], data._columns)
-        pictures = None if data.pictures is None else data.pictures[rows]
-        options = meteor, "greedy", include_training
-        result = model._evaluate(features, labels, sentences, pictures, *options, progress=True)
+        result = model.with_state(state).evaluate(
+            dataset.rows(rows),
+            classes.labels(classes.rows_in(dataset, rows)) if classes.is_named else labels,
+            sentences,
+            meteor=meteor,
+            include_training=include_training,
+            progress=True,
+            pictures=None if dataset.pictures is None else dataset.pictures[rows],
+        )
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -141,67 +159,108 @@ def evaluate(
         show(scores_table({model.variant: result}, f"On {count} test samples"))
 
 
-def open_pair(
+@wraps(_zeroshot.predict)
+def predict(model: Any, folder: Path, **options: Any) -> None:
+    if (classifier := model.classifier_) is None:
+        raise ValueError(f"{folder}: this explainer has no zero-shot model; use `pyzsl explain`")
+    _zeroshot.predict(classifier, folder, **options)
+
+
+def _open_pair(
     folder: Path, explainer: Path | None, device: str | None
-) -> "tuple[Estimator | None, Explainer | None]":
+) -> "tuple[ZeroShotModel | None, pyzsl.Explainer | None]":
     """The zero-shot model and the explainer, of which one may be missing."""
-    import pyzsl
+    from pyzsl.zeroshot import ZeroShotModel
 
     model = pyzsl.load(folder, device=device)
     other = pyzsl.load(explainer, device=device) if explainer else None
-    if isinstance(model, pyzsl.OpenSetRecognizer):
-        raise ValueError(
-            f"{folder}: an open-set model has no attributes or sentences to explain by"
-        )
     if isinstance(model, pyzsl.Explainer):
-        refuse("a model that is an explainer", explainer=explainer)
+        common.refuse("a model that is an explainer", explainer=explainer)
         return model.classifier_, model
-    if explainer and not isinstance(other, pyzsl.Explainer):
+    if not isinstance(model, ZeroShotModel):
+        kind = model.state_.provenance.method
+        raise ValueError(f"{folder}: an {kind} model has no attributes or sentences to explain by")
+    if not isinstance(other, pyzsl.Explainer | None):
         raise ValueError(f"{explainer}: is not an explainer")
     return model, other
 
 
 def explain(
-    model: ModelArgument,
-    samples: InputArgument,
+    model: common.ModelArgument,
+    samples: common.InputArgument,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write a table, in place of printing.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
-    explainer: ExplainerOption = None,
+    explainer: common.ExplainerOption = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Attributes in a contrast.")] = 5,
     decoding: Annotated[
-        _Decoding, typer.Option(case_sensitive=False, help="How sentences are found.")
-    ] = _Decoding.GREEDY,
-    backbone: BackboneOption = None,
-    device: DeviceOption = None,
+        Literal["greedy", "beam", "sample"],
+        typer.Option(case_sensitive=False, help="How sentences are found."),
+    ] = "greedy",
+    backbone: common.BackboneOption = None,
+    device: common.DeviceOption = None,
 ) -> None:
     """Label samples, and say why: the gate's decision, the runner-up, a contrast and a sentence."""
     from pyzsl._io.reading import file_context
     from pyzsl._runtime.progress import track
-    from pyzsl.cli._inputs import read_input
-    from pyzsl.cli._trained_on import kept_files
-    from pyzsl.explain._reasons import Reasoner
-    from pyzsl.report import _explanations as written
-    from pyzsl.report._predictions import check_table_name
+    from pyzsl.cli._inputs import own_files, read_input
+    from pyzsl.explain import Reasoner
+    from pyzsl.report import predictions
 
     with file_context(explainer or model):
-        reasoner = Reasoner(*open_pair(model, explainer, device), top, decoding.value)
+        reasoner = Reasoner(*_open_pair(model, explainer, device), top, decoding)
     if out is not None:
-        refuse("--out", json=as_json)
-        check_table_name(out, samples, *kept_files(reasoner.source, model))
-    found = read_input(source := reasoner.source, samples, source._width, backbone, device)
+        common.refuse("--out", json=as_json)
+        predictions.check_table_name(out, samples, *own_files(reasoner.source, model))
+    found = read_input(reasoner.source, samples, backbone, device)
     names, reasons = found.names, []
     with file_context(samples):
         for start in track(range(0, len(names), reasoner.pace), "Explaining"):
             block = found.rows(slice(start, start + reasoner.pace))
-            reasons += reasoner.reasons(source._samples(block, allow_nan=True, first_row=start))
+            reasons += reasoner.reasons(reasoner.source.features(block, first_row=start))
     if failures := reasons.count(None):
-        warnings.warn(f"{samples}: {failures} samples hold NaN, and have no label", stacklevel=1)
+        warn(f"{samples}: {failures} samples hold NaN, and have no label")
     if out is not None:
-        written.write_table(out, names, reasons)
+        predictions.write_reasons(out, names, reasons)
         print(f"Wrote {len(reasons)} explanations to {out}")
     elif as_json:
-        print(written.as_json(names, reasons))
+        print(predictions.reasons_as_json(names, reasons))
     else:
-        print(*map(written.as_paragraph, names, reasons), sep="\n\n")
+        print(*map(predictions.as_paragraph, names, reasons), sep="\n\n")
+
+
+def report(
+    model: common.ModelArgument,
+    data: common.TestArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
+    splits: common.SplitsOption = None,
+    labels: common.LabelsOption = None,
+    train: common.TrainOption = None,
+    include_training: common.IncludeTrainingOption = False,
+    explainer: common.ExplainerOption = None,
+    baselines: Annotated[
+        bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes.")
+    ] = True,
+    backbone: common.BackboneOption = None,
+    device: common.DeviceOption = None,
+) -> None:
+    """Write one self-contained page on how a zero-shot model does, and why."""
+    from pyzsl._io.reading import file_context
+    from pyzsl.cli._splits import read_splits
+    from pyzsl.report.page import write_report
+
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise ValueError(f"{out}: --out is a page, whose name must end in .html")
+    loaded, other = _open_pair(model, explainer, device)
+    if loaded is None:
+        raise ValueError(f"{model}: a report needs a zero-shot model, and this explainer has none")
+    own, test = read_splits(
+        loaded.state_, data, splits, labels, train, backbone, device, include_training
+    )
+    with file_context(data):
+        write_report(out, loaded, other, own, test, title=f"{model} on {data}", baselines=baselines)
+    print(f"Wrote {out}")
+
+
+KIND = common.Kind("an explainer", ("explainer",), train, evaluate, predict)

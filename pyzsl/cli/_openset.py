@@ -3,63 +3,63 @@
 import json
 from math import comb, prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pyzsl.cli._options import (
-    DataArgument,
-    DeviceOption,
-    EpochsOption,
-    JsonOption,
-    RejectionOption,
-    Rule,
-    SeedOption,
-    SplitsOption,
-)
+import pyzsl
+from pyzsl.cli import _options as common
 
 if TYPE_CHECKING:
-    from pyzsl import OpenSetRecognizer
     from pyzsl._io.labelled import Labelled
-    from pyzsl.cli._inputs import Sources
 
-FiguresOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Open set: the folder to write figures in.")
-]
 _KNOWN_SHARE = 0.6
 # Numbers that are predicted between two updates of the progress bar.
 _BLOCK = 1 << 21
 
+_RuleOption = Annotated[
+    Literal["combined", "counterfactual", "softmax", "max-logit", "nearest-neighbour", "cgdl"]
+    | None,
+    typer.Option(case_sensitive=False, help="Open set: what makes a sample unknown."),
+]
+_RejectionOption = Annotated[
+    float | None,
+    typer.Option(metavar="RATE", help="Open set: the share of known samples to reject, as 0.05."),
+]
+_FiguresOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Open set: the folder to write figures in.")
+]
 
-def deciding(
-    model: "OpenSetRecognizer", rule: Rule | None, rate: float | None
-) -> "OpenSetRecognizer":
-    model.rule = model.rule if rule is None else rule.value
+
+def _set_decision(model: "pyzsl.OpenSetRecognizer", rule: str | None, rate: float | None) -> None:
+    model.rule = model.rule if rule is None else rule
     model.false_rejection = model.false_rejection if rate is None else rate
-    model._decision()
-    return model
-
-
-def recognizer(rule: Rule | None, rate: float | None, **arguments: Any) -> "OpenSetRecognizer":
-    from pyzsl import OpenSetRecognizer
-
-    return deciding(OpenSetRecognizer(progress=True, **arguments), rule, rate)
+    model.decision()
 
 
 def train(
-    model: "OpenSetRecognizer",
-    data: Path,
-    splits: Path | None,
-    known: str | None,
-    out: Path,
-    resume: bool,
-) -> None:
+    method: str,
+    data: common.DataArgument,
+    out: common.ModelOutOption,
+    splits: common.SplitsOption = None,
+    seed: common.SeedOption = 0,
+    epochs: common.EpochsOption = None,
+    known: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="Open set: train on these classes alone.")
+    ] = None,
+    rule: _RuleOption = None,
+    false_rejection: _RejectionOption = None,
+    resume: common.ResumeOption = False,
+    device: common.DeviceOption = None,
+) -> "pyzsl.OpenSetRecognizer":
     import numpy as np
 
     from pyzsl._io.labelled import read_labelled
-    from pyzsl._io.leaks import Fingerprints
     from pyzsl._io.reading import file_context
 
+    common.refuse_torchrun(method)
+    model = pyzsl.OpenSetRecognizer(seed=seed, epochs=epochs, progress=True, device=device)
+    _set_decision(model, rule, false_rejection)
     source = read_labelled(data, splits)
     labels, rows = source.labels, source.train
     with file_context(data):
@@ -68,124 +68,134 @@ def train(
             if absent := set(wanted) - set(names.tolist()):
                 raise ValueError(f"--known names {min(absent)!r}, which has no training sample")
             rows = rows[np.isin(names, wanted)]
-        model.fit(source.rows(rows), labels[rows], checkpoint=out, resume=resume)
-    if source.pictures is not None:
-        model._know({"pictures": Fingerprints.of(source.pictures[rows], labels[rows])})
-    if source.backbone:
-        model._note(backbone=source.backbone)
-    print(
-        "Accuracy on {samples} held-out samples: {accuracy:.1f}%".format_map(
-            model._record["held_out"]
-        )
-    )
+        model.fit(source.rows(rows), labels[rows], dataset=source, checkpoint=out, resume=resume)
+    held_out = model.state_.provenance.details["held_out"]
+    print("Accuracy on {samples} held-out samples: {accuracy:.1f}%".format_map(held_out))
+    return model
 
 
-def _by_rule(model: "OpenSetRecognizer", result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _by_rule(model: "pyzsl.OpenSetRecognizer", result: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {model.rule: result, **result.get("baselines", {})}
 
 
 def _draw(
-    model: "OpenSetRecognizer", data: "Labelled", runs: list[dict[str, Any]], out: Path
+    model: "pyzsl.OpenSetRecognizer", data: "Labelled", runs: list[dict[str, Any]], out: Path
 ) -> None:
     import numpy as np
 
-    from pyzsl.report._openset import draw_counterfactuals, plot_openness
+    from pyzsl.report.figures import draw_open_set, plot_openness
 
     if tables := [_by_rule(model, run) for run in runs if run["openness"]]:
         curves = {r: np.mean([t[r]["openness"] for t in tables], axis=0) for r in tables[0]}
         plot_openness(curves, out / "openness.png")
-    if data.samples.ndim == 4:
-        test = data.samples[data.test], data.labels[data.test]
-        draw_counterfactuals(model, *test, out / "counterfactuals.png")
+    if data.features.ndim == 4:
+        test = data.features[data.test], data.labels[data.test]
+        draw_open_set(model, *test, out / "counterfactuals.png")
 
 
 def evaluate(
-    model: "OpenSetRecognizer",
-    path: Path,
-    sources: "Sources",
-    baselines: bool,
-    include_training: bool,
-    as_json: bool,
-    out: Path | None,
+    model: "pyzsl.OpenSetRecognizer",
+    data: common.TestArgument,
+    splits: common.SplitsOption = None,
+    include_training: common.IncludeTrainingOption = False,
+    as_json: common.JsonOption = False,
+    baselines: common.BaselinesOption = True,
+    out: _FiguresOption = None,
+    rule: _RuleOption = None,
+    false_rejection: _RejectionOption = None,
+    backbone: common.BackboneOption = None,
+    device: common.DeviceOption = None,
 ) -> None:
     import numpy as np
 
     from pyzsl._io.labelled import Labelled, read_labelled
     from pyzsl._io.reading import file_context
     from pyzsl.cli._inputs import has_photos, read_test_photos
-    from pyzsl.report._tables import scores_table, show
+    from pyzsl.report.tables import scores_table, show
 
-    if has_photos(path):
-        photos = read_test_photos(model, path, sources.backbone, sources.device)
+    _set_decision(model, rule, false_rejection)
+    if has_photos(data):
+        photos = read_test_photos(model.state_, data, backbone, device)
         sides = np.arange(0), np.arange(len(photos.names))
-        data = Labelled(photos.features, photos.labelled, *sides, pictures=photos.pictures)
+        source = Labelled(photos.features, photos.labelled, *sides, pictures=photos.pictures)
     else:
         by_name, classes = model.classes_.dtype.kind != "i", model.classes_.astype(str).tolist()
-        data = read_labelled(
-            path, sources.splits, by_name=by_name, classes=classes, columns=model._columns
-        )
-    if include_training and not len(data.test):
-        data = data._replace(test=data.train)
-    with file_context(path):
-        if not len(data.test):
+        columns = model.state_.provenance.columns
+        source = read_labelled(data, splits, by_name=by_name, classes=classes, columns=columns)
+    if include_training and not len(source.test):
+        source = source._replace(test=source.train)
+    with file_context(data):
+        if not len(source.test):
             raise ValueError("the dataset has no test samples")
-        result = model._evaluate(*model._test_of(data), baselines, include_training, progress=True)
+        result = model.evaluate_on(
+            source,
+            source.test,
+            baselines=baselines,
+            include_training=include_training,
+            progress=True,
+        )
     if as_json:
         print(json.dumps(result, indent=2))
     else:
-        count = len(data.test) - (result.get("left_out") or 0)
+        count = len(source.test) - (result.get("left_out") or 0)
         show(scores_table(_by_rule(model, result), f"Percent, on {count} test samples"))
     if out is not None:
-        _draw(model, data, [result], out)
+        _draw(model, source, [result], out)
 
 
 def predict(
-    model: "OpenSetRecognizer", path: Path, out: Path, backbone: str | None, device: str | None
+    model: "pyzsl.OpenSetRecognizer",
+    folder: common.ModelArgument,
+    samples: common.InputArgument,
+    out: common.TableOutOption,
+    rule: _RuleOption = None,
+    false_rejection: _RejectionOption = None,
+    backbone: common.BackboneOption = None,
+    device: common.DeviceOption = None,
 ) -> None:
     from pyzsl._io.labelled import read_images
     from pyzsl._io.reading import file_context
     from pyzsl._runtime.progress import track
-    from pyzsl.cli._inputs import read_input
-    from pyzsl.report._predictions import as_text, table_file
+    from pyzsl.cli._inputs import own_files, read_input
+    from pyzsl.openset import nearest_classes
+    from pyzsl.report.predictions import as_text, check_table_name, table_file
 
-    shape, threshold = model._trained.network.shape, model.threshold_
-    is_vector, step = len(shape) == 1, max(1, _BLOCK // prod(shape))
-    found = (
-        read_input(model, path, shape[0], backbone, device)
-        if is_vector
-        else read_images(path, shape)
-    )
-    samples, names, *_ = found
+    _set_decision(model, rule, false_rejection)
+    state, threshold, shape = model.state_, model.threshold_, model.state_.fitted.input_shape
+    check_table_name(out, samples, *own_files(state, folder))
+    if len(shape) == 1:
+        found = read_input(state, samples, backbone, device)
+    else:
+        found = read_images(samples, shape)
+    names, step = found.names, max(1, _BLOCK // prod(shape))
     classes = [as_text(label) for label in model.classes_.tolist()]
-    with file_context(path):
-        model._samples(found.rows(slice(step)))  # before any progress is shown
-    with table_file(out, "unknown_score", "nearest") as table, file_context(path):
-        for start in track(range(0, len(samples), step), "Predicting"):
-            block = found.rows(slice(start, start + step))
-            answers = (t.tolist() for t in model._answers(block, start))
-            for name, best, score, chance in zip(
-                names[start : start + step], *answers, strict=True
+    with file_context(samples):
+        nearest_classes(state, model.rule, found.rows(slice(1)))  # before any progress is shown
+    with table_file(out, "unknown_score", "nearest") as table, file_context(samples):
+        for start in track(range(0, len(names), step), "Predicting"):
+            block = slice(start, start + step)
+            answers = nearest_classes(state, model.rule, found.rows(block), start)
+            for name, best, score, p in zip(
+                names[block], *(t.tolist() for t in answers), strict=True
             ):
-                cells = (
-                    [-1, False, ""] if score > threshold else [classes[best], True, f"{chance:.6g}"]
-                )
+                cells = [-1, False, ""] if score > threshold else [classes[best], True, f"{p:.6g}"]
                 table.writerow([as_text(name), *cells, f"{score:.6g}", classes[best]])
-    print(f"Wrote {len(samples)} predictions to {out}")
+    print(f"Wrote {len(names)} predictions to {out}")
 
 
 def open_set(
-    data: DataArgument,
+    data: common.DataArgument,
     known: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="Known classes. By default, 60%.")
     ] = None,
     trials: Annotated[int, typer.Option(min=1, metavar="N", help="Random class splits.")] = 5,
-    splits: SplitsOption = None,
-    seed: SeedOption = 0,
-    epochs: EpochsOption = None,
-    false_rejection: RejectionOption = None,
-    as_json: JsonOption = False,
-    out: FiguresOption = None,
-    device: DeviceOption = None,
+    splits: common.SplitsOption = None,
+    seed: common.SeedOption = 0,
+    epochs: common.EpochsOption = None,
+    false_rejection: _RejectionOption = None,
+    as_json: common.JsonOption = False,
+    out: _FiguresOption = None,
+    device: common.DeviceOption = None,
 ) -> None:
     """Run the open-set protocol: train on random sets of known classes, and test on all."""
     import numpy as np
@@ -193,9 +203,10 @@ def open_set(
     from pyzsl._io.labelled import read_labelled
     from pyzsl._io.reading import file_context
     from pyzsl.metrics.openset import NAMES
-    from pyzsl.report._tables import mean_of, scores_table, show
+    from pyzsl.report.tables import mean_of, scores_table, show
 
-    model = recognizer(None, false_rejection, seed=seed, epochs=epochs, device=device)
+    model = pyzsl.OpenSetRecognizer(seed=seed, epochs=epochs, progress=True, device=device)
+    _set_decision(model, None, false_rejection)
     source = read_labelled(data, splits)
     samples, labels, rows, test, *_ = source = source if len(source.test) else source.split()
     classes, rng = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed)
@@ -229,3 +240,6 @@ def open_set(
         show(table)
     if out is not None:
         _draw(model, source, runs, out)
+
+
+KIND = common.Kind("an open-set model", ("open-set",), train, evaluate, predict)

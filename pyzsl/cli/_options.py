@@ -1,10 +1,26 @@
-"""Options that several commands take."""
+"""What the commands share: their common options, and what a kind of model gives them."""
 
-from enum import StrEnum
+import json
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
+
+
+class Kind(NamedTuple):
+    """A module of this package that defines `KIND` adds a kind of model to three commands.
+
+    The annotated parameters of its functions are their options, and any other option is refused.
+    """
+
+    title: str  # for messages
+    methods: tuple[str, ...]  # that `--method` takes, and that its saved models have
+    train: Callable[..., Any]  # gets the method; returns the model, if this process is to save it
+    evaluate: Callable[..., None]  # these two get the model
+    predict: Callable[..., None]
+
 
 DeviceOption = Annotated[
     str | None,
@@ -65,25 +81,26 @@ EpochsOption = Annotated[
         min=1, max=10**6, metavar="N", help="Of each training run, in place of the default."
     ),
 ]
+ModelOutOption = Annotated[
+    Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")
+]
+TableOutOption = Annotated[Path, typer.Option(metavar="FILE.csv", help="The table to write.")]
+ResumeOption = Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint in MODEL.")]
+AttributesOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="An attribute table, if DATA is features alone.")
+]
+PresetOption = Annotated[
+    Literal["fast", "cub", "awa2", "sun", "flo", "apy"],
+    typer.Option(case_sensitive=False, help="Ours, or a dataset's published settings."),
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Changes a setting; may be repeated."),
+]
+BaselinesOption = Annotated[
+    bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes, or the other rules.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-class Rule(StrEnum):
-    COMBINED = "combined"
-    COUNTERFACTUAL = "counterfactual"
-    SOFTMAX = "softmax"
-    MAX_LOGIT = "max-logit"
-    NEAREST_NEIGHBOUR = "nearest-neighbour"
-    CGDL = "cgdl"
-
-
-RuleOption = Annotated[
-    Rule | None, typer.Option(case_sensitive=False, help="Open set: what makes a sample unknown.")
-]
-RejectionOption = Annotated[
-    float | None,
-    typer.Option(metavar="RATE", help="Open set: the share of known samples to reject, as 0.05."),
-]
 
 
 def refuse(model: str, **given: object) -> None:
@@ -91,3 +108,31 @@ def refuse(model: str, **given: object) -> None:
     for name, value in given.items():
         if value is not None and value is not False:
             raise ValueError(f"--{name.replace('_', '-')} does not apply to {model}")
+
+
+def settings_of(pairs: list[str] | None) -> dict[str, Any]:
+    """A value is JSON, or else a word."""
+    settings = {}
+    for pair in pairs or []:
+        name, equals, text = (part.strip() for part in pair.lower().partition("="))
+        if not equals:
+            raise ValueError(f"--set takes NAME=VALUE, not {pair!r}")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        settings[name.replace("-", "_")] = value
+    return settings
+
+
+def check_settings(model: Any) -> None:
+    """Before any file is read. On the command line, a value of a wrong type is a plain mistake."""
+    try:
+        model.configs()
+    except TypeError as error:
+        raise ValueError(error) from None
+
+
+def refuse_torchrun(method: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError(f"--method {method} trains in one process; run it without torchrun")

@@ -3,8 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from copy import copy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -12,53 +11,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._checks import choice, integer, number
-from pyzsl._core.checkpoint import Checkpoint
-from pyzsl._core.estimator import Build, Learned, Saved, digest, on_host, plain_torch
-from pyzsl._core.loop import Context
-from pyzsl._core.settings import as_settings
-from pyzsl._io import convert
-from pyzsl._io.leaks import Overlap, known_from, rows_to_score
+from pyzsl._checks import choice, integer
+from pyzsl._core import (
+    BaseModel,
+    Classes,
+    Context,
+    ModelState,
+    Name,
+    Provenance,
+    Update,
+    as_matrix,
+    as_seed,
+    as_settings,
+    plain_torch,
+    training_columns,
+)
+from pyzsl._io.leaks import Overlap, rows_to_score
 from pyzsl._io.reading import some
 from pyzsl._runtime.device import Device, resolve
-from pyzsl.explain import _labelling
-from pyzsl.explain._labelling import ZeroShot
-from pyzsl.explain._recipe import EPOCHS, PRESETS, VARIANTS, Recipe, recipe_of
-from pyzsl.explain._scores import Judge
-from pyzsl.explain._speaker import DECODINGS, Decoding, Speaker
-from pyzsl.explain._study import Study
+from pyzsl.explain._classifier import ZeroShotClassifier, adopt
+from pyzsl.explain._config import EPOCHS, PRESETS, VARIANTS, Config, config_of
+from pyzsl.explain._evaluate import Judge
+from pyzsl.explain._model import Captioner, as_decoding
 from pyzsl.explain._text import as_captions
+from pyzsl.explain._training import ExplainerBuilder
 from pyzsl.metrics.gzsl import Array
 from pyzsl.metrics.meteor import check_meteor
-from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix, training_columns
-from pyzsl.zeroshot._estimator import Estimator
-from pyzsl.zeroshot._predictor import Predictor
+from pyzsl.zeroshot import Predictor, ZeroShotModel
 
-METHOD = "explainer"
+State = ModelState[Captioner]
 
 
-def _classes_of(labels: Any, count: int) -> tuple[Classes, Tensor]:
-    """Those that occur in `labels`, with no attributes, and each sample's row."""
-    names, rows = np.unique(
-        convert.as_labels("labels", on_host(labels), count), return_inverse=True
-    )
-    attributes = torch.empty(len(names), 0, dtype=torch.float32)
-    seen = torch.ones(len(names), dtype=torch.bool)
-    return Classes(attributes, seen, tuple(names.tolist()), None, True), torch.from_numpy(rows)
-
-
-def as_decoding(kind: str, beam_size: int = 3, temperature: float = 1.0, seed: int = 0) -> Decoding:
-    choice("decoding", kind, DECODINGS)
-    return Decoding(
-        kind,
-        integer("beam_size", beam_size, 1, 1000),
-        number("temperature", temperature, 1e-3, 1e3, "from 0.001 to 1000"),
-        integer("seed", seed, 0, 2**63 - 1),
-    )
+def _overlap(state: State, x: Tensor, pictures: Array | None) -> Overlap:
+    """The samples that the explainer or its zero-shot classifier has learnt from."""
+    own, classifier = state.overlap(x, pictures), state.fitted.classifier
+    if not isinstance(classifier, ZeroShotClassifier):
+        return own
+    other = classifier.model.state_.overlap(classifier.model.state_.features(x), pictures)
+    return Overlap(own.trained | other.trained, other.calibrated, own.complete and other.complete)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Explainer(Saved[Speaker]):
+class Explainer(BaseModel[Captioner]):
     """Sentences that fit a sample and tell its class from others (Hendricks et al., 2016).
 
     Args:
@@ -73,6 +67,8 @@ class Explainer(Saved[Speaker]):
         device: where the networks train and decode. By default, a GPU if there is one.
     """
 
+    methods = ("explainer",)
+
     seed: int = 0
     variant: str = "explanation"
     epochs: int | None = None
@@ -81,22 +77,22 @@ class Explainer(Saved[Speaker]):
     progress: bool = False
     device: Device = None
 
-    def _recipe(self) -> tuple[Recipe, dict[str, Any]]:
-        """Also gives the arguments that decide the model, checked and as they are saved."""
+    def configs(self) -> tuple[Config, dict[str, Any]]:
+        # The settings that `fit` trains with, and the checked arguments that a saved model records.
         choice("variant", self.variant, VARIANTS)
         choice("preset", self.preset, PRESETS)
-        recipe, given = recipe_of(self.preset, self.variant), as_settings(self.settings)
+        config, given = config_of(self.preset, self.variant), as_settings(self.settings)
         epochs = None if self.epochs is None else integer("epochs", self.epochs, 1, 10**6)
         if epochs is not None:
             exact = {"least_steps": 0, "most_steps": None}
-            recipe = recipe.changed(dict.fromkeys(EPOCHS, epochs) | exact)
-        recipe = recipe.changed(given)
-        return recipe, {
-            "seed": integer("seed", self.seed, 0, 2**63 - 1),
+            config = config.changed(dict.fromkeys(EPOCHS, epochs) | exact)
+        config = config.changed(given)
+        return config, {
+            "seed": as_seed(self.seed),
             "variant": self.variant,
             "epochs": epochs,
             "preset": self.preset,
-            "settings": {name: getattr(recipe, name) for name in given} or None,
+            "settings": {name: config.flat()[name] for name in given} or None,
         }
 
     def fit(
@@ -128,107 +124,99 @@ class Explainer(Saved[Speaker]):
                 match by name. By default one is trained: a `GCMCF` if there are attributes, and
                 otherwise a linear discriminant.
         """
-        model = copy(self)
-        (recipe, parameters), device = model._recipe(), resolve(model.device)
-        with plain_torch(device):
+        config, parameters = self.configs()
+        variant = VARIANTS[parameters["variant"]]
+        with plain_torch(resolve(self.device)):
             x = as_matrix("features", features)
             if attributes is not None:
                 classes, rows = Classes.read(
                     attributes, labels, class_names, len(x), attribute_names
                 )
             elif class_names is None and attribute_names is None:
-                classes, rows = _classes_of(labels, len(x))
+                classes, rows = Classes.of_labels(labels, len(x))
             else:
                 raise ValueError("class_names and attribute_names need attributes")
             sentences = as_captions(captions, len(x))
             described = rows[torch.tensor([*map(bool, sentences)])].unique()
-            embeds = attributes is None or recipe.embed_classes
-            if embeds and VARIANTS[model.variant].label and len(described) < len(classes):
-                bare = np.delete(
-                    classes.labels(torch.arange(len(classes))), described.numpy()
-                ).tolist()
+            embeds = attributes is None or config.networks.embed_classes
+            if embeds and variant.label and len(described) < len(classes):
+                bare = np.delete(classes.labels(), described.numpy()).tolist()
                 raise ValueError(f"captions has no sentence for the class {some(bare)}")
             if len(described) < 2:
-                raise ValueError("the captioned samples must cover at least two classes, got one")
-            columns, labeller = training_columns(features, x, attributes), None
+                raise ValueError(
+                    "the captioned samples must cover at least two classes, got one class"
+                )
+            columns, given = training_columns(features, x, attributes), None
             if classifier is not None:
-                columns = columns or _labelling.columns_read_by(classifier)
-                labeller = _labelling.adopt(classifier, classes, x, columns)
+                theirs = [*map(str, getattr(classifier, "feature_names_in_", ()))]
+                columns = columns or theirs or None
+                given = adopt(classifier, classes, x, columns)
 
             text = torch.frombuffer(bytearray(json.dumps(sentences), "ascii"), dtype=torch.uint8)
-            data = digest(x, rows, classes.attributes, text)
-            record = self._new_record(METHOD, parameters, data, columns)
-            kept = Checkpoint.of(checkpoint, record, resume=resume)
-            context = Context(
-                parameters["seed"], device, checkpoint=kept, progress=bool(model.progress)
-            )
-            study = Study(x, rows, sentences, classes, recipe, context)
-            labeller, accuracy = study.labeller(labeller)
-            known = known_from(x.numpy(), rows.numpy(), attributes)
-            if classifier is None and isinstance(labeller, ZeroShot):
-                labeller.model._note(columns=columns)
-                labeller.model._know(known)
-            speaker, history = study.fit(VARIANTS[model.variant], labeller)
-        record |= {
-            "recipe": asdict(recipe),
-            "reads_attributes": not embeds,
-            "classifier_accuracy": accuracy._asdict(),
-        }
-        return self._change(lambda _: Learned(speaker, record, history, known))
+            data = x, rows, classes.attributes, text
+            provenance = Provenance.of_fit("explainer", parameters, columns, *data)
+            context = self._context(provenance, checkpoint, resume)
+            builder = ExplainerBuilder(x, rows, sentences, classes, config, context)
+            labelling, accuracy = builder.classifier(given)
+            captioner, history = builder.captioner(variant, labelling)
+        if given is None and isinstance(labelling, ZeroShotClassifier):  # it learnt the same set
+            own = labelling.model.state_.with_provenance(columns=columns)
+            own = ModelState.of_fit(own.fitted, own.provenance, own.history, (x, rows, attributes))
+            captioner = captioner.with_classifier(own)
+        provenance = provenance.changed(
+            recipe=config.flat(),
+            reads_attributes=not embeds,
+            classifier_accuracy=accuracy._asdict(),
+        )
+        return self._swap(ModelState.of_fit(captioner, provenance, history, (x, rows, attributes)))
 
     @property
-    def classes_(self) -> Array:
-        """[C], each class's label."""
-        classes = self._trained.classes
-        return classes.labels(torch.arange(len(classes)))
-
-    @property
-    def classifier_(self) -> Estimator | None:
+    def classifier_(self) -> ZeroShotModel | None:
         """The zero-shot model that labels the samples. None if a linear classifier does.
 
         Its `calibrate` and `set_gate` change the explainer too. New classes come through the
         explainer's `add_classes`.
         """
-        speaker = self._trained
-        if not isinstance(speaker.labeller, ZeroShot):
+        captioner = self.state_.fitted
+        if not isinstance(captioner.classifier, ZeroShotClassifier):
             return None
-        model = copy(speaker.labeller.model)
-        model._owner = partial(self._change_classifier, speaker)
-        return model
+        model = captioner.classifier.model
+        return model.with_state(model.state_, partial(self._change_classifier, captioner))
 
     def _change_classifier(
-        self, origin: Speaker, classifier: Estimator, build: Build[Predictor]
-    ) -> Learned[Predictor]:
+        self, origin: Captioner, own: ModelState[Predictor], update: Update[Predictor]
+    ) -> ModelState[Predictor]:
         """Makes a change of the `classifier_` that was taken from `origin`."""
 
-        def changed(explainer: Explainer) -> Learned[Speaker]:
-            speaker, labeller = explainer._trained, explainer._trained.labeller
-            if speaker.generator is not origin.generator or not isinstance(labeller, ZeroShot):
-                classifier._change(build)  # the explainer was trained anew, and has another
-                return explainer._current
-            classifier._learned = labeller.model._current
-            if classifier._change(build)._predictor.classes is not labeller.classes:
+        def changed(state: State) -> State:
+            nonlocal own
+            captioner, classifier = state.fitted, state.fitted.classifier
+            if captioner.generator is not origin.generator:
+                own = update(own)  # the explainer was trained anew, and has another classifier
+                return state
+            assert isinstance(classifier, ZeroShotClassifier)
+            own = update(classifier.model.state_)
+            if own.fitted.classes is not classifier.classes:
                 raise ValueError(
                     "an explainer's classifier_ keeps the explainer's classes; use the explainer's "
                     "add_classes or fit, or change a copy.copy of the classifier"
                 )
-            labeller = labeller._replace(model=classifier)
-            return explainer._with(fitted=replace(speaker, labeller=labeller))
+            return replace(state, fitted=captioner.with_classifier(own))
 
-        self._change(changed)
-        return classifier._current
+        self._swap(changed)
+        return own
 
     @property
     def classifier_accuracy_(self) -> float | None:
         """In percent, on held-out training samples, or on all of them for a given classifier."""
-        accuracy: float | None = self._record["classifier_accuracy"]["percent"]
+        accuracy: float | None = self.state_.provenance.details["classifier_accuracy"]["percent"]
         return accuracy
 
     def predict(self, features: Any) -> Array:
         """[N], the classifier's labels."""
-        model = copy(self)
-        speaker = model._trained
-        return speaker.classes.labels(speaker.top(model._samples(features))[:, 0])
+        state = self.state_
+        rows = state.fitted.top(state.features(features, allow_nan=False))[:, 0]
+        return state.fitted.classes.labels(rows)
 
     def explain(
         self,
@@ -248,28 +236,28 @@ class Explainer(Saved[Speaker]):
             decoding: "greedy"; "beam", which keeps `beam_size` beginnings; or "sample", which
                 draws at `temperature` from `seed`.
         """
-        model = copy(self)
-        speaker, x = model._trained, model._samples(features)
+        state = self.state_
+        captioner, x = state.fitted, state.features(features, allow_nan=False)
         how = as_decoding(decoding, beam_size, temperature, seed)
         rows = (
-            speaker.top(x)[:, 0]
+            captioner.top(x)[:, 0]
             if labels is None
-            else speaker.classes.rows("labels", labels, len(x))
+            else captioner.classes.rows("labels", labels, len(x))
         )
-        return speaker.say(x, rows, how)
+        return captioner.caption(x, rows, how)
 
     def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
         """Appends classes, as `GCMCF.add_classes` does. A zero-shot classifier gets them too."""
 
-        def extended(model: Explainer) -> Learned[Speaker]:
-            speaker = model._trained
-            if not model._record["reads_attributes"]:
+        def extended(state: State) -> State:
+            captioner = state.fitted
+            if not state.provenance.details["reads_attributes"]:
                 raise ValueError("only an explainer that reads attributes takes new classes")
-            classes = speaker.classes.extended(attributes, names)
-            labeller = speaker.labeller.extended(speaker.classes, classes)
-            return model._with(fitted=replace(speaker, classes=classes, labeller=labeller))
+            classes = captioner.classes.extended(attributes, names)
+            classifier = captioner.classifier.extended(captioner.classes, classes)
+            return replace(state, fitted=replace(captioner, classes=classes, classifier=classifier))
 
-        return self._change(extended)
+        return self._swap(extended)
 
     def evaluate(
         self,
@@ -281,70 +269,34 @@ class Explainer(Saved[Speaker]):
         decoding: str = "greedy",
         include_training: bool = False,
         progress: bool = False,
+        pictures: Array | None = None,
     ) -> dict[str, float | None]:
         """Explains the predicted class of each sample that has captions, and scores the sentences.
 
         Samples that the explainer or its zero-shot classifier was trained on are left out, as in
-        `pyzsl.evaluate`.
+        `pyzsl.evaluate`. A `Dataset`'s `pictures` of them tell a photo that was extracted again.
 
         Returns:
             `cider`, `meteor` (None unless asked for), `class_similarity`, `class_rank`,
             `class_accuracy`, `distinct` and `label_accuracy`. All but the rank are times 100.
             A score is None where these samples give it no meaning, as one sample does CIDEr.
         """
-        options = meteor, decoding, include_training, progress
-        return copy(self)._evaluate(features, labels, captions, None, *options)
-
-    def _evaluate(
-        self,
-        features: Any,
-        labels: Any,
-        captions: Any,
-        pictures: Array | None,
-        meteor: bool,
-        decoding: str,
-        include_training: bool,
-        progress: bool,
-    ) -> dict[str, float | None]:
         if meteor:
             check_meteor()
-        speaker, x, how = self._trained, self._samples(features), as_decoding(decoding)
-        sentences, truth = (
-            as_captions(captions, len(x)),
-            speaker.classes.rows("labels", labels, len(x)),
-        )
+        state, how = self.state_, as_decoding(decoding)
+        captioner, x = state.fitted, state.features(features, allow_nan=False)
+        sentences = as_captions(captions, len(x))
+        truth = captioner.classes.rows("labels", labels, len(x))
         described = np.flatnonzero([*map(bool, sentences)])
-        overlap = self._overlap(x[described], None if pictures is None else pictures[described])
+        overlap = _overlap(state, x[described], None if pictures is None else pictures[described])
         kept, remarks = rows_to_score(overlap, include_training, described)
         x, truth = x[described[kept]], truth[described[kept]]
-        rows, context = speaker.top(x)[:, 0], Context(0, speaker.device, progress=progress)
+        rows, context = captioner.top(x)[:, 0], Context(0, captioner.device, progress=progress)
         judge = Judge([sentences[row] for row in described[kept]], truth, context)
-        found = judge.scores(speaker.say(x, rows, how, progress), with_meteor=meteor)
+        found = judge.scores(captioner.caption(x, rows, how, progress), with_meteor=meteor)
         return {**found, "label_accuracy": 100 * float((rows == truth).double().mean()), **remarks}
 
-    def _overlap(self, x: Tensor, pictures: Array | None) -> Overlap:
-        own, labeller = super()._overlap(x, pictures), self._trained.labeller
-        if not isinstance(labeller, ZeroShot):
-            return own
-        other = labeller.model._overlap(labeller.model._samples(x), pictures)
-        return Overlap(
-            own.trained | other.trained, other.calibrated, own.complete and other.complete
-        )
+    def evaluate_on(self, data: Any, rows: Array, **options: Any) -> dict[str, Any]:
+        raise TypeError("an Explainer is scored on captions, by its own `evaluate`")
 
-    @property
-    def _width(self) -> int:
-        return len(self._trained.space.mean)
-
-    def _samples(self, features: Any, *, allow_nan: bool = False, first_row: int = 0) -> Tensor:
-        features = self._in_order("features", features)
-        return as_features(features, self._width, allow_nan=allow_nan, first_row=first_row)
-
-    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        return self._trained.state()
-
-    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Speaker:
-        return Speaker.from_state(tensors, config)
-
-    def _move(self, device: torch.device) -> None:
-        self._trained.generator.to(device)
-        self._trained.labeller.move(device)
+    _restore = staticmethod(Captioner.restore)

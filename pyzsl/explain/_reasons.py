@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
+from pyzsl._core import ModelState, Name
 from pyzsl._io.columns import places_of
-from pyzsl.explain._explainer import Explainer, as_decoding
-from pyzsl.zeroshot._classes import Name
-from pyzsl.zeroshot._contrast import Contrast, contrasts
-from pyzsl.zeroshot._estimator import Estimator
+from pyzsl.explain._explainer import Explainer
+from pyzsl.explain._model import as_decoding
+from pyzsl.zeroshot import Contrast, ZeroShotModel, contrasts
 
 
 @dataclass(frozen=True)
@@ -29,35 +30,38 @@ class Reasoner:
     """It needs at least one of the two models."""
 
     def __init__(
-        self, model: Estimator | None, explainer: Explainer | None, n: int, decoding: str = "greedy"
+        self,
+        model: ZeroShotModel | None,
+        explainer: Explainer | None,
+        n: int,
+        decoding: str = "greedy",
     ) -> None:
-        self._model, self._explainer, self._n = model, explainer, n
-        self._decoding = as_decoding(decoding)
         source = model or explainer
         assert source is not None
-        classes = source._trained.classes
+        self.source: ModelState[Any] = source.state_  # whose `features` convert the samples
+        self._predictor = None if model is None else model.state_.fitted
+        self._captioner, self._n, self._decoding = None, n, as_decoding(decoding)
+        self.pace = 1024 if self._predictor is None else self._predictor.pace
+        classes = self.source.fitted.classes
         self._classes = replace(classes, by_name=classes.names is not None)
-        self.pace = 1024 if model is None else model._predictor.pace
-        self.source = source
-        if explainer is not None:
-            if explainer._width != source._width:
-                raise ValueError(
-                    f"the explainer reads {explainer._width} features, the model {source._width}"
-                )
-            self._order = places_of(
-                "the model's input", source._columns, explainer._columns, others=False
+        if explainer is None:
+            return
+        if (theirs := explainer.n_features_in_) != source.n_features_in_:
+            raise ValueError(
+                f"the explainer reads {theirs} features, the model {source.n_features_in_}"
             )
-            self._spoken = classes.places_in(explainer._trained.classes)
-            if (self._spoken < 0).all():
-                raise ValueError("the explainer has none of the model's classes")
+        columns = self.source.provenance.columns, explainer.state_.provenance.columns
+        self._captioner = explainer.state_.fitted
+        self._order = places_of("the model's input", *columns, others=False)
+        self._rows = classes.places_in(self._captioner.classes)
+        if (self._rows < 0).all():
+            raise ValueError("the explainer has none of the model's classes")
 
     def _sentences(self, x: Tensor, rows: Tensor) -> list[str | None]:
-        if self._explainer is None:
+        if self._captioner is None:
             return [None] * len(x)
-        known, x = self._spoken[rows] >= 0, x if self._order is None else x[:, self._order]
-        said = iter(
-            self._explainer._trained.say(x[known], self._spoken[rows][known], self._decoding)
-        )
+        known, x = self._rows[rows] >= 0, x if self._order is None else x[:, self._order]
+        said = iter(self._captioner.caption(x[known], self._rows[rows][known], self._decoding))
         return [next(said) if own else None for own in known]
 
     def reasons(self, samples: Tensor) -> list[Reason | None]:
@@ -65,11 +69,9 @@ class Reasoner:
         valid, classes = ~samples.isnan().any(1), self._classes
         x = samples[valid]
         gated: Iterable[tuple[float | None, float | None, Contrast | None]]
-        if self._model is None:
-            assert self._explainer is not None
-            rows, gated = self._explainer._trained.top(x), [(None, None, None)] * len(x)
+        if (predictor := self._predictor) is None:
+            rows, gated = self.source.fitted.top(x), [(None, None, None)] * len(x)
         else:
-            predictor = self._model._predictor
             out, rows, probability = predictor.ranked(x, 2)
             gated = zip(
                 probability[:, 0].tolist(),
@@ -77,7 +79,7 @@ class Reasoner:
                 contrasts(predictor.model, classes, x, rows[:, 0], rows[:, 1], self._n),
                 strict=True,
             )
-        titles = classes.names or range(len(classes))
+        titles = classes.titles
         found = (
             Reason(titles[own], bool(classes.seen[own]), titles[rival], *more, sentence)
             for (own, rival), more, sentence in zip(

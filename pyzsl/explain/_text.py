@@ -74,7 +74,7 @@ class Vocabulary:
         return [" ".join(row) for row in rows]
 
 
-def spoken(tokens: Tensor) -> Tensor:
+def word_mask(tokens: Tensor) -> Tensor:
     """Marks each sentence's words, and its first END."""
     return torch.arange(tokens.shape[1], device=tokens.device) <= (tokens != END).sum(1)[:, None]
 
@@ -94,7 +94,7 @@ def by_length(function: Callable[..., Tensor], tokens: Tensor, *others: Tensor) 
 def for_cider(tokens: Tensor) -> Sentences:
     """END counts as a word, or CIDEr would pay for sentences that break off after "with a"."""
     tokens = tokens.cpu()
-    mask = spoken(tokens)
+    mask = word_mask(tokens)
     return Sentences(tokens[mask].numpy(), mask.sum(1).numpy())
 
 

@@ -1,4 +1,7 @@
-"""For images: a convolutional ladder VAE whose top latent splits into z and a class part y."""
+"""For images: a convolutional ladder VAE whose top latent splits into z and a class part y.
+
+It is CGDL (Sun et al., CVPR 2020, https://arxiv.org/abs/2003.08823), as GCM-CF extends it.
+"""
 
 from itertools import pairwise
 from math import ceil, log2, prod
@@ -15,9 +18,8 @@ from torch.nn.functional import (
     normalize,
 )
 
-from pyzsl._core import losses
-from pyzsl._core.loop import Terms
-from pyzsl.openset._network import Network, Reading, Schedule
+from pyzsl._core import Terms, losses
+from pyzsl.openset._network import ModelOutput, Network, Schedule
 
 _Z, _Y, _RUNG, _HIDDEN, _CANVAS = 10, 32, 4, 256, 32
 # Of the stages, each of which halves the image. Later ones repeat the last.
@@ -120,15 +122,15 @@ class Ladder(Network):
         self.float()
 
     @classmethod
-    def suiting(cls, samples: Tensor, classes: int) -> "Ladder":
-        network = cls(list(samples.shape[1:]), classes)
+    def fit(cls, samples: Tensor, labels: Tensor) -> "Ladder":
+        network = cls(list(samples.shape[1:]), int(labels.max()) + 1)
         some = samples[torch.randperm(len(samples))[: max(2, (1 << 24) // samples[0].numel())]]
         spread, mean = torch.std_mean(some.double(), (0, 2, 3), correction=0, keepdim=True)
         network.mean, network.spread = mean[0].float(), spread.where(spread > 0, 1)[0].float()
         network.bounds = torch.stack(samples.aminmax())
         return network
 
-    def learners(self) -> dict[str, tuple[nn.Module, float]]:
+    def parts(self) -> dict[str, tuple[nn.Module, float]]:
         return {"network": (self, 3e-3)}
 
     def _encode(self, x: Tensor) -> tuple[Tensor, Gaussian, list[Gaussian]]:
@@ -166,6 +168,7 @@ class Ladder(Network):
         return (samples - self.mean) / self.spread
 
     def losses(self, x: Tensor, labels: Tensor) -> Terms:
+        """CGDL's reconstruction, KL and classification terms, and L_Y of GCM-CF (eq. 7)."""
         with torch.autocast(x.device.type, enabled=False):
             x = jitter(self._standardised(x))
         _, top, rungs = self._encode(x)
@@ -187,11 +190,11 @@ class Ladder(Network):
             "classification": (_CLASS_WEIGHT, cross_entropy(self.classifier(y).float(), labels)),
             "contrastive": (
                 _CONTRASTIVE_WEIGHT,
-                losses.contrastive_of(images[:, 1:], x, listed, _SCALE / x.shape[1]),
+                losses.contrastive_unfused(images[:, 1:], x, listed, _SCALE / x.shape[1]),
             ),
         }
 
-    def read(self, samples: Tensor, labels: Tensor | None = None) -> Reading:
+    def infer(self, samples: Tensor, labels: Tensor | None = None) -> ModelOutput:
         x = self._standardised(samples)
         embedding, top, rungs = self._encode(x)
         z, y = top.mean.split([_Z, _Y], 1)
@@ -204,7 +207,7 @@ class Ladder(Network):
         # An image with many edges is hard to redraw, whatever its class.
         edges = x.diff(dim=2).square().mean((1, 2, 3)) + x.diff(dim=3).square().mean((1, 2, 3))
         nearest = listed.gather(1, place)[:, 0]
-        return Reading(logits, embedding, y, errors[:, 0], least[:, 0], nearest, edges + _FLAT)
+        return ModelOutput(logits, embedding, y, errors[:, 0], least[:, 0], nearest, edges + _FLAT)
 
     def counterfactuals(self, samples: Tensor, classes: Tensor) -> Tensor:
         _, top, rungs = self._encode(self._standardised(samples))

@@ -1,14 +1,20 @@
 """What the recogniser needs of a network, whether it reads images or feature vectors."""
 
 from collections.abc import Mapping
+from math import ceil
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from pyzsl._core.loop import Terms
+from pyzsl._core import BatchSampler, Context, Stage, Terms, Trainer, step_count
+from pyzsl._runtime.device import has_bfloat16
+
+# Large images come in smaller batches, since each is redrawn several times.
+_BATCH_NUMBERS = 1 << 20
 
 
-class Reading(NamedTuple):
+class ModelOutput(NamedTuple):
     """A network's account of a batch."""
 
     logits: Tensor  # [B, C], the classifier's
@@ -39,7 +45,7 @@ class Network(nn.Module):
     sizes: dict[str, Any]
     shape: tuple[int, ...]  # of a sample
 
-    def learners(self) -> dict[str, tuple[nn.Module, float]]:
+    def parts(self) -> dict[str, tuple[nn.Module, float]]:
         """The parts that train, and their learning rates."""
         raise NotImplementedError
 
@@ -50,10 +56,27 @@ class Network(nn.Module):
     def losses(self, x: Tensor, labels: Tensor) -> Terms:
         raise NotImplementedError
 
-    def read(self, samples: Tensor, labels: Tensor | None = None) -> Reading:
+    def infer(self, samples: Tensor, labels: Tensor | None = None) -> ModelOutput:
         """With `labels`, a sample is redrawn as its own class alone."""
         raise NotImplementedError
 
     def counterfactuals(self, samples: Tensor, classes: Tensor) -> Tensor:
         """[N, len(classes), ...], in the samples' units."""
         raise NotImplementedError
+
+    def trainer(self, x: Tensor, labels: Tensor, epochs: int | None, context: Context) -> Trainer:
+        """Without `epochs`, the schedule decides."""
+        schedule, device, x = self.schedule, context.device, self.prepare(x)
+        epoch = ceil(len(x) / min(schedule.batch_size, max(4, _BATCH_NUMBERS // x[0].numel())))
+        usual = step_count(schedule.epochs, epoch, schedule.least_steps, schedule.most_steps)
+        rows = BatchSampler(context.seed, epoch, lambda: torch.randperm(len(x)).tensor_split(epoch))
+        return Trainer(
+            Stage("final", "Training"),
+            self.to(device).parts(),
+            lambda step: self.losses(x[rows[step]].to(device), labels[rows[step]].to(device)),
+            context,
+            steps=usual if epochs is None else epochs * epoch,
+            epoch=epoch,
+            weight_decay=schedule.weight_decay,
+            mixed=self.kind == "images" and has_bfloat16(device),
+        )

@@ -1,10 +1,7 @@
 """The estimator that users hold."""
 
 import os
-import warnings
-from copy import copy
 from dataclasses import dataclass
-from math import ceil
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,54 +9,125 @@ import torch
 from torch import Tensor
 
 from pyzsl._checks import choice, integer, number
-from pyzsl._core import storage
-from pyzsl._core.checkpoint import Checkpoint
-from pyzsl._core.estimator import Learned, Saved, as_tensor, digest, on_host, plain_torch
-from pyzsl._core.loop import Context, run
-from pyzsl._core.random import seeded
+from pyzsl._core import (
+    BaseModel,
+    ModelState,
+    Provenance,
+    as_seed,
+    as_tensor,
+    digest,
+    hold_out,
+    on_host,
+    plain_torch,
+    seeded,
+    storage,
+    training_columns,
+)
 from pyzsl._io import convert
-from pyzsl._io.columns import columns_of
+from pyzsl._io.dataset import Dataset
 from pyzsl._io.labelled import Labelled
 from pyzsl._io.leaks import fingerprints, known_by, rows_to_score
 from pyzsl._runtime.device import Device, resolve
 from pyzsl._runtime.progress import track
+from pyzsl._runtime.warn import warn
 from pyzsl.metrics import openset as metrics
 from pyzsl.metrics.gzsl import Array
-from pyzsl.openset import _rules
+from pyzsl.openset import _scoring
 from pyzsl.openset._ladder import Ladder
 from pyzsl.openset._network import Network
-from pyzsl.openset._rules import RULES, Evidence, Memory, in_batches
-from pyzsl.openset._training import Trainer
+from pyzsl.openset._scoring import RULES, Evidence, FeatureBank, in_batches
 from pyzsl.openset._vectors import Vectors
 
-METHOD = "open-set"
-_HELD_SHARE, _MOST_HELD = 0.15, 4096
 _LEAST_SIDE, _MOST_SIDE, _MOST_CHANNELS = 4, 512, 4
 
 
 class _Fitted(NamedTuple):
     network: Network
-    memory: Memory
+    bank: FeatureBank
     held_out: Evidence
     classes: Array
 
     @property
     def device(self) -> torch.device:
-        return self.memory.means.device
+        return self.bank.means.device
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.network.shape
+
+    @property
+    def labels(self) -> Array:
+        return self.classes.copy()
+
+    def to(self, device: torch.device) -> "_Fitted":
+        return self._replace(network=self.network.to(device), bank=self.bank.to(device))
 
     def examine(self, samples: Tensor, progress: bool = False) -> tuple[Tensor, Evidence]:
         """Each sample's likeliest class, and the evidence against it."""
         best, parts = [], []
         with plain_torch(self.device):
             for rows in track(in_batches(samples), "Scoring", show=progress):
-                reading = self.network.read(rows.to(self.device))
-                best.append(reading.logits.argmax(1).cpu())
-                parts.append(self.memory.evidence(reading))
+                output = self.network.infer(rows.to(self.device))
+                best.append(output.logits.argmax(1).cpu())
+                parts.append(self.bank.evidence(output))
         return torch.cat(best), {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
+
+    def rows(self, name: str, labels: Any, count: int | None = None) -> Array:
+        """Rows of `classes`, and -1 for other labels."""
+        given, classes = convert.as_labels(name, on_host(labels), count, least=-1), self.classes
+        if given.dtype.kind != classes.dtype.kind:
+            raise ValueError(
+                f"{name} must be like the model's {classes[0].item()!r}, got {given[0].item()!r}"
+            )
+        places = np.searchsorted(classes, given).clip(max=len(classes) - 1)
+        return np.where(classes[places] == given, places, -1)
+
+    def answers(self, rows: Array) -> Array:
+        """The labels of these rows. -1 stays, among names too."""
+        labels = self.classes[rows].astype(np.int64 if self.classes.dtype.kind == "i" else object)
+        labels[rows < 0] = -1
+        return labels
+
+    def saved(self) -> storage.Saved:
+        tensors = {
+            **storage.prefixed("network", self.network.state_dict()),
+            **storage.prefixed("memory", self.bank._asdict()),
+            **storage.prefixed("held_out", self.held_out),
+        }
+        sizes = {"network": self.network.kind, "architecture": self.network.sizes}
+        return tensors, sizes | {"classes": self.classes.tolist()}
+
+    @classmethod
+    def restore(cls, tensors: dict[str, Tensor], config: dict[str, Any]) -> "_Fitted":
+        kind = {kind.kind: kind for kind in (Ladder, Vectors)}[config["network"]]
+        with torch.device("meta"):
+            network = kind(**config["architecture"])
+        network.load_state_dict(storage.take("network", tensors), assign=True)
+        return cls(
+            network.eval().requires_grad_(False),
+            FeatureBank(**storage.take("memory", tensors)),
+            storage.take("held_out", tensors),
+            np.array(config["classes"]),
+        )
+
+
+State = ModelState[_Fitted]
 
 
 def _as_samples(values: Any, first_row: int = 0) -> Tensor:
     return as_tensor(convert.as_samples("samples", on_host(values), first_row=first_row))
+
+
+def _samples_for(state: State, values: Any, first_row: int = 0) -> Tensor:
+    shape, values = state.fitted.input_shape, state.provenance.in_order("samples", values)
+    if tuple(getattr(values, "shape", ())) == (0, *shape):
+        return torch.empty(0, *shape, dtype=torch.float32)
+    x = _as_samples(values, first_row)
+    if x.shape[1:] != shape:
+        raise ValueError(
+            f"a sample has shape {list(x.shape[1:])} but the model was trained on {list(shape)}"
+        )
+    return x
 
 
 def _check_images(shape: torch.Size) -> None:
@@ -73,27 +141,45 @@ def _check_images(shape: torch.Size) -> None:
         )
 
 
-def _held_out(x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows to train on, and rows for the threshold, which have no copy among the first.
+def _score(state: State, rule: str, evidence: Evidence) -> Tensor:
+    weights = state.provenance.details["combination"]
+    return _scoring.score(rule, evidence, state.fitted.held_out, weights)
 
-    Each class keeps at least one sample to train on.
-    """
-    firsts: dict[int, int] = {}
-    keys = fingerprints(x.numpy()).tolist()
-    original = np.array([firsts.setdefault(key, row) for row, key in enumerate(keys)])
-    order = torch.randperm(len(labels)).numpy()
-    kept = original[order[np.unique(labels.numpy()[order], return_index=True)[1]]]
-    spare = order[(original[order] == order) & ~np.isin(order, kept)]
-    if len(spare) == 0:
-        raise ValueError(
-            "every class has one distinct sample, so none can be held out to set the threshold"
+
+def _threshold(state: State, rule: str, false_rejection: float) -> float:
+    scores = _score(state, rule, state.fitted.held_out)
+    if (len(scores) + 1) * false_rejection < 1 - 1e-9:
+        warn(
+            f"only {len(scores)} samples were held out, too few to measure a rate of "
+            f"{false_rejection:g}; the threshold is estimated, and more unknown samples will "
+            "pass it"
         )
-    held = spare[: min(ceil(_HELD_SHARE * len(spare)), _MOST_HELD)]
-    return torch.from_numpy(np.flatnonzero(~np.isin(original, held))), torch.from_numpy(held)
+    return _scoring.threshold(scores, false_rejection)
+
+
+def nearest_classes(
+    state: State, rule: str, samples: Any, first_row: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sample's likeliest row of `classes_`, its score, and that class's probability."""
+    best, evidence = state.fitted.examine(_samples_for(state, samples, first_row))
+    return best, _score(state, rule, evidence), torch.sigmoid(-evidence["softmax"])
+
+
+def _recognised(state: State, samples: Any, labels: Any, pictures: Array | None) -> State:
+    """Gives a model without fingerprints those of these samples, if it has their digest."""
+    if state.has_fingerprints:
+        return state
+    x = _samples_for(state, samples)
+    rows = state.fitted.rows("labels", labels, len(x))
+    x = x[torch.from_numpy(own := rows >= 0)]
+    if digest(x, torch.from_numpy(rows[own])) != state.provenance.training_data_sha256:
+        return state
+    pictures = None if pictures is None else pictures[own]
+    return state.with_fingerprints(known_by(x.numpy(), rows[own], pictures))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class OpenSetRecognizer(Saved[_Fitted]):
+class OpenSetRecognizer(BaseModel[_Fitted]):
     """A classifier that answers -1 for a sample of no class that it was taught.
 
     Samples are images `[N, channels, height, width]` or `[N, height, width]`, or vectors `[N, D]`.
@@ -109,6 +195,8 @@ class OpenSetRecognizer(Saved[_Fitted]):
         device: where the network trains and predicts. By default, a GPU if there is one.
     """
 
+    methods = ("open-set",)
+
     seed: int = 0
     rule: str = "combined"
     false_rejection: float = 0.05
@@ -116,24 +204,31 @@ class OpenSetRecognizer(Saved[_Fitted]):
     progress: bool = False
     device: Device = None
 
-    def _decision(self) -> dict[str, Any]:
-        choice("rule", self.rule, RULES)
-        rate = number("false_rejection", self.false_rejection, 1e-9, 1 - 1e-9, "between 0 and 1")
-        return {"rule": self.rule, "false_rejection": rate}
+    def decision(self) -> tuple[str, float]:
+        # The rule and the rate, after their checks.
+        rule, rate = self.rule, self.false_rejection
+        choice("rule", rule, RULES)
+        return rule, number("false_rejection", rate, 1e-9, 1 - 1e-9, "between 0 and 1")
 
     def fit(
         self,
         samples: Any,
         labels: Any,
         *,
+        dataset: Dataset | Labelled | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: bool = False,
     ) -> Self:
-        """`labels` are non-negative integers or names. The last two are as in `GCMCF.fit`."""
-        model = copy(self)
-        model._decision()
-        seed, device = integer("seed", model.seed, 0, 2**63 - 1), resolve(model.device)
-        epochs = None if model.epochs is None else integer("epochs", model.epochs, 1, 10**6)
+        """Learns the classes of `labels`. The last two arguments are as in `GCMCF.fit`.
+
+        Args:
+            samples: images or vectors.
+            labels: [N], non-negative integers or names.
+            dataset: the one that the samples come from. The model then notes its backbone, and so
+                can be given photos on the command line.
+        """
+        decision, seed, device = self.decision(), as_seed(self.seed), resolve(self.device)
+        epochs = None if self.epochs is None else integer("epochs", self.epochs, 1, 10**6)
         with plain_torch(device):
             x = _as_samples(samples)
             if x.ndim == 4:
@@ -141,107 +236,61 @@ class OpenSetRecognizer(Saved[_Fitted]):
             given = convert.as_labels("labels", on_host(labels), len(x))
             classes, inverse = np.unique(given, return_inverse=True)
             if len(classes) < 2:
-                raise ValueError("labels must cover at least two classes, got one")
-            rows = torch.from_numpy(inverse)
+                raise ValueError("labels must cover at least two classes, got one class")
+            rows, columns = torch.from_numpy(inverse), training_columns(samples, x, dataset)
             parameters = {"seed": seed, "epochs": epochs}
-            record = self._new_record(METHOD, parameters, digest(x, rows), columns_of(samples))
-            kept = Checkpoint.of(checkpoint, record, resume=resume)
-            context = Context(seed, device, checkpoint=kept, progress=bool(model.progress))
+            provenance = Provenance.of_fit("open-set", parameters, columns, x, rows)
+            context = self._context(provenance, checkpoint, resume)
 
-            with seeded(seed, "start"):
-                train, held = _held_out(x, rows)
-                own, rows = x[train], rows[train]
-                network = (
-                    Ladder.suiting(own, len(classes)) if x.ndim == 4 else Vectors.suiting(own, rows)
+            rng = np.random.default_rng(seed)
+            train, held = hold_out(inverse, rng, keys=fingerprints(x.numpy()))
+            if not len(held):
+                raise ValueError(
+                    "every class has one distinct sample, so none can be held out to set the "
+                    "threshold"
                 )
-            prepared = network.prepare(own)
-            history = run("Training", Trainer(network.to(device), prepared, rows, epochs, context))
+            own = x[train], rows[train]
+            with seeded(seed, "start"):
+                network = Ladder.fit(*own) if x.ndim == 4 else Vectors.fit(*own)
+            history = network.trainer(*own, epochs, context).run()
             with seeded(seed, "memory"):
-                memory = Memory.of(network.eval().requires_grad_(False), own, rows, device)
-            fitted = _Fitted(network, memory.to(device), {}, classes)
+                bank = FeatureBank.of(network.eval().requires_grad_(False), *own, device)
+            fitted = _Fitted(network, bank.to(device), {}, classes)
             best, evidence = fitted.examine(x[held])
-        accuracy = 100 * float((best.numpy() == inverse[held.numpy()]).mean())
-        record["combination"] = network.combination
-        record["held_out"] = {"samples": len(held), "accuracy": accuracy}
-        known = known_by(x.numpy(), inverse, None)
-        model._change(lambda _: Learned(fitted._replace(held_out=evidence), record, history, known))
-        model._threshold(model.rule)  # its warning may be an error, so it comes before the swap
-        return self._change(lambda _: model._current)
-
-    @property
-    def classes_(self) -> Array:
-        """The known labels, sorted."""
-        return self._trained.classes.copy()
+        accuracy = 100 * float((best.numpy() == inverse[held]).mean())
+        provenance = provenance.changed(
+            combination=network.combination, held_out={"samples": len(held), "accuracy": accuracy}
+        )
+        fitted = fitted._replace(held_out=evidence)
+        state = ModelState.of_fit(fitted, provenance, history, (x, rows, dataset))
+        _threshold(state, *decision)  # its warning may be an error, so it comes before the swap
+        return self._swap(state)
 
     @property
     def threshold_(self) -> float:
         """A sample is unknown when its score exceeds this."""
-        model = copy(self)
-        return model._threshold(model.rule)
-
-    def _threshold(self, rule: str) -> float:
-        rate = self._decision()["false_rejection"]
-        scores = self._score(rule, self._trained.held_out)
-        if (len(scores) + 1) * rate < 1 - 1e-9:
-            warnings.warn(
-                f"only {len(scores)} samples were held out, too few to measure a rate of {rate:g}; "
-                "the threshold is estimated, and more unknown samples will pass it",
-                stacklevel=3,
-            )
-        return _rules.threshold(scores, rate)
-
-    def _score(self, rule: str, evidence: Evidence) -> Tensor:
-        return _rules.score(rule, evidence, self._trained.held_out, self._record["combination"])
-
-    def _samples(self, values: Any, first_row: int = 0) -> Tensor:
-        shape, values = self._trained.network.shape, self._in_order("samples", values)
-        if tuple(getattr(values, "shape", ())) == (0, *shape):
-            return torch.empty(0, *shape, dtype=torch.float32)
-        x = _as_samples(values, first_row)
-        if x.shape[1:] != shape:
-            raise ValueError(
-                f"a sample has shape {list(x.shape[1:])} but the model was trained on {list(shape)}"
-            )
-        return x
-
-    def _answers(self, samples: Any, first_row: int = 0) -> tuple[Tensor, Tensor, Tensor]:
-        """Each sample's likeliest row of `classes_`, its score, and that class's probability."""
-        best, evidence = self._trained.examine(self._samples(samples, first_row))
-        scores = self._score(self._decision()["rule"], evidence)
-        return best, scores, torch.sigmoid(-evidence["softmax"])
+        return _threshold(self.state_, *self.decision())
 
     def unknown_score(self, samples: Any) -> Array:
         """[N], larger for a sample that is more unknown."""
-        return copy(self)._answers(samples)[1].numpy()
+        return nearest_classes(self.state_, self.decision()[0], samples)[1].numpy()
 
     def predict(self, samples: Any) -> Array:
         """[N] labels, and -1 for unknown, among names too."""
-        model = copy(self)
-        (best, scores, _), classes = model._answers(samples), model._trained.classes
-        labels: Array = classes[best.numpy()].astype(
-            np.int64 if classes.dtype.kind == "i" else object
-        )
-        labels[scores.numpy() > model._threshold(model.rule)] = -1
-        return labels
+        state, (rule, rate) = self.state_, self.decision()
+        best, scores, _ = nearest_classes(state, rule, samples)
+        is_unknown = scores.numpy() > _threshold(state, rule, rate)
+        return state.fitted.answers(np.where(is_unknown, -1, best.numpy()))
 
-    def _rows(self, name: str, labels: Any, count: int | None = None) -> Array:
-        """Rows of `classes_`, and -1 for other labels."""
-        given, classes = (
-            convert.as_labels(name, on_host(labels), count, least=-1),
-            self._trained.classes,
-        )
-        if given.dtype.kind != classes.dtype.kind:
-            raise ValueError(
-                f"{name} must be like the model's {classes[0].item()!r}, got {given[0].item()!r}"
-            )
-        places = np.searchsorted(classes, given).clip(max=len(classes) - 1)
-        return np.where(classes[places] == given, places, -1)
+    def _right_answers(self, labels: Any) -> Array:
+        fitted = self.state_.fitted
+        return fitted.answers(fitted.rows("labels", labels))
 
     def counterfactuals(self, samples: Any, classes: Any = None) -> Array:
         """[N, len(classes), ...]: each sample as it would be in each class, by default in all."""
-        model = copy(self)
-        fitted, x = model._trained, model._samples(samples)
-        rows = model._rows("classes", fitted.classes if classes is None else classes)
+        state = self.state_
+        fitted, x = state.fitted, _samples_for(state, samples)
+        rows = fitted.rows("classes", fitted.classes if classes is None else classes)
         if (rows < 0).any():
             stranger = np.ravel(on_host(classes)).tolist()[rows.argmin()]
             raise ValueError(f"classes holds {stranger!r}, which is not a known class")
@@ -261,89 +310,49 @@ class OpenSetRecognizer(Saved[_Fitted]):
         baselines: bool = True,
         include_training: bool = False,
         progress: bool = False,
+        pictures: Array | None = None,
     ) -> dict[str, Any]:
         """Scores in percent. A label that is not in `classes_` marks an unknown sample.
 
-        Samples that `fit` was given are left out, as in `pyzsl.evaluate`.
+        Samples that `fit` was given are left out, as in `pyzsl.evaluate`. A `Dataset`'s
+        `pictures` of them tell a photo that was extracted again.
 
         Returns:
             `macro_f1`, `auroc`, `oscr`, `fpr_at_95_tpr`, `accuracy` and `false_rejection`, each
             None if it needs samples that are absent; `openness`, a list of [openness, macro-F1];
             and `baselines`, the same for the other rules.
         """
-        return copy(self)._evaluate(samples, labels, None, baselines, include_training, progress)
-
-    def _test_of(self, data: Labelled) -> tuple[Array, Array, Array | None]:
-        """The test samples, labels and pictures. The training side may give it fingerprints."""
-        if not self._knows_samples and len(data.train):
-            self._recognise(
-                self._samples(data.rows(data.train)),
-                data.labels[data.train],
-                data.pictures_of(data.train),
-            )
-        return data.rows(data.test), data.labels[data.test], data.pictures_of(data.test)
-
-    def _recognise(self, x: Tensor, labels: Any, pictures: Array | None) -> None:
-        """Takes the fingerprints of these samples, if the record has their digest."""
-        rows = self._rows("labels", labels, len(x))
-        x = x[torch.from_numpy(own := rows >= 0)]
-        if digest(x, torch.from_numpy(rows[own])) == self._record["training_data_sha256"]:
-            self._know(known_by(x.numpy(), rows[own], None if pictures is None else pictures[own]))
-
-    def _evaluate(
-        self,
-        samples: Any,
-        labels: Any,
-        pictures: Array | None,
-        baselines: bool,
-        include_training: bool,
-        progress: bool,
-    ) -> dict[str, Any]:
-        x, own = self._samples(samples), self._decision()["rule"]
+        (own, rate), state = self.decision(), _recognised(self.state_, samples, labels, pictures)
+        x = _samples_for(state, samples)
         groups = convert.as_labels("labels", on_host(labels), len(x), least=-1)
-        if not self._knows_samples:
-            self._recognise(x, groups, pictures)
-        kept, remarks = rows_to_score(self._overlap(x, pictures), include_training)
+        kept, remarks = rows_to_score(state.overlap(x, pictures), include_training)
         x, groups = x[torch.from_numpy(kept)], groups[kept]
-        truth = self._rows("labels", groups)
-        best, evidence = self._trained.examine(x, progress)
+        truth = state.fitted.rows("labels", groups)
+        best, evidence = state.fitted.examine(x, progress)
 
         def scores(rule: str) -> dict[str, Any]:
-            found = metrics.Outcome(truth, best.numpy(), self._score(rule, evidence).numpy())
-            threshold, known = self._threshold(rule), len(self._trained.classes)
+            found = metrics.Outcome(truth, best.numpy(), _score(state, rule, evidence).numpy())
+            threshold, known = _threshold(state, rule, rate), len(state.fitted.classes)
             curve = metrics.openness_curve(found, threshold, groups, known)
             return metrics.scores(found, threshold) | {"openness": curve}
 
         others = {"baselines": {r: scores(r) for r in RULES if r != own}} if baselines else {}
         return scores(own) | remarks | others
 
-    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        network, memory, held_out, classes = self._trained
-        tensors = {
-            **storage.prefixed("network", network.state_dict()),
-            **storage.prefixed("memory", memory._asdict()),
-            **storage.prefixed("held_out", held_out),
-        }
-        return tensors, {
-            "parameters": self._record["parameters"] | self._decision(),
-            "network": network.kind,
-            "architecture": network.sizes,
-            "classes": classes.tolist(),
-        }
+    def evaluate_on(self, data: Dataset | Labelled, rows: Array, **options: Any) -> dict[str, Any]:
+        if options.pop("agreement", None) is not None:
+            raise ValueError("agreement does not apply to an open-set model")
+        state, labels, train = self.state_, data.labels, data.train
+        if isinstance(data, Dataset) and state.fitted.classes.dtype.kind != "i":
+            labels = convert.named(labels, data.class_names)
+        pictures = [None if data.pictures is None else data.pictures[own] for own in (train, rows)]
+        if len(train) and not state.has_fingerprints:
+            state = _recognised(state, data.rows(train), labels[train], pictures[0])
+        model = self.with_state(state)
+        return model.evaluate(data.rows(rows), labels[rows], pictures=pictures[1], **options)
 
-    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> _Fitted:
-        kind = {kind.kind: kind for kind in (Ladder, Vectors)}[config["network"]]
-        with torch.device("meta"):
-            network = kind(**config["architecture"])
-        network.load_state_dict(storage.take("network", tensors), assign=True)
-        return _Fitted(
-            network.eval().requires_grad_(False),
-            Memory(**storage.take("memory", tensors)),
-            storage.take("held_out", tensors),
-            np.array(config["classes"]),
-        )
+    def _saved_parameters(self, state: State) -> dict[str, Any]:
+        rule, rate = self.decision()
+        return {**state.provenance.parameters, "rule": rule, "false_rejection": rate}
 
-    def _move(self, device: torch.device) -> None:
-        network, memory, *_ = fitted = self._trained
-        moved = fitted._replace(network=network.to(device), memory=memory.to(device))
-        self._change(lambda model: model._with(fitted=moved))
+    _restore = staticmethod(_Fitted.restore)

@@ -1,24 +1,36 @@
 """What a report shows of classes and samples. Its size does not grow with their number."""
 
 from collections import Counter
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, l1_loss
 
-from pyzsl._core.random import seeded
-from pyzsl.explain._reasons import Reason, Reasoner
+from pyzsl._core import (
+    Context,
+    Stage,
+    Terms,
+    Trainer,
+    plain_torch,
+    seeded,
+    step_count,
+)
+from pyzsl.explain import Reason, Reasoner
 from pyzsl.metrics.gzsl import Array
-from pyzsl.report._pixels import PixelDecoder
-from pyzsl.zeroshot._classifiers import synthesise
-from pyzsl.zeroshot._evaluate import Part
-from pyzsl.zeroshot._model import BATCH
-from pyzsl.zeroshot._predictor import Predictor
+from pyzsl.zeroshot import BATCH, Predictor, Split, synthesise
 
 _WORST, _CONFUSIONS = 20, 3
 _MAPPED_CLASSES, _MAPPED_POINTS, _GENERATED_POINTS = 8, 40, 15
 _CARDS, _COUNTERFACTUALS, _NEIGHBOURS = 16, 3, 3
+# Of the pixel decoder.
+_SIDE, _MOST_SAMPLES = 32, 20_000
+_LEAST_STEPS, _MOST_STEPS, _EPOCHS, _BATCH, _RATE = 100, 1000, 60, 32, 5e-3
+# On the inputs, which have unit variance. Generated features are never quite real ones.
+_NOISE = 0.5
+_CPU = torch.device("cpu")
 
 
 class Weak(NamedTuple):
@@ -71,7 +83,7 @@ def mapped_classes(
     rows = candidates[_mixed(~classes.seen[candidates].numpy(), _MAPPED_CLASSES)].tolist()
     real = [model.encode(x[labels == row][:_MAPPED_POINTS])[0] for row in rows]
     with seeded("map"):
-        drawn = synthesise(model, model.describe(classes.attributes[rows]), _GENERATED_POINTS)
+        drawn = synthesise(model, model.encode_classes(classes.attributes[rows]), _GENERATED_POINTS)
     return (
         rows,
         [t.cpu().numpy() for t in real],
@@ -95,10 +107,53 @@ class Card(NamedTuple):
     redrawings: list[Redrawing]
 
 
+def _network(inputs: int) -> nn.Module:
+    layers: list[nn.Module] = [nn.Linear(inputs, 64 * 4 * 4), nn.Unflatten(1, (64, 4, 4))]
+    for channels in [(64, 32), (32, 16), (16, 3)]:
+        layers += [nn.LeakyReLU(0.2), nn.ConvTranspose2d(*channels, 4, stride=2, padding=1)]
+    return nn.Sequential(*layers, nn.Sigmoid()).float()
+
+
+class PixelDecoder:
+    """Learns `pictures` [N, height, width, 3] from their `points`, as TF-VAEGAN's authors do."""
+
+    def __init__(self, points: Tensor, pictures: Array, *, progress: bool) -> None:
+        stride = 1 + len(points) // _MOST_SAMPLES
+        self._mean, self._spread = points.mean(0), points.var(0, correction=0).mean().sqrt() + 1e-12
+        inputs = (points[::stride] - self._mean) / self._spread
+        images = torch.tensor(pictures[::stride]).permute(0, 3, 1, 2).split(1024)
+        targets = torch.cat([interpolate(i / 255, _SIDE, mode="area") for i in images])
+        with seeded("pixels"):
+            self._network = _network(points.shape[1])
+
+        def objective(step: int) -> Terms:
+            rows = torch.randint(len(inputs), (_BATCH,))
+            noisy = inputs[rows] + _NOISE * torch.randn_like(inputs[rows])
+            return {"pixels": (1, l1_loss(self._network(noisy), targets[rows]))}
+
+        steps = step_count(_EPOCHS, ceil(len(points) / _BATCH), _LEAST_STEPS, _MOST_STEPS, 0)
+        Trainer(
+            Stage("pixels", "Training the pixel decoder"),
+            {"decoder": (self._network, _RATE)},
+            objective,
+            Context(0, _CPU, progress=progress),
+            steps=steps,
+            epoch=steps,
+            weight_decay=0.01,
+            mixed=False,
+        ).run()
+
+    def draw(self, points: Tensor) -> Array:
+        """uint8 [M, 32, 32, 3]."""
+        with plain_torch(_CPU):
+            images: Tensor = self._network((points - self._mean) / self._spread)
+        return (255 * images).round().byte().permute(0, 2, 3, 1).numpy()
+
+
 class Painter:
     """Shows points as pictures: as they are if the features are pixels, or else through photos."""
 
-    def __init__(self, predictor: Predictor, train: Part | None, shape: list[int] | None) -> None:
+    def __init__(self, predictor: Predictor, train: Split | None, shape: list[int] | None) -> None:
         self._model, self._shape = predictor.model, shape
         self._train = None if train is None or train.pictures is None else train
         if self._train is not None and self._train.pictures is not None:
@@ -125,20 +180,20 @@ class Painter:
 
 
 def cards(
-    predictor: Predictor, part: Part, labels: Tensor | None, reasoner: Reasoner, painter: Painter
+    predictor: Predictor, part: Split, labels: Tensor | None, reasoner: Reasoner, painter: Painter
 ) -> list[Card]:
     """Right and wrong answers on both sides, if the samples' `labels` are known."""
     model, classes, valid = predictor.model, predictor.classes, ~part.x.isnan().any(1)
     wrong = torch.zeros_like(valid) if labels is None else labels != part.labels
     groups = 2 * wrong + ~classes.seen[part.labels]
     rows = valid.nonzero()[:, 0][_mixed(groups[valid].numpy(), _CARDS)]
-    x, described, found = part.x[rows], model.describe(classes.attributes), []
+    x, described, found = part.x[rows], model.encode_classes(classes.attributes), []
     points, z = model.encode(x)
     nearest = model.distances(points, z, described).topk(
         min(_COUNTERFACTUALS, len(classes)), largest=False
     )
     drawn = model.counterfactuals(z[:, None], described[nearest.indices])
-    titles = classes.names or range(len(classes))
+    titles = classes.titles
     for place, (row, reason) in enumerate(zip(rows.tolist(), reasoner.reasons(x), strict=True)):
         assert reason is not None
         near = zip(

@@ -1,6 +1,18 @@
-"""Zero-shot models: training, prediction, storage and evaluation."""
+"""Zero-shot models: training, prediction and evaluation."""
 
-from pyzsl.zeroshot._contrast import Contrast
-from pyzsl.zeroshot._methods import GCMCF, TFVAEGAN
+# What `__all__` lacks is for pyzsl's other packages, and may change in any release.
+from pyzsl.zeroshot._classifiers import synthesise
+from pyzsl.zeroshot._contrast import Contrast, contrasts
+from pyzsl.zeroshot._estimator import GCMCF, TFVAEGAN, ZeroShotModel, drawn_rows
+from pyzsl.zeroshot._evaluate import (
+    Split,
+    best_epoch,
+    check_unseen,
+    evaluate,
+    recognise,
+    without_leaks,
+)
+from pyzsl.zeroshot._model import BATCH
+from pyzsl.zeroshot._predictor import EXACT, Predictor, as_mode
 
 __all__ = ["GCMCF", "TFVAEGAN", "Contrast"]

@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyzsl._core.space import class_means
+from pyzsl._core import class_means
 from pyzsl._runtime.progress import track
 from pyzsl.metrics.gzsl import Outcome, ausuc, scores
 from pyzsl.nn import concatenate, outcome_of
 from pyzsl.ops import GateOutput, topk_gate
-from pyzsl.zeroshot._calibration import USUAL_SCALE, Calibration
-from pyzsl.zeroshot._holdout import Task, make_folds
-from pyzsl.zeroshot._margin import ceiling, ceiling_rows
+from pyzsl.zeroshot._calibration import USUAL_SCALE, Calibration, Validation, ceiling, ceiling_rows
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._preprocessing import Prepared, Preparer, search
-from pyzsl.zeroshot._validation import Validation
+from pyzsl.zeroshot._task import Task, make_folds
 
 # Learns from a prepared task, and gives the function from points to the logits of all classes.
 Method = Callable[[Prepared], Callable[[Tensor], Tensor]]

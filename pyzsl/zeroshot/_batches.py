@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl._core.peers import Peers
-from pyzsl._core.random import Shuffled
+from pyzsl._core import BatchSampler, ProcessGroup
+from pyzsl.zeroshot._config import Config
 from pyzsl.zeroshot._model import GenerativeModel
 from pyzsl.zeroshot._preprocessing import Prepared
-from pyzsl.zeroshot._recipe import Recipe
 
 # Half of a sample's negatives are drawn from this many classes nearest to its own.
 _NEIGHBOURS = 30
@@ -42,7 +41,7 @@ def balancing_weights(attributes: Tensor, seen: Tensor) -> Tensor:
     return (1 + centred @ shift).clamp(min=_LEAST_WEIGHT)
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """This process's rows of a batch. All processes draw for the whole batch, and so alike."""
 
     size: int
@@ -66,11 +65,11 @@ class Share(NamedTuple):
 class Batch(NamedTuple):
     x: Tensor
     labels: Tensor  # among the seen classes
-    share: Share
+    shard: Shard
     all_labels: Tensor  # of the whole batch, on the CPU
 
 
-class Rivals(NamedTuple):
+class Negatives(NamedTuple):
     """The classes that L_Y compares for a batch."""
 
     classes: Tensor
@@ -85,27 +84,27 @@ class Batches:
         self,
         prepared: Prepared,
         model: GenerativeModel,
-        recipe: Recipe,
-        peers: Peers,
+        config: Config,
+        group: ProcessGroup,
         seed: object,
     ) -> None:
         task = prepared.task
-        self._points, self._labels, self._recipe = prepared.points, task.seen_labels, recipe
-        self._peers = peers
-        self.classes = model.describe(task.attributes[task.seen])
-        self._rows = Shuffled(seed, len(self), lambda: self._order().tensor_split(len(self)))
+        self._points, self._labels, self._config = prepared.points, task.seen_labels, config
+        self._group = group
+        self.classes = model.encode_classes(task.attributes[task.seen])
+        self._rows = BatchSampler(seed, len(self), lambda: self._order().tensor_split(len(self)))
         self._near = self._ends = None
-        if recipe.contrastive_weight and recipe.hard_negatives:
+        if config.weights.contrastive_weight and config.losses.hard_negatives:
             count = min(_NEIGHBOURS + 1, len(self.classes))
-            self._near = peers.agree(lambda: neighbours(prepared.prototypes[task.seen], count))
-        if recipe.compositional:
+            self._near = group.broadcast(lambda: neighbours(prepared.prototypes[task.seen], count))
+        if config.networks.compositional:
             scaled = prepared.embedding.scaled(task.attributes).double()
-            chances = peers.agree(lambda: balancing_weights(scaled, task.seen))
+            chances = group.broadcast(lambda: balancing_weights(scaled, task.seen))
             self._ends = chances[self._labels].cumsum(0)
 
     def __len__(self) -> int:
         """Of one pass over the samples."""
-        return ceil(len(self._labels) / self._recipe.batch_size)
+        return ceil(len(self._labels) / self._config.schedule.batch_size)
 
     def _order(self) -> Tensor:
         order, ends = torch.randperm(len(self._labels)), self._ends
@@ -117,23 +116,27 @@ class Batches:
 
     def __getitem__(self, number: int) -> Batch:
         rows = self._rows[number]
-        mine = self._peers.part(torch.arange(len(rows)))
+        mine = self._group.shard(torch.arange(len(rows)))
         weight = len(mine) / len(rows)
         if not weight:
             mine = torch.zeros(1, dtype=torch.int64)  # a mean needs a sample
-        share, labels = Share(len(rows), mine, weight, self.classes.device), self._labels[rows]
-        return Batch(self._points[rows[mine]].to(share.device), share.of(labels), share, labels)
+        shard, labels = Shard(len(rows), mine, weight, self.classes.device), self._labels[rows]
+        return Batch(self._points[rows[mine]].to(shard.device), shard.of(labels), shard, labels)
 
-    def rivals(self, batch: Batch) -> Rivals:
-        count, total, own = self._recipe.negatives, len(self.classes), batch.all_labels[:, None]
+    def negatives(self, batch: Batch) -> Negatives:
+        count, total, own = (
+            self._config.losses.negatives,
+            len(self.classes),
+            batch.all_labels[:, None],
+        )
         if total <= count + 1:
-            return Rivals(self.classes, batch.labels, None)
+            return Negatives(self.classes, batch.labels, None)
         if self._near is None:
             others = torch.rand(len(own), total).scatter_(1, own, -1).topk(count).indices
         else:
             hard = self._near[own, torch.randint(1, self._near.shape[1], (len(own), count // 2))]
             others = torch.cat([hard, torch.randint(total, (len(own), count - count // 2))], dim=1)
-        drawn = torch.cat([own, others], dim=1)[batch.share.rows]
+        drawn = torch.cat([own, others], dim=1)[batch.shard.rows]
         # Only the classes that occur go through the generator's first layer.
         distinct, places = (t.to(batch.x.device) for t in drawn.unique(return_inverse=True))
-        return Rivals(self.classes[distinct], places[:, 0], places[:, 1:])
+        return Negatives(self.classes[distinct], places[:, 0], places[:, 1:])

@@ -1,7 +1,10 @@
-"""Turns the gate's distances into a decision and into probabilities."""
+"""Turns the gate's distances into a decision and into probabilities, as held-out samples teach."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,11 +12,12 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 from torch import Tensor
 
-from pyzsl.metrics.gzsl import Array, Outcome, ausuc, best_margin, class_weights
+from pyzsl._core import seeded
+from pyzsl.metrics.gzsl import Array, Outcome, ausuc, best_margin, class_weights, scores
 from pyzsl.metrics.sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
-from pyzsl.nn import outcome_of
+from pyzsl.nn import concatenate, outcome_of
 from pyzsl.ops import GateOutput, decide
-from pyzsl.zeroshot._margin import trust
+from pyzsl.zeroshot._task import Fold, Task
 
 # Distances have unit variance in each dimension, so a scale of 0.5 would be right if the generator
 # were exact.
@@ -34,6 +38,13 @@ class Calibration:
     seen_scale: float = 0.1
     unseen_scale: float = 0.1
     separation: float = CLEAR_SEPARATION  # d', among the unseen classes
+
+    @classmethod
+    def usual(cls, by_distance: bool) -> "Calibration":
+        """Before any evidence. A classifier's logits need no other temperature."""
+        scales = {"seen_scale": USUAL_SCALE, "unseen_scale": USUAL_SCALE}
+        slope = USUAL_SCALE / SAFE_GATE_SCALE
+        return cls(SAFE_GATE_SCALE, slope=slope, **scales) if by_distance else cls()
 
     def ungated(self) -> "Calibration":
         """Without the margin and the curve for P(side), which belong to one gate."""
@@ -105,8 +116,8 @@ def fit_calibration(
     seen: Tensor,
     *,
     unseen: float,
-    balance: bool,
     rescale: bool,
+    balance: bool = False,
 ) -> tuple[Calibration, Outcome]:
     """Also gives the outcome at the fitted scale. `out` was gated at `start.scale`.
 
@@ -138,3 +149,120 @@ def fit_calibration(
     slope, intercept = _platt(outcome.log_odds, is_seen, weights)
     fitted = replace(fitted, separation=fit_separation(outcome.hit[~is_seen], unseen))
     return replace(fitted, scale=scale, margin=margin, slope=slope, intercept=intercept), outcome
+
+
+# What follows carries a margin from the folds to the model's own classes, now and when they grow.
+# Its constants were chosen on made-up problems of 2 to 20 classes, other than those of the tests.
+
+# Held-out classes that earn a fitted margin half of its value.
+_HALF_TRUST = 4
+# With far fewer seen classes than this, the ceiling is strict; with far more, it is out of the way.
+_HALF_STRICT = 40
+# For a strict ceiling and for none: the share of seen samples below it, and how much of it counts.
+_SHARES, _FACTORS = (0.02, 0.5), (0.6, 1.0)
+# A tie is unseen, so the ceiling stays below the sample that sets it.
+_CLEARANCE = 1e-3
+
+
+def _evidence(classes: int, half: int) -> float:
+    return classes**2 / (classes**2 + half**2)
+
+
+def trust(held_out_classes: int) -> float:
+    """From 0 to 1. Classes vary far more than their samples, so it is they that are counted."""
+    return _evidence(held_out_classes, _HALF_TRUST)
+
+
+def ceiling_rows(x: Tensor, most: int = 1024) -> Tensor:
+    """Enough of the training samples to find the `ceiling`."""
+    with seeded("ceiling"):
+        return x[torch.randperm(len(x))[:most]]
+
+
+def ceiling(log_odds: Array, seen_classes: int) -> float:
+    """The highest margin that spares the seen classes, whose own samples have these log-odds.
+
+    With few classes, the held-out ones lay elsewhere than the real unseen ones do, and say little
+    about them. These log-odds are against the real ones, but new samples will do worse.
+    """
+    evidence = _evidence(seen_classes, _HALF_STRICT)
+    share, factor = np.interp(evidence**2, (0, 1), _SHARES), np.interp(evidence, (0, 1), _FACTORS)
+    level = np.nanquantile(log_odds, share, method="lower")
+    return float(min(level - _CLEARANCE, factor * level))
+
+
+class Anchor(NamedTuple):
+    """A model before any class was added to it, and how generated seen samples then fared."""
+
+    margin: Tensor
+    classes: Tensor  # their number
+    points: Tensor
+    log_odds: Tensor
+
+    def margin_after(
+        self, out: GateOutput, seen: Tensor, shift: Callable[[float, float], float]
+    ) -> float:
+        """`out` is the present answer for the first points, and `seen` the present sides."""
+        classes, seen_classes = int(self.classes), int(seen.sum())
+        before, after = self.log_odds[: len(out.log_odds)].numpy(), out.log_odds.numpy()
+        earlier, now = classes - seen_classes, float(len(seen) - seen_classes)
+        # Were the new classes like the earlier unseen ones, each would lead that side as often. If
+        # the earlier ones lead more often, the new ones compete less, and count for less.
+        if leading := float((out.unseen_classes[:, 0] < classes).double().mean()):
+            now = min(now, earlier / leading)
+        margin = float(self.margin)
+        wanted = margin + shift(earlier, now)
+        if margin < ceiling(before, 0):
+            # With so much room the margin was fitted loosely, and that shift may not be enough.
+            wanted = min(wanted, ceiling(after, 0))
+        # Classes that leave most log-odds as they were leave the margin too.
+        wanted = max(wanted, margin - max(0, float(np.nanmean(before - after))))
+        # Where seen classes are few, one new class can take the samples of a large share of them.
+        # So the margin keeps to the ceiling, or at least loses no more samples than it did.
+        as_before = np.nanquantile(after, (before <= margin).mean(), method="higher") - _CLEARANCE
+        return min(wanted, max(ceiling(after, seen_classes), float(as_before)))
+
+
+class Validation(NamedTuple):
+    """A calibration that was fitted on folds, and what it becomes for the whole training set."""
+
+    best: Calibration  # for the folds themselves
+    outcome: Outcome
+    seen: float  # the mean number of classes on each side of a fold
+    unseen: float
+
+    @classmethod
+    def of(
+        cls, folds: Sequence[Fold], outs: Sequence[GateOutput], start: Calibration, *, rescale: bool
+    ) -> "Validation":
+        """Pools the folds as one task, in which each fold's classes have numbers of their own."""
+        shifted, labels, offset = [], [], 0
+        for fold, out in zip(folds, outs, strict=True):
+            seen_classes, unseen_classes = (
+                classes.where(classes < 0, classes + offset)
+                for classes in (out.seen_classes, out.unseen_classes)
+            )
+            shifted.append(replace(out, seen_classes=seen_classes, unseen_classes=unseen_classes))
+            labels.append(fold.labels + offset)
+            offset += len(fold.task.attributes)
+        pooled = concatenate(shifted), torch.cat(labels), torch.cat([f.task.seen for f in folds])
+        seen = fmean(int(fold.task.seen.sum()) for fold in folds)
+        unseen = offset / len(folds) - seen
+        fitted = fit_calibration(start, *pooled, unseen=unseen, balance=True, rescale=rescale)
+        return cls(*fitted, seen, unseen)
+
+    @property
+    def margin(self) -> float:
+        """At which the folds are scored."""
+        return self.best.shrunk(self.outcome.unseen_classes).margin
+
+    @property
+    def scores(self) -> dict[str, float | None]:
+        # A choice among one class is always right.
+        return scores(self.outcome, self.margin) | ({"zsl_top1": None} if self.unseen <= 1 else {})
+
+    def calibration_for(self, task: Task) -> Calibration:
+        """A fold hides a quarter of its classes, even if the task has fewer unseen ones."""
+        in_proportion = self.seen * int((~task.seen).sum()) / int(task.seen.sum())
+        margin = self.best.margin + self.best.shift(self.unseen, in_proportion)
+        return self.best.with_margin(margin).shrunk(self.outcome.unseen_classes)

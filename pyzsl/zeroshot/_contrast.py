@@ -6,8 +6,7 @@ from math import nan
 import torch
 from torch import Tensor
 
-from pyzsl._core.estimator import plain_torch
-from pyzsl.zeroshot._classes import Classes, Name
+from pyzsl._core import Classes, Name, plain_torch
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
 
 # Points on the way between two classes.
@@ -52,7 +51,7 @@ def distances(
     residuals: Tensor | None = None,
 ) -> Tensor:
     """[N], from each point to its counterfactual in a class of its own."""
-    classes = model.describe_scaled(scaled, residuals)
+    classes = model.encode_scaled(scaled, residuals)
     return (model.counterfactuals(z, classes) - points).square().sum(-1)
 
 

@@ -1,38 +1,47 @@
-"""The estimator that users hold: it converts and checks, and hands the work on."""
+"""The estimators that users hold: they convert and check, and hand the work on."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, overload
+from functools import partial
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._checks import MAX_K, choice, integer, number, sizes
-from pyzsl._core.checkpoint import Checkpoint
-from pyzsl._core.estimator import Learned, Saved, digest, plain_torch
-from pyzsl._core.loop import Context
-from pyzsl._core.peers import Peers
-from pyzsl._core.settings import as_settings
+from pyzsl._checks import choice, integer, sizes
+from pyzsl._core import (
+    BaseModel,
+    Classes,
+    ModelState,
+    Name,
+    ProcessGroup,
+    Provenance,
+    as_matrix,
+    as_seed,
+    as_settings,
+    plain_torch,
+    training_columns,
+)
 from pyzsl._io.columns import columns_of, in_order, with_columns
-from pyzsl._io.leaks import Fingerprints, known_from
+from pyzsl._io.dataset import Dataset
+from pyzsl._io.leaks import Fingerprints
 from pyzsl._runtime.device import Device, resolve
 from pyzsl.metrics.gzsl import Array
-from pyzsl.nn import PRECISIONS, Tuning, concatenate
+from pyzsl.nn import Tuning, concatenate
 from pyzsl.ops import GateOutput
-from pyzsl.zeroshot._classes import Classes, Name, as_features, as_matrix, training_columns
+from pyzsl.zeroshot import _evaluate
+from pyzsl.zeroshot._config import Config
 from pyzsl.zeroshot._contrast import Contrast, contrasts
-from pyzsl.zeroshot._fit import Study, Watch
-from pyzsl.zeroshot._holdout import Task
+from pyzsl.zeroshot._evaluate import Split, State
 from pyzsl.zeroshot._model import BATCH
-from pyzsl.zeroshot._objective import unlabeled_weight
-from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
-from pyzsl.zeroshot._presets import recipes_of
-from pyzsl.zeroshot._recipe import Recipe
-from pyzsl.zeroshot._staged import from_state
+from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor, as_mode
+from pyzsl.zeroshot._presets import RELATIVES, configs_of
+from pyzsl.zeroshot._selection import ModelSelection
+from pyzsl.zeroshot._task import Task
+from pyzsl.zeroshot._two_stage import restore
 
 # Settings that are arguments too.
 _SHORTCUTS = ("epochs", "latent_size", "k")
@@ -40,35 +49,38 @@ _SHORTCUTS = ("epochs", "latent_size", "k")
 _BLOCK = 1 << 22
 
 
-def as_mode(
-    precision: str = "float32", shortlist: int | None = None, agreement: float | None = None
-) -> Mode:
-    choice("precision", precision, PRECISIONS)
-    mode = Mode(precision, None if shortlist is None else integer("shortlist", shortlist, 2, MAX_K))
-    if agreement is None:
-        return mode
-    if mode != EXACT:
-        raise ValueError(
-            "agreement chooses the precision and the shortlist, so give it without them; got "
-            + (f"precision {precision}" if shortlist is None else f"shortlist {shortlist}")
-        )
-    return Mode(agreement=number("agreement", agreement, 0.5, 1, "from 0.5 to 1"))
+class _ModeOptions(TypedDict, total=False):
+    precision: str
+    shortlist: int | None
+    agreement: float | None
 
 
-def _as_unlabeled(
-    unlabeled: Any, x: Tensor, columns: list[str] | None, classes: Classes
-) -> Tensor | None:
-    if unlabeled is None:
+def _more(name: str, values: Any, x: Tensor, columns: list[str] | None) -> Tensor | None:
+    """Samples that come beside the training features `x`."""
+    if values is None:
         return None
-    samples = as_matrix("unlabeled", in_order("unlabeled", unlabeled, columns))
-    sizes("unlabeled", samples.shape[1], "columns", "features", x.shape[1], "a sample's width")
-    if classes.seen.all():
-        raise ValueError("unlabeled holds samples of unseen classes, but every class is seen")
+    samples = as_matrix(name, in_order(name, values, columns))
+    sizes(name, samples.shape[1], "columns", "features", x.shape[1], "a sample's width")
     return samples
 
 
+def _check_transductive(task: Task, configs: Mapping[str, Config]) -> None:
+    if task.unlabeled is None:
+        return
+    if task.seen.all():
+        raise ValueError("unlabeled holds samples of unseen classes, but every class is seen")
+    if not all(config.weights.of_unlabeled for config in configs.values()):
+        raise ValueError("unlabeled needs the setting unlabeled_weight above 0")
+
+
+def _some(state: State, features: Any) -> Tensor:
+    if not len(x := state.features(features, allow_nan=False)):
+        raise ValueError("features must hold at least one sample, got none")
+    return x
+
+
 def _for_classifier(classifier: Any, x: Array, columns: list[str] | None) -> Any:
-    """Samples for `zsl_classifier`. A pyzsl model reads the names that they carry."""
+    """Samples for `zsl_classifier`. A model that knows its columns gets them in its order."""
     named = with_columns(x, columns)
     theirs = getattr(getattr(classifier, "__self__", None), "feature_names_in_", None)
     if theirs is None:
@@ -76,8 +88,33 @@ def _for_classifier(classifier: Any, x: Array, columns: list[str] | None) -> Any
     return in_order("what zsl_classifier gets", named, [*map(str, theirs)])
 
 
+def drawn_rows(state: State, read: Callable[[slice | Array], Any], rows: Array) -> Tensor:
+    """The samples that a tuner draws, from features that have not been converted yet."""
+    with suppress(ValueError):
+        return state.features(read(rows))
+    # One by one, so that the error names the right row.
+    return torch.cat([state.features(read(slice(row, row + 1)), first_row=row) for row in rows])
+
+
+def _blocks(state: State, features: Any, mode: Mode = EXACT) -> Iterator[Tensor]:
+    """An array may lie on disk, so it is converted a block at a time."""
+    step = max(1, _BLOCK // state.fitted.input_shape[0] // BATCH) * BATCH
+    if not (isinstance(features, np.ndarray) and features.ndim == 2 and features.size > 0):
+        x = state.features(features)
+        state.fitted.meet(mode, len(x), lambda rows: x[rows])
+        yield from x.split(step)
+        return
+
+    def read(rows: slice | Array) -> Array:
+        return with_columns(features[rows], columns_of(features))
+
+    state.fitted.meet(mode, len(features), partial(drawn_rows, state, read))
+    for start in range(0, len(features), step):
+        yield state.features(read(slice(start, start + step)), first_row=start)
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
-class Estimator(Saved[Predictor]):
+class ZeroShotModel(BaseModel[Predictor]):
     """What `GCMCF` and `TFVAEGAN` share. Their docstrings describe the arguments."""
 
     seed: int = 0
@@ -92,10 +129,13 @@ class Estimator(Saved[Predictor]):
 
     @property
     def _method(self) -> str:
-        raise NotImplementedError
+        """An argument, in a class that has several."""
+        method: str = getattr(self, "method", self.methods[0])
+        choice("method", method, self.methods)
+        return method
 
-    def _recipes(self) -> tuple[dict[str, Recipe], dict[str, Any]]:
-        """Also gives the arguments that decide the model, checked and as they are saved."""
+    def configs(self) -> tuple[dict[str, Config], dict[str, Any]]:
+        # Those that `fit` chooses among, and the checked arguments that a saved model records.
         given = as_settings(self.settings)
         own = {name: value for name in _SHORTCUTS if (value := getattr(self, name)) is not None}
         if twice := own.keys() & given.keys():
@@ -105,15 +145,16 @@ class Estimator(Saved[Predictor]):
             changes = {"least_steps": 0, "most_steps": None} | changes
         if changes.get("space") == "min-max":
             changes = {"noise": 0.0} | changes
-        recipes: dict[str, Recipe] = {}
-        for name, recipe in recipes_of(self._method, self.preset).items():
-            if (changed := recipe.changed(changes).check()) not in recipes.values():
-                recipes[name] = changed
-        return recipes, {
-            "seed": integer("seed", self.seed, 0, 2**63 - 1),
-            **{name: getattr(changed, name) if name in own else None for name in _SHORTCUTS},
+        configs: dict[str, Config] = {}
+        for name, config in configs_of(self._method, self.preset).items():
+            if (changed := config.changed(changes).check()) not in configs.values():
+                configs[name] = changed
+        values = changed.flat()
+        return configs, {
+            "seed": as_seed(self.seed),
+            **{name: values[name] if name in own else None for name in _SHORTCUTS},
             "preset": self.preset,
-            "settings": {name: getattr(changed, name) for name in given} or None,
+            "settings": {name: values[name] for name in given} or None,
         }
 
     def fit(
@@ -125,6 +166,7 @@ class Estimator(Saved[Predictor]):
         class_names: Any = None,
         attribute_names: Any = None,
         unlabeled: Any = None,
+        monitor: tuple[Any, Any] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: bool = False,
     ) -> Self:
@@ -135,67 +177,56 @@ class Estimator(Saved[Predictor]):
             labels: [N], row numbers of `attributes` or names. Predictions are of the same kind.
             attributes: [C, A], a row for every class. A DataFrame's index names the classes.
                 If it holds text, it is encoded as an attribute table is. A `Dataset` stands for
-                its attributes, with their names and encoding.
+                its attributes, with their names and encoding. If the features are its own, the
+                model also notes its backbone and where it lies.
             class_names: another way to name them.
             attribute_names: for `contrast`. By default, a DataFrame's columns.
             unlabeled: [M, D], samples of the unseen classes, for transductive training.
+            monitor: test features and their labels, whose scores after each epoch join `history_`.
+                The papers report the best of those. They do not change the model.
             checkpoint: a folder in which `checkpoint.safetensors` records the progress.
             resume: whether to go on from that file, if it exists.
         """
-        given = features, labels, attributes, class_names, attribute_names, unlabeled
-        return self._fit(*given, checkpoint, resume)
-
-    def _fit(
-        self,
-        features: Any,
-        labels: Any,
-        attributes: Any,
-        class_names: Any,
-        attribute_names: Any,
-        unlabeled: Any,
-        folder: str | os.PathLike[str] | None,
-        resume: bool,
-        watch: Watch | None = None,
-    ) -> Self:
-        model = copy(self)
-        peers = Peers.of_default_group() if model.distributed else Peers()
-        (recipes, parameters), device = model._recipes(), resolve(model.device)
-        with plain_torch(device):
+        method, (configs, parameters) = self._method, self.configs()
+        group = ProcessGroup.of_default_group() if self.distributed else ProcessGroup()
+        with plain_torch(resolve(self.device)):
             x = as_matrix("features", features)
             classes, rows = Classes.read(attributes, labels, class_names, len(x), attribute_names)
             if classes.seen.sum() < 2:
-                raise ValueError("labels must cover at least two classes, got one")
+                raise ValueError("labels must cover at least two classes, got one class")
             columns = training_columns(features, x, attributes)
-            task = Task(x, rows, classes.attributes, _as_unlabeled(unlabeled, x, columns, classes))
-            if unlabeled is not None and not all(map(unlabeled_weight, recipes.values())):
-                raise ValueError("unlabeled needs the setting unlabeled_weight above 0")
-            data = digest(task.x, task.labels, task.attributes, task.unlabeled)
-            record = self._new_record(model._method, parameters, data, columns) | {
-                "transductive": unlabeled is not None,
-                "protocol": "validated" if watch is None else "published",
-            }
-            checkpoint = Checkpoint.of(folder, record, peers, resume=resume)
-            progress = bool(model.progress) and peers.rank == 0
-            context = Context(parameters["seed"], device, peers, checkpoint, progress)
-            predictor, chosen, history = Study(task, classes, context).fit(recipes, watch)
-        known = known_from(x.numpy(), rows.numpy(), attributes)
-        return self._change(lambda _: Learned(predictor, record | chosen, history, known))
+            task = Task(x, rows, classes.attributes, _more("unlabeled", unlabeled, x, columns))
+            _check_transductive(task, configs)
+            each_epoch = None
+            if monitor is not None:
+                test = _more("monitor", monitor[0], x, columns)
+                assert test is not None
+                truth = classes.rows("monitor's labels", monitor[1], len(test))
+                if len(classes.seen[truth].unique()) < 2:
+                    raise ValueError("the published protocol needs seen and unseen test samples")
+                each_epoch = partial(_evaluate.best_scores, test, truth)
 
-    @property
-    def classes_(self) -> Array:
-        """[C], each class's label."""
-        classes = self._predictor.classes
-        return classes.labels(torch.arange(len(classes)))
+            data = task.x, task.labels, task.attributes, task.unlabeled
+            provenance = Provenance.of_fit(method, parameters, columns, *data).changed(
+                transductive=unlabeled is not None,
+                protocol="validated" if monitor is None else "published",
+            )
+            context = self._context(provenance, checkpoint, resume, group)
+            fitted, chosen, history = ModelSelection(task, classes, context).fit(
+                configs, each_epoch
+            )
+        provenance = provenance.changed(**chosen)
+        return self._swap(ModelState.of_fit(fitted, provenance, history, (x, rows, attributes)))
 
     @property
     def seen_(self) -> Array:
         """bool [C], whether each class had training samples."""
-        return self._predictor.classes.seen.numpy().copy()
+        return self.state_.fitted.classes.seen.numpy().copy()
 
     @property
     def margin_(self) -> float:
         """A sample is seen when its log-odds exceed this."""
-        return self._predictor.calibration.margin
+        return self.state_.fitted.calibration.margin
 
     def predict(
         self,
@@ -218,8 +249,8 @@ class Estimator(Saved[Predictor]):
             zsl_classifier: gets the features of the samples that the gate calls unseen, and
                 returns their labels: another model's `predict_unseen`, for one.
         """
-        model, mode = copy(self), as_mode(precision, shortlist, agreement)
-        predictor, columns = model._predictor, model._columns or columns_of(features)
+        state, mode = self.state_, as_mode(precision, shortlist, agreement)
+        predictor, columns = state.fitted, state.provenance.columns or columns_of(features)
 
         def rows_of(x: Tensor) -> Tensor:
             out = predictor.gate(x, mode)
@@ -229,15 +260,15 @@ class Estimator(Saved[Predictor]):
             rows = predictor.classes.rows("zsl_classifier's answer", answer, int(unseen.sum()))
             return out.label.masked_scatter(unseen, rows)
 
-        return predictor.classes.labels(torch.cat([*map(rows_of, model._blocks(features, mode))]))
+        return predictor.classes.labels(torch.cat([*map(rows_of, _blocks(state, features, mode))]))
 
     def predict_unseen(self, features: Any) -> Array:
         """[N], labels chosen among the unseen classes alone, as `zsl_top1` scores them."""
-        model = copy(self)
-        predictor = model._predictor
+        state = self.state_
+        predictor = state.fitted
         if predictor.classes.seen.all():
             raise ValueError("the model has no unseen class; add_classes gives it some")
-        rows = [predictor.best_unseen(x) for x in model._blocks(features)]
+        rows = [predictor.best_unseen(x) for x in _blocks(state, features)]
         return predictor.classes.labels(torch.cat(rows))
 
     @overload
@@ -246,11 +277,9 @@ class Estimator(Saved[Predictor]):
         features: Any,
         n: int,
         *,
-        return_probability: Literal[False] = False,
-        precision: str = "float32",
-        shortlist: int | None = None,
-        agreement: float | None = None,
-    ) -> Array: ...
+        return_probability: Literal[True],
+        **mode: Unpack[_ModeOptions],
+    ) -> tuple[Array, Array]: ...
 
     @overload
     def predict_top(
@@ -258,11 +287,9 @@ class Estimator(Saved[Predictor]):
         features: Any,
         n: int,
         *,
-        return_probability: Literal[True],
-        precision: str = "float32",
-        shortlist: int | None = None,
-        agreement: float | None = None,
-    ) -> tuple[Array, Array]: ...
+        return_probability: Literal[False] = False,
+        **mode: Unpack[_ModeOptions],
+    ) -> Array: ...
 
     def predict_top(
         self,
@@ -279,11 +306,11 @@ class Estimator(Saved[Predictor]):
         A probability is P(side) P(class | that side's list). With n above its length it is that of
         `predict_proba`, and every class is tried in float32.
         """
-        model, mode = copy(self), as_mode(precision, shortlist, agreement)
-        predictor = model._predictor
+        state, mode = self.state_, as_mode(precision, shortlist, agreement)
+        predictor = state.fitted
         predictor.check(mode)
         n = integer("n", n, 1, len(predictor.classes))
-        blocks = model._blocks(features, mode if n <= predictor.listed else EXACT)
+        blocks = _blocks(state, features, mode if n <= predictor.listed else EXACT)
         parts = [predictor.top(x, n, mode) for x in blocks]
         rows, probability = map(torch.cat, zip(*parts, strict=True))
         labels = predictor.classes.labels(rows)
@@ -291,8 +318,8 @@ class Estimator(Saved[Predictor]):
 
     def predict_proba(self, features: Any) -> Array:
         """[N, C] in `classes_` order: P(side) P(class | side)."""
-        model = copy(self)
-        return torch.cat([*map(model._predictor.probabilities, model._blocks(features))]).numpy()
+        state = self.state_
+        return torch.cat([*map(state.fitted.probabilities, _blocks(state, features))]).numpy()
 
     def gate(
         self,
@@ -303,8 +330,8 @@ class Estimator(Saved[Predictor]):
         agreement: float | None = None,
     ) -> GateOutput:
         """The gate's full answer, with NumPy arrays as fields. Its classes index `classes_`."""
-        model, mode = copy(self), as_mode(precision, shortlist, agreement)
-        out = concatenate([model._predictor.gate(x, mode) for x in model._blocks(features, mode)])
+        state, mode = self.state_, as_mode(precision, shortlist, agreement)
+        out = concatenate([state.fitted.gate(x, mode) for x in _blocks(state, features, mode)])
         return replace(out, **{name: t.numpy() for name, t in vars(out).items() if t is not None})
 
     def agreement(
@@ -319,12 +346,12 @@ class Estimator(Saved[Predictor]):
 
         Samples with NaN have no label, and do not count. None if no other is left.
         """
-        model, mode = copy(self), as_mode(precision, shortlist, agreement)
-        x = model._samples(features)
+        state, mode = self.state_, as_mode(precision, shortlist, agreement)
+        x = state.features(features)
         x = x[~x.isnan().any(1)]
-        model._predictor.check(mode)
-        model._predictor.meet(mode, len(x), lambda rows: x[rows])
-        return model._predictor.agreement(x, mode) if len(x) else None
+        state.fitted.check(mode)
+        state.fitted.meet(mode, len(x), lambda rows: x[rows])
+        return state.fitted.agreement(x, mode) if len(x) else None
 
     def tune(self, features: Any, agreement: float = 0.99) -> Self:
         """Chooses the search for calls with this `agreement` now, so that none of them has to.
@@ -335,27 +362,25 @@ class Estimator(Saved[Predictor]):
         """
         mode = as_mode(agreement=agreement)
 
-        def tuned(model: Estimator) -> Learned[Predictor]:
-            x = model._samples(features, allow_nan=False)
-            if not len(x):
-                raise ValueError("features must hold at least one sample, got none")
-            return model._with(fitted=model._predictor.tuned(mode, x, len(x))[0])
+        def tuned(state: State) -> State:
+            x = _some(state, features)
+            return replace(state, fitted=state.fitted.tuned(mode, x, len(x))[0])
 
-        return self._change(tuned)
+        return self._swap(tuned)
 
     @property
     def tuning_(self) -> dict[float, Tuning]:
         """What was chosen and measured, for each `agreement` that has been tuned."""
-        return self._predictor.tunings
+        return self.state_.fitted.tunings
 
     def counterfactuals(self, features: Any, classes: Any) -> Array:
         """[N, len(classes), D]: each sample as it would be in each class, in the input's space.
 
         The last axis has the order that the columns had in training.
         """
-        model = copy(self)
-        rows = model._predictor.classes.rows("classes", classes)
-        return model._predictor.counterfactuals(model._samples(features), rows).numpy()
+        state = self.state_
+        rows = state.fitted.classes.rows("classes", classes)
+        return state.fitted.counterfactuals(state.features(features), rows).numpy()
 
     def contrast(
         self, features: Any, labels: Any = None, rivals: Any = None, *, n: int = 5
@@ -367,8 +392,8 @@ class Estimator(Saved[Predictor]):
             labels: [N]. By default, the predicted ones.
             rivals: [N]. By default, each sample's likeliest other class.
         """
-        model = copy(self)
-        predictor, x = model._predictor, model._samples(features, allow_nan=False)
+        state = self.state_
+        predictor, x = state.fitted, state.features(features, allow_nan=False)
         classes, n = predictor.classes, integer("n", n, 1, 10**9)
         own, rival = (
             None if given is None else classes.rows(name, given, len(x))
@@ -387,11 +412,11 @@ class Estimator(Saved[Predictor]):
         The generator does not train again, though a model's classifiers do.
         """
 
-        def extended(model: Estimator) -> Learned[Predictor]:
-            classes = model._predictor.classes.extended(attributes, names)
-            return model._with(fitted=model._predictor.extended(classes))
+        def extended(state: State) -> State:
+            classes = state.fitted.classes.extended(attributes, names)
+            return replace(state, fitted=state.fitted.extended(classes))
 
-        return self._change(extended)
+        return self._swap(extended)
 
     def calibrate(self, features: Any, labels: Any) -> Self:
         """Refits the margin and the probabilities on samples that training has not met.
@@ -401,18 +426,13 @@ class Estimator(Saved[Predictor]):
         unless it has no others.
         """
 
-        def calibrated(model: Estimator) -> Learned[Predictor]:
-            x = model._samples(features, allow_nan=False)
-            if not len(x):
-                raise ValueError("features must hold at least one sample, got none")
-            rows = model._predictor.classes.rows("labels", labels, len(x))
-            known = {
-                **model._current.known,
-                "calibration": Fingerprints.of(x.numpy(), rows.numpy()),
-            }
-            return model._with(fitted=model._predictor.calibrated(x, rows), known=known)
+        def calibrated(state: State) -> State:
+            x = _some(state, features)
+            rows = state.fitted.classes.rows("labels", labels, len(x))
+            known = {"calibration": Fingerprints.of(x.numpy(), rows.numpy())}
+            return replace(state.with_fingerprints(known), fitted=state.fitted.calibrated(x, rows))
 
-        return self._change(calibrated)
+        return self._swap(calibrated)
 
     def set_gate(self, gate: str, *, k: int | None = None) -> Self:
         """Switches a model that has classifiers to another gate, without training its generator.
@@ -421,58 +441,62 @@ class Estimator(Saved[Predictor]):
         """
         changes = {"gate": gate} | ({} if k is None else {"k": k})
 
-        def switched(model: Estimator) -> Learned[Predictor]:
-            predictor = model._predictor
-            return model._with(fitted=predictor.with_gate(predictor.how.changed(changes)))
+        def switched(state: State) -> State:
+            predictor = state.fitted
+            return replace(state, fitted=predictor.with_gate(predictor.inference.changed(changes)))
 
-        return self._change(switched)
+        return self._swap(switched)
 
-    @property
-    def _predictor(self) -> Predictor:
-        return self._trained
+    def evaluate_on(self, data: Dataset, rows: Array, **options: Any) -> dict[str, Any]:
+        state, mode = self.state_, as_mode(agreement=options.pop("agreement"))
+        train, test = (Split.of(state, data, own) for own in (data.train, rows))
+        assert test is not None
+        if not state.has_fingerprints:
+            state = _evaluate.recognise(state, train, test, len(data.attributes))
+        splits = _evaluate.without_leaks(state, train, test, options.pop("include_training"))
+        return _evaluate.evaluate(state, *splits, mode=mode, **options).scores
 
-    def _blocks(self, features: Any, mode: Mode = EXACT) -> Iterator[Tensor]:
-        """An array may lie on disk, so it is converted a block at a time."""
-        step = max(1, _BLOCK // self._width // BATCH) * BATCH
-        is_matrix = isinstance(features, np.ndarray) and features.ndim == 2 and features.size > 0
-        if not is_matrix:
-            x = self._samples(features)
-            self._predictor.meet(mode, len(x), lambda rows: x[rows])
-            yield from x.split(step)
-            return
+    def _right_answers(self, labels: Any) -> Array:
+        classes = self.state_.fitted.classes
+        return classes.labels(classes.rows("labels", labels))
 
-        def part(rows: slice | Array) -> Array:
-            return with_columns(features[rows], columns_of(features))
+    _restore = staticmethod(restore)
 
-        self._meet(mode, len(features), part)
-        for start in range(0, len(features), step):
-            yield self._samples(part(slice(start, start + step)), first_row=start)
 
-    def _meet(self, mode: Mode, count: int, part: Callable[[slice | Array], Any]) -> None:
-        """Lets the mode's tuner draw from features that have not been converted yet."""
+class GCMCF(ZeroShotModel):
+    """Generative causal model with counterfactual faithfulness (Yue et al., CVPR 2021).
 
-        def read(rows: Array) -> Tensor:
-            with suppress(ValueError):
-                return self._samples(part(rows))
-            # One by one, so that the error names the right row.
-            singly = (self._samples(part(slice(row, row + 1)), first_row=row) for row in rows)
-            return torch.cat([*singly])
+    It learns to redraw a sample as any class, and labels the sample by its nearest redrawings.
+    Inputs are NumPy arrays, tensors or DataFrames, and results are NumPy arrays.
 
-        self._predictor.meet(mode, count, read)
+    Args:
+        seed: fixes the result, for one machine and number of threads.
+        epochs: of each training run. By default, as for the next two, the preset's own.
+        latent_size: of the class-free latent.
+        k: the number of classes on each side that the gate averages.
+        preset: "fast", or the published settings for "cub", "awa2", "sun", "flo" or "apy".
+        settings: changes to the preset, by name. docs/settings.md lists them.
+        progress: whether `fit` draws progress bars on standard error.
+        device: where the networks train and predict. By default, a GPU if there is one.
+        distributed: whether the processes of `torch.distributed`'s default group share each
+            training batch. All call `fit` with the same arguments, and all get the model.
+    """
 
-    @property
-    def _width(self) -> int:
-        return self._predictor.model.architecture.feature_size
+    methods = ("gcm-cf",)
 
-    def _samples(self, features: Any, *, allow_nan: bool = True, first_row: int = 0) -> Tensor:
-        features = self._in_order("features", features)
-        return as_features(features, self._width, allow_nan=allow_nan, first_row=first_row)
 
-    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        return self._predictor.state()
+@dataclass(kw_only=True, eq=False, repr=False)
+class TFVAEGAN(ZeroShotModel):
+    """A VAE-GAN with latent embedding feedback (Narayan et al., ECCV 2020).
 
-    def _restore(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
-        return from_state(tensors, config)
+    It synthesises features of the unseen classes, and trains softmax classifiers on them.
 
-    def _move(self, device: torch.device) -> None:
-        self._predictor.model.to(device)
+    Args:
+        method: "tf-vaegan", or a relative: "f-vaegan-d2", "f-clswgan", "f-clswgan-decoder",
+            "feedback-only", "transform-only", "critic-feedback" or "two-stage-feedback".
+
+    The other arguments are those of `GCMCF`.
+    """
+
+    methods = tuple(RELATIVES)
+    method: str = "tf-vaegan"

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from pyzsl._core.space import FeatureSpace, MinMaxSpace
-from pyzsl._core.starts import initialise, pass_through
+from pyzsl._core import ClassEmbedding, FeatureSpace, MinMaxSpace, UnitAttributes, init
 from pyzsl.nn import CounterfactualGate, Critic, Encoder, Feedback, Generator, SemanticDecoder
 from pyzsl.ops import ACTIVATIONS, counterfactual_distance
-from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes
+from pyzsl.zeroshot._config import Config
 from pyzsl.zeroshot._preprocessing import Prepared
-from pyzsl.zeroshot._recipe import Recipe
 
 # Samples, or (sample, class) pairs, that go through the networks together.
 BATCH = 1024
@@ -50,25 +48,27 @@ class Architecture:
         return self.width + self.reads_attributes * self.attribute_size
 
     @classmethod
-    def of(cls, prepared: Prepared, recipe: Recipe) -> "Architecture":
+    def of(cls, prepared: Prepared, config: Config) -> "Architecture":
         task, embedding, width = prepared.task, prepared.embedding, prepared.points.shape[1]
-        encoder = "conditional" if recipe.conditional_encoder else "plain"
+        networks = config.networks
+        encoder = "conditional" if networks.conditional_encoder else "plain"
+        fitted = isinstance(embedding, ClassEmbedding)
         return cls(
-            prepared.space.scaling,
-            embedding.scaling,
-            task.x.shape[1],
-            task.attributes.shape[1],
-            len(embedding.landmarks) if isinstance(embedding, ClassEmbedding) else 0,
-            width,
-            recipe.latent_size or task.attributes.shape[1],
-            recipe.hidden_size or 2 * max(width, 128),
-            recipe.compositional and isinstance(embedding, ClassEmbedding),
-            encoder if recipe.vae_weight else "none",
-            recipe.decoder_weight > 0,
-            recipe.feedback,
-            recipe.synthesis_strength,
-            recipe.noise,
-            isinstance(embedding, ClassEmbedding) and embedding.residuals is not None,
+            feature_scaling=prepared.space.scaling,
+            attribute_scaling=embedding.scaling,
+            feature_size=task.x.shape[1],
+            attribute_size=task.attributes.shape[1],
+            landmarks=len(embedding.landmarks) if isinstance(embedding, ClassEmbedding) else 0,
+            width=width,
+            latent_size=networks.latent_size or task.attributes.shape[1],
+            hidden_size=networks.hidden_size or 2 * max(width, 128),
+            reads_attributes=fitted and networks.compositional,
+            encoder=encoder if config.weights.vae_weight else "none",
+            decoder=config.weights.decoder_weight > 0,
+            feedback=networks.feedback,
+            synthesis_strength=networks.synthesis_strength,
+            noise=networks.noise,
+            residuals=fitted and embedding.residuals is not None,
         )
 
 
@@ -117,20 +117,20 @@ class GenerativeModel(nn.Module):
                 network.float()
 
     @classmethod
-    def starting_from(cls, prepared: Prepared, recipe: Recipe) -> "GenerativeModel":
-        model = cls(Architecture.of(prepared, recipe))
+    def initial(cls, prepared: Prepared, config: Config) -> "GenerativeModel":
+        model = cls(Architecture.of(prepared, config))
         # Copies, because moving the model to a device would take the originals along.
         model.space, model.embedding = deepcopy(prepared.space), deepcopy(prepared.embedding)
         if model.architecture.min_max:
-            initialise(model)
+            init.normal(model)
         else:
-            model._start_at_prototypes()
+            model._init_at_prototypes()
         return model
 
     @torch.no_grad()
-    def _start_at_prototypes(self) -> None:
+    def _init_at_prototypes(self) -> None:
         """The model then generates each class's prototype, which training has to improve on."""
-        pass_through(self.generator, self.architecture.width)
+        init.pass_through(self.generator, self.architecture.width)
         if self.feedback is not None:
             self.feedback.fc2.weight /= 100
             self.feedback.fc2.bias.zero_()
@@ -139,19 +139,19 @@ class GenerativeModel(nn.Module):
         a = self.architecture
         critic = Critic(a.width, description_size, hidden_size=a.hidden_size).float()
         if a.min_max:
-            initialise(critic)
+            init.normal(critic)
         return critic
 
     @property
     def device(self) -> torch.device:
         return self.generator.fc1.weight.device
 
-    def describe(self, attributes: Tensor) -> Tensor:
+    def encode_classes(self, attributes: Tensor) -> Tensor:
         """Classes as the generator reads them."""
         parts = attributes.to(self.device).split(4 * BATCH)
-        return torch.cat([self.describe_scaled(self.embedding.scaled(part)) for part in parts])
+        return torch.cat([self.encode_scaled(self.embedding.scaled(part)) for part in parts])
 
-    def describe_scaled(self, scaled: Tensor, residuals: Tensor | None = None) -> Tensor:
+    def encode_scaled(self, scaled: Tensor, residuals: Tensor | None = None) -> Tensor:
         prototypes = self.embedding.prototypes(scaled, residuals)
         if not self.architecture.reads_attributes:
             return prototypes
@@ -172,7 +172,7 @@ class GenerativeModel(nn.Module):
         return mean.float(), log_var.float()
 
     def output(self, z: Tensor, classes: Tensor, strength: float) -> Tensor:
-        """The generator's last layer before its activation, with feedback of this strength."""
+        """G(z, a) before its activation, with the feedback g + δ F(h) (TF-VAEGAN, eq. 6)."""
         hidden = self.generator.hidden(z, classes)
         if self.feedback is not None and strength:
             # Training passes no gradient through the first pass. A contrast needs all of it.

@@ -1,5 +1,6 @@
 """A trained model with its classes and calibration: everything that inference needs."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from math import inf, nan
@@ -9,17 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._core.estimator import full_precision, plain_torch
-from pyzsl._core.lazy import lazy
-from pyzsl._core.random import seeded
-from pyzsl._core.storage import prefixed
-from pyzsl.nn import CounterfactualGate, Tuning, concatenate, fingerprints, on_host
+from pyzsl._checks import MAX_K, choice, integer, number
+from pyzsl._core import Classes, full_precision, plain_torch, seeded, storage
+from pyzsl._runtime.lazy import lazy
+from pyzsl.metrics.gzsl import Array
+from pyzsl.nn import PRECISIONS, CounterfactualGate, Tuning, concatenate, fingerprints, on_host
 from pyzsl.ops import GateOutput, topk_gate
-from pyzsl.zeroshot._calibration import Calibration, fit_calibration
-from pyzsl.zeroshot._classes import Classes
-from pyzsl.zeroshot._margin import Anchor
+from pyzsl.zeroshot._calibration import Anchor, Calibration, fit_calibration
+from pyzsl.zeroshot._config import Inference
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
-from pyzsl.zeroshot._recipe import Inference
 from pyzsl.zeroshot._tuner import Read, Tuner
 
 # Numbers in the dense results of one batch.
@@ -41,6 +40,21 @@ class Mode(NamedTuple):
 EXACT = Mode()
 
 
+def as_mode(
+    precision: str = "float32", shortlist: int | None = None, agreement: float | None = None
+) -> Mode:
+    choice("precision", precision, PRECISIONS)
+    mode = Mode(precision, None if shortlist is None else integer("shortlist", shortlist, 2, MAX_K))
+    if agreement is None:
+        return mode
+    if mode != EXACT:
+        raise ValueError(
+            "agreement chooses the precision and the shortlist, so give it without them; got "
+            + (f"precision {precision}" if shortlist is None else f"shortlist {shortlist}")
+        )
+    return Mode(agreement=number("agreement", agreement, 0.5, 1, "from 0.5 to 1"))
+
+
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """Immutable, so a change of classes or calibration is all or nothing.
@@ -52,7 +66,7 @@ class Predictor:
     classes: Classes
     calibration: Calibration
     latents: Tensor  # typical ones, for shortlists
-    how: Inference
+    inference: Inference
     # The fields of the held-out samples' `Outcome`, and the margin that they gave.
     held_out: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
     anchor: Anchor | None = field(default=None, kw_only=True)  # once classes have been added
@@ -61,11 +75,21 @@ class Predictor:
     # By agreement. No change of the model hands them on: other labels need another proof.
     _tuners: dict[float, Tuner] = field(default_factory=dict, init=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_gates": {}, "_tuners": {}}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _gates={}, _tuners={})
+        """For format 1's pickles, which name one field otherwise."""
+        vars(self).update({"inference": state.get("how")} | state, _gates={}, _tuners={})
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.model.architecture.feature_size,)
+
+    @property
+    def labels(self) -> Array:
+        return self.classes.labels()
+
+    def to(self, device: torch.device) -> Self:
+        self.model.to(device)
+        return self
 
     @lazy
     def _originals(self) -> Tensor:
@@ -77,12 +101,13 @@ class Predictor:
         _, firsts, inverse = np.unique(prints, return_index=True, return_inverse=True)
         return torch.from_numpy(firsts[inverse])
 
-    def _described(self, earlier: Tensor | None = None) -> Tensor:
+    def _encoded_classes(self, earlier: Tensor | None = None) -> Tensor:
         """The classes as the generator reads them, after those that `earlier` has."""
         start = 0 if earlier is None else len(earlier)
         rows = self._originals[start:].to(self.model.device)
         with full_precision(self.model.device):
-            new = self.model.describe(self.classes.attributes[start:])[(rows - start).clamp(min=0)]
+            new = self.model.encode_classes(self.classes.attributes[start:])
+        new = new[(rows - start).clamp(min=0)]
         if earlier is None:
             return new
         return new.where(rows[:, None] >= start, earlier[rows.clamp(max=start - 1)])
@@ -90,20 +115,20 @@ class Predictor:
     @property
     def listed(self) -> int:
         """The length of the gate's lists."""
-        return self.how.k
+        return self.inference.k
 
     @property
     def pace(self) -> int:
         """Samples between two updates of a progress bar."""
-        return 4 if self.how.gate == "classifier" else BATCH
+        return 4 if self.inference.gate == "classifier" else BATCH
 
     def check(self, mode: Mode) -> None:
-        if mode.precision == "int8" and not self.how.staged and not self.model.fused:
+        if mode.precision == "int8" and self.inference.by_distance and not self.model.fused:
             raise ValueError("int8 cannot run a generator with feedback or a conditional encoder")
 
     def _new_tuner(self, mode: Mode) -> Tuner | None:
         """None if there is nothing to tune."""
-        if mode.agreement is None or mode.agreement == 1 or self.how.staged:
+        if mode.agreement is None or mode.agreement == 1 or not self.inference.by_distance:
             return None
         return Tuner(self.model, self._gate(), mode.agreement)
 
@@ -128,11 +153,9 @@ class Predictor:
         """A copy that is tuned on at most so many of these samples, and the rows of the others."""
         if mode.agreement is None or (tuner := self._new_tuner(mode)) is None:
             return self, torch.arange(len(x))
-        unread, other = tuner.tune_now(x, most), self._changed()
-        other._tuners.update(self._tuners)
-        other._tuners.pop(mode.agreement, None)
-        other._kept(mode.agreement, tuner)
-        return other, torch.from_numpy(unread)
+        unread = torch.from_numpy(tuner.tune_now(x, most))
+        others = [pair for pair in self._tuners.copy().items() if pair[0] != mode.agreement]
+        return self._changed(dict([*others, (mode.agreement, tuner)][-_MOST_TUNERS:])), unread
 
     @property
     def tunings(self) -> dict[float, Tuning]:
@@ -141,7 +164,7 @@ class Predictor:
 
     def choice(self, agreement: float) -> str:
         """The search that serves this agreement, in words."""
-        if self.how.staged:
+        if not self.inference.by_distance:
             return "exact search: a model that labels by classifiers has nothing to tune"
         if (tuner := self._tuners.get(agreement)) is None:
             return "exact search"
@@ -158,7 +181,9 @@ class Predictor:
             self.check(mode)
             seen, device = self.classes.seen, self.model.device
             with full_precision(device):
-                gate = self.model.build_gate(self._described(), seen, self.how.k, mode.precision)
+                gate = self.model.build_gate(
+                    self._encoded_classes(), seen, self.inference.k, mode.precision
+                )
             if mode.shortlist is not None:
                 gate.fit_shortlist(self.latents.to(device), mode.shortlist)
             gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
@@ -168,27 +193,34 @@ class Predictor:
             self._gates[mode] = gate
         return gate
 
-    def _changed(self, **changes: Any) -> Self:
+    def _changed(self, tuners: Mapping[float, Tuner] = {}, **changes: Any) -> Self:
         """Hands copies of the gates on, so that a change costs only what it touches."""
         other = replace(self, **changes)
-        for mode, gate in self._gates.copy().items():
-            gate = other._gates[mode] = copy(gate)
-            gate.scale, gate.margin = other.calibration.scale, other.calibration.margin
-            if len(other.classes) > len(self.classes):
-                gate.add_classes(other._described(gate.attributes), seen=False)
+        other.inherit(self._gates.copy(), tuners)
         return other
+
+    def inherit(
+        self, gates: Mapping[Mode, CounterfactualGate], tuners: Mapping[float, Tuner]
+    ) -> None:
+        """Brings an earlier predictor's gates up to date. Only a new predictor may do so."""
+        self._tuners.update(tuners)
+        for mode, gate in gates.items():
+            gate = self._gates[mode] = copy(gate)
+            gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
+            if len(self.classes) > len(gate.seen):
+                gate.add_classes(self._encoded_classes(gate.attributes), seen=False)
 
     def _points(self, x: Tensor) -> Tensor:
         """In the feature space, and on the model's device."""
         with full_precision(self.model.device):
             return self.model.space.for_inference(x.to(self.model.device))
 
-    def _gate_points(self, points: Tensor, mode: Mode = EXACT) -> GateOutput:
+    def gate_points(self, points: Tensor, mode: Mode = EXACT) -> GateOutput:
         with full_precision(self.model.device):
             return on_host(self._gate(mode)(points, self.model.latent(points)))
 
     def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
-        return concatenate([self._gate_points(self._points(rows), mode) for rows in x.split(BATCH)])
+        return concatenate([self.gate_points(self._points(rows), mode) for rows in x.split(BATCH)])
 
     def best_unseen(self, x: Tensor) -> Tensor:
         return self.gate(x).unseen_classes[:, 0]
@@ -204,46 +236,46 @@ class Predictor:
 
     def _new_anchor(self) -> Anchor:
         """Its samples are generated, so that a saved model holds none of the user's."""
-        model, seen, turns = (
-            self.model,
-            self.classes.seen.nonzero()[:, 0],
-            torch.arange(self.probes),
-        )
+        model, seen = self.model, self.classes.seen.nonzero()[:, 0]
+        turns = torch.arange(self.probes)
         with plain_torch(model.device), seeded("probes"):
             rows = seen[torch.randperm(len(seen))[turns % len(seen)]]
             z = self.latents[torch.randint(len(self.latents), turns.shape)].to(model.device)
-            points = model.counterfactuals(z, model.describe(self.classes.attributes[rows]))
+            points = model.counterfactuals(z, model.encode_classes(self.classes.attributes[rows]))
             noise = torch.randn(points.shape, dtype=torch.float32).to(model.device)
             points += model.architecture.noise * noise
         margin = torch.tensor(self.calibration.margin, dtype=torch.float64)
-        log_odds = self._gate_points(points).log_odds
+        log_odds = self.gate_points(points).log_odds
         return Anchor(margin, torch.tensor(len(self.classes)), points.cpu(), log_odds)
 
     def _with_classes(self, classes: Classes) -> "Predictor":
         return self._changed(classes=classes)
 
+    def with_calibration(self, calibration: Calibration, anchor: Anchor | None = None) -> Self:
+        return self._changed(calibration=calibration, anchor=anchor)
+
     def extended(self, classes: Classes) -> "Predictor":
         """The margin follows the new classes, however many calls bring them."""
         anchor, other = self.anchor or self._new_anchor(), self._with_classes(classes)
-        out = other._gate_points(anchor.points[: other.probes].to(self.model.device))
+        out = other.gate_points(anchor.points[: other.probes].to(self.model.device))
         margin = anchor.margin_after(out, classes.seen, self.calibration.shift)
-        return other._changed(calibration=self.calibration.with_margin(margin), anchor=anchor)
+        return other.with_calibration(self.calibration.with_margin(margin), anchor)
 
     def calibrated(self, x: Tensor, labels: Tensor) -> "Predictor":
-        given = self.calibration, self.gate(x), labels, self.classes.seen
-        unseen = int((~self.classes.seen).sum())
-        fitted = fit_calibration(*given, unseen=unseen, balance=False, rescale=not self.how.staged)[
-            0
-        ]
-        return self._changed(calibration=fitted, anchor=None)
+        seen, out, rescale = self.classes.seen, self.gate(x), self.inference.by_distance
+        fitted, _ = fit_calibration(
+            self.calibration, out, labels, seen, unseen=int((~seen).sum()), rescale=rescale
+        )
+        return self.with_calibration(fitted)
 
-    def with_gate(self, how: Inference) -> "Predictor":
-        if how.staged:
+    def with_gate(self, inference: Inference) -> "Predictor":
+        if not inference.by_distance:
             raise ValueError(
                 "this model keeps no training samples for another gate to learn from; train it "
                 "with the setting gate or classifier"
             )
-        return replace(self, how=how, calibration=self.calibration.ungated(), anchor=None)
+        ungated = self.calibration.ungated()
+        return replace(self, inference=inference, calibration=ungated, anchor=None)
 
     def _distance_logits(self, points: Tensor) -> Tensor:
         gate, model = self._gate(), self.model
@@ -254,7 +286,7 @@ class Predictor:
     def _decided(self, points: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the logit of every class."""
         logits, seen = self._distance_logits(points), self.classes.seen
-        return topk_gate(logits, seen, k=self.how.k, margin=self.calibration.margin), logits
+        return topk_gate(logits, seen, k=self.inference.k, margin=self.calibration.margin), logits
 
     def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the probability of every class."""
@@ -293,7 +325,7 @@ class Predictor:
     def counterfactuals(self, x: Tensor, classes: Tensor) -> Tensor:
         model, sizes = self.model, self.model.architecture
         with full_precision(model.device):
-            embedded = model.describe(self.classes.attributes[classes])
+            embedded = model.encode_classes(self.classes.attributes[classes])
         width = len(classes) * max(sizes.feature_size, sizes.hidden_size)
 
         @full_precision(model.device)
@@ -303,13 +335,13 @@ class Predictor:
 
         return torch.cat([redraw(rows.to(model.device)) for rows in self._dense_batches(x, width)])
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors, config = self.classes.state()
-        tensors |= prefixed("held_out", self.held_out)
-        tensors |= prefixed("anchor", self.anchor._asdict() if self.anchor else {})
+    def saved(self) -> storage.Saved:
+        tensors, config = self.classes.saved()
+        tensors |= storage.prefixed("held_out", self.held_out)
+        tensors |= storage.prefixed("anchor", self.anchor._asdict() if self.anchor else {})
         return tensors | self.model.state_dict() | {"latents": self.latents}, config | {
             "architecture": asdict(self.model.architecture),
-            "inference": asdict(self.how),
+            "inference": asdict(self.inference),
             "calibration": asdict(self.calibration),
         }
 

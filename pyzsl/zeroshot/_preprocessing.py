@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyzsl._core.space import (
-    LEAST_SPHERICAL,
-    SCALINGS,
+from pyzsl._core import (
+    ClassEmbedding,
     FeatureSpace,
     MinMaxSpace,
     Scatter,
+    UnitAttributes,
+    class_encoders,
     class_means,
+    sample_encoders,
 )
 from pyzsl._runtime.progress import track
 from pyzsl.metrics.gzsl import Outcome, ausuc, class_weights
 from pyzsl.nn import nearest, outcome_of
 from pyzsl.ops import decide
-from pyzsl.zeroshot import _embedding
-from pyzsl.zeroshot._embedding import ClassEmbedding, UnitAttributes, fit_embedding, fit_residuals
-from pyzsl.zeroshot._holdout import Fold, Task, sample_folds
+from pyzsl.zeroshot._task import Fold, Task, sample_folds
 
 # Held-out classes on which a gain of one point is clear.
 _CLEAR_CLASSES = 32
@@ -58,7 +58,7 @@ def clearly_beats(rival: Outcome, default: Outcome) -> bool:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Preprocessing:
     feature_scaling: str = "root"
     shrinkage: float = 0.4
     width: int = 128
@@ -72,8 +72,8 @@ class Settings:
 _OPTIONS: dict[str, tuple[Any, ...]] = {
     "sharpness": (0.01, 0.1, 0.5, 1.5),
     "ridge": (0.002, 0.015, 0.06, 0.25, 1.0),
-    "attribute_scaling": _embedding.SCALINGS,
-    "feature_scaling": SCALINGS,
+    "attribute_scaling": class_encoders.SCALINGS,
+    "feature_scaling": sample_encoders.SCALINGS,
     "shrinkage": (0.05, 0.4, 1.0),
     "width": (32, 64, 128, 256),
 }
@@ -107,7 +107,7 @@ class Preparer:
 
         self._project = project
 
-    def __call__(self, settings: Settings | None) -> Prepared:
+    def __call__(self, settings: Preprocessing | None) -> Prepared:
         """None is the papers' preprocessing."""
         task = self.task
         if settings is None:
@@ -117,7 +117,7 @@ class Preparer:
             )
         space, points = self._project(settings.feature_scaling, settings.shrinkage, settings.width)
         means = class_means(points, task.seen_labels)
-        embedding = fit_embedding(
+        embedding = class_encoders.fit_embedding(
             task.attributes[task.seen],
             means,
             settings.attribute_scaling,
@@ -125,7 +125,7 @@ class Preparer:
             settings.ridge,
         )
         if settings.residuals:
-            fit_residuals(embedding, means, torch.bincount(task.seen_labels))
+            class_encoders.fit_residuals(embedding, means, torch.bincount(task.seen_labels))
         prototypes = embedding.prototypes(embedding.scaled(task.attributes))
         return Prepared(task, space, embedding, points, prototypes)
 
@@ -134,33 +134,35 @@ class Preparer:
 Preparers = Callable[[Task], Preparer]
 
 
-def _start(features: int, outcome: Callable[[Settings], Outcome] | None) -> Settings:
+def _initial(features: int, outcome: Callable[[Preprocessing], Outcome] | None) -> Preprocessing:
     """The usual settings, unless they lose what tells the seen classes apart.
 
     Unit length suits a network's many features. Of a few measurements, it discards too much. A
     regression on many classes is often nearer the truth than their own few samples are.
     """
-    usual = Settings("root" if features >= LEAST_SPHERICAL else "standard")
+    usual = Preprocessing("root" if features >= sample_encoders.LEAST_SPHERICAL else "standard")
     if outcome is None:
         return usual
-    rivals = usual, Settings("standard"), Settings("plain")
+    rivals = usual, Preprocessing("standard"), Preprocessing("plain")
     usual = replace(usual, residuals=outcome(usual).unseen_classes < _CLEAR_CLASSES)
     accuracy = {settings: _seen_accuracy(outcome(settings)) for settings in (usual, *rivals)}
     best = max(accuracy, key=accuracy.__getitem__)
     return best if accuracy[best] > accuracy[usual] + _MOST_LOSS else usual
 
 
-def search(task: Task, folds: Sequence[Fold], prepare: Preparers, *, progress: bool) -> Settings:
+def search(
+    task: Task, folds: Sequence[Fold], prepare: Preparers, *, progress: bool
+) -> Preprocessing:
     """Varies one setting at a time, in two passes. Without folds, only the scaling is chosen."""
     used = deciding_folds(folds) or sample_folds(task)
 
     @cache
-    def outcome(settings: Settings) -> Outcome:
+    def outcome(settings: Preprocessing) -> Outcome:
         return Outcome.pooled(
             [prepare(f.task)(settings).nearest_prototype(f.x, f.labels) for f in used]
         )
 
-    best = _start(task.x.shape[1], outcome if used else None)
+    best = _initial(task.x.shape[1], outcome if used else None)
     if not folds:
         return best
     options = _OPTIONS

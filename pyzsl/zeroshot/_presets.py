@@ -1,105 +1,115 @@
-"""The methods, as recipes: our fast ones, and those of the authors' code."""
+"""The methods, as settings: our fast ones, and those of the authors' code."""
 
-from dataclasses import replace
 from typing import Any
 
 from pyzsl._checks import choice
-from pyzsl.zeroshot._recipe import Recipe
+from pyzsl.zeroshot._config import (
+    Config,
+    Inference,
+    LossOptions,
+    Networks,
+    Optimizer,
+    Schedule,
+    Weights,
+)
 
 # Features of a pretrained network have had most nuisance removed, and few classes are there to
 # learn from: the generator does best when it stays near the prototypes.
-GENTLE = Recipe(least_steps=100, most_steps=2000, contrastive_weight=300.0)
+GENTLE = Config(
+    weights=Weights(vae_weight=1.0, contrastive_weight=300.0),
+    schedule=Schedule(least_steps=100, most_steps=2000),
+)
 # In pixels, style changes how a class looks. The latent models it, so it is not whitened away.
-FREE = Recipe(
-    space="components",
-    compositional=True,
-    epochs=30,
-    least_steps=400,
-    most_steps=5000,
-    encoder_rate=5e-3,
-    generator_rate=5e-3,
-    weight_decay=0.1,
-    kl_weight=0.25,
-    contrastive_weight=100.0,
-    scale=12.8,
-    negatives=32,
+FREE = Config(
+    networks=Networks(space="components", compositional=True),
+    weights=Weights(vae_weight=1.0, contrastive_weight=100.0),
+    losses=LossOptions(kl_weight=0.25, scale=12.8, negatives=32),
+    schedule=Schedule(epochs=30, least_steps=400, most_steps=5000),
+    optimizer=Optimizer(encoder_rate=5e-3, generator_rate=5e-3, weight_decay=0.1),
 )
-_FAST_TF_VAEGAN = Recipe(
-    gate="joint",
-    classifier="joint",
-    k=1,
-    least_samples=3000,
-    transform="both",
-    critic_weight=1.0,
-    unlabeled_weight=10.0,
-    decoder_weight=1.0,
-    feedback="decoder",
-    beta1=0.5,
-    generator_rate=4e-4,
-    least_steps=100,
-    most_steps=1000,
+_FAST_TF_VAEGAN = Config(
+    networks=Networks(feedback="decoder"),
+    weights=Weights(vae_weight=1.0, critic_weight=1.0, decoder_weight=1.0, unlabeled_weight=10.0),
+    schedule=Schedule(least_steps=100, most_steps=1000),
+    optimizer=Optimizer(generator_rate=4e-4, beta1=0.5),
+    inference=Inference(
+        gate="joint", classifier="joint", k=1, least_samples=3000, transform="both"
+    ),
 )
-
-_TF_VAEGAN = Recipe(
-    gate="joint",
-    classifier="joint",
-    k=1,
-    transform="both",
-    classifier_epochs=25,
-    classifier_steps=0,
-    space="min-max",
+_TF_VAEGAN_ON_CUB = Config(
+    networks=Networks(
+        space="min-max",
+        hidden_size=4096,
+        latent_size=None,
+        conditional_encoder=True,
+        noise=0.0,
+        feedback="decoder",
+    ),
+    weights=Weights(vae_weight=1.0, critic_weight=10.0, decoder_weight=0.01, unlabeled_weight=None),
+    losses=LossOptions(penalty_weight=10.0, adaptive_penalty=True, weighted_l1=True),
+    schedule=Schedule(epochs=300, batch_size=64, critic_steps=5),
+    optimizer=Optimizer(
+        encoder_rate=1e-4,
+        generator_rate=1e-4,
+        critic_rate=1e-4,
+        decoder_rate=1e-4,
+        feedback_rate=1e-5,
+        beta1=0.5,
+        one_cycle=False,
+    ),
+    inference=Inference(
+        gate="joint",
+        classifier="joint",
+        k=1,
+        transform="both",
+        classifier_epochs=25,
+        classifier_steps=0,
+    ),
     calibrated=False,
-    hidden_size=4096,
-    latent_size=None,
-    conditional_encoder=True,
-    noise=0.0,
-    unlabeled_weight=None,
-    critic_steps=5,
-    penalty_weight=10.0,
-    adaptive_penalty=True,
-    weighted_l1=True,
-    feedback="decoder",
-    batch_size=64,
-    decoder_rate=1e-4,
-    beta1=0.5,
-    one_cycle=False,
 )
 
-
-def _tf_vaegan(
-    epochs: int,
-    rate: float,
-    feedback_rate: float,
-    critic_weight: float,
-    strengths: tuple[float, float],
-    decoder_weight: float,
-    synthetic: int,
-    **others: Any,
-) -> Recipe:
-    return replace(
-        _TF_VAEGAN,
-        epochs=epochs,
-        encoder_rate=rate,
-        generator_rate=rate,
-        critic_rate=rate,
-        feedback_rate=feedback_rate,
-        critic_weight=critic_weight,
-        feedback_strength=strengths[0],
-        synthesis_strength=strengths[1],
-        decoder_weight=decoder_weight,
-        synthetic=synthetic,
-        **others,
-    )
+Changes = dict[str, Any]
 
 
-_PUBLISHED = {
-    "cub": _tf_vaegan(300, 1e-4, 1e-5, 10.0, (1.0, 1.0), 0.01, 300),
-    "awa2": _tf_vaegan(120, 1e-5, 1e-4, 10.0, (0.01, 0.01), 0.1, 1800, frozen_decoder=True),
-    "sun": _tf_vaegan(400, 1e-3, 1e-4, 1.0, (0.1, 0.01), 0.01, 400, classifier_rate=5e-4),
-    "flo": _tf_vaegan(500, 1e-4, 1e-5, 10.0, (0.5, 0.5), 0.01, 1200, fakes="prior"),
-    "apy": _tf_vaegan(150, 1e-5, 1e-5, 10.0, (0.01, 0.01), 0.1, 1800),
+def _rates(rate: float) -> Changes:
+    return {"encoder_rate": rate, "generator_rate": rate, "critic_rate": rate}
+
+
+_APY: Changes = {
+    **_rates(1e-5),
+    "epochs": 150,
+    "feedback_strength": 0.01,
+    "synthesis_strength": 0.01,
+    "decoder_weight": 0.1,
+    "synthetic": 1800,
 }
-_GCM_CF: dict[str, Any] = {
+# TF-VAEGAN's published settings, by how they differ from those on CUB.
+_DATASETS: dict[str, Changes] = {
+    "cub": {},
+    "awa2": _APY | {"epochs": 120, "feedback_rate": 1e-4, "frozen_decoder": True},
+    "sun": {
+        **_rates(1e-3),
+        "epochs": 400,
+        "feedback_rate": 1e-4,
+        "critic_weight": 1.0,
+        "feedback_strength": 0.1,
+        "synthesis_strength": 0.01,
+        "synthetic": 400,
+        "classifier_rate": 5e-4,
+    },
+    "flo": {
+        "epochs": 500,
+        "feedback_strength": 0.5,
+        "synthesis_strength": 0.5,
+        "synthetic": 1200,
+        "fakes": "prior",
+    },
+    "apy": _APY,
+}
+PRESETS = ("fast", *_DATASETS)
+
+# GCM-CF as published, by how it differs from TF-VAEGAN, and then by dataset.
+_GCM_CF: Changes = {
     "gate": "classifier",
     "classifier": "two-stage",
     "conditional_encoder": False,
@@ -111,7 +121,7 @@ _GCM_CF: dict[str, Any] = {
     "negatives": 30,
     "hard_negatives": False,
 }
-_GCM_CF_ON: dict[str, dict[str, Any]] = {
+_GCM_CF_ON: dict[str, Changes] = {
     "awa2": {"epochs": 160, "kl_ramp_epochs": 40},
     "sun": {"epochs": 200, "kl_weight": 4.0},
     "apy": {
@@ -121,10 +131,9 @@ _GCM_CF_ON: dict[str, dict[str, Any]] = {
         "conditional_encoder": True,
     },
 }
-PRESETS = ("fast", *_PUBLISHED)
 
-_NO_DECODER = {"decoder_weight": 0.0, "feedback": "none", "transform": "none"}
-_CLSWGAN = {
+_NO_DECODER: Changes = {"decoder_weight": 0.0, "feedback": "none", "transform": "none"}
+_CLSWGAN: Changes = {
     "vae_weight": 0.0,
     "conditional_encoder": False,
     "classification_weight": 0.01,
@@ -132,7 +141,7 @@ _CLSWGAN = {
     "feedback": "none",
 }
 # TF-VAEGAN and its relatives, by how they differ from it.
-RELATIVES: dict[str, dict[str, Any]] = {
+RELATIVES: dict[str, Changes] = {
     "tf-vaegan": {},
     "f-vaegan-d2": _NO_DECODER,
     "f-clswgan": _CLSWGAN | _NO_DECODER,
@@ -144,12 +153,11 @@ RELATIVES: dict[str, dict[str, Any]] = {
 }
 
 
-def recipes_of(method: str, preset: str) -> dict[str, Recipe]:
+def configs_of(method: str, preset: str) -> dict[str, Config]:
     """By name. Held-out classes choose among several, and the first is the default."""
     choice("preset", preset, PRESETS)
-    if method != "gcm-cf":
-        base = _FAST_TF_VAEGAN if preset == "fast" else _PUBLISHED[preset]
-        return {preset: replace(base, **RELATIVES[method])}
-    if preset == "fast":
+    if (method, preset) == ("gcm-cf", "fast"):
         return {"gentle": GENTLE, "free": FREE}
-    return {preset: replace(_PUBLISHED[preset], **_GCM_CF | _GCM_CF_ON.get(preset, {}))}
+    base = _FAST_TF_VAEGAN if preset == "fast" else _TF_VAEGAN_ON_CUB.changed(_DATASETS[preset])
+    changes = _GCM_CF | _GCM_CF_ON.get(preset, {}) if method == "gcm-cf" else RELATIVES[method]
+    return {preset: base.changed(changes)}

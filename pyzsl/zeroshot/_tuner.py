@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._core.estimator import plain_torch
+from pyzsl._core import plain_torch
 from pyzsl.metrics.gzsl import Array
 from pyzsl.nn import CounterfactualGate, Tuning
 from pyzsl.zeroshot._model import BATCH, GenerativeModel

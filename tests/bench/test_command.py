@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from pyzsl._bench import Case, Result, Shape, Timing
 from pyzsl._bench.environment import describe
-from pyzsl.cli._bench import bench
-from pyzsl.report import _speed
+from pyzsl.cli._tools import bench
+from pyzsl.report import speed
 
 
 def invoke(*arguments):
@@ -50,9 +50,9 @@ def test_table_and_plot_survive_a_skipped_rival():
     case = Case("loss", Shape(1, 2, 3, 4))
     results = [Result(case, {"pyzsl": Timing([0.25])}, {"eager": "no [/room]"})]
     console = Console(width=80, record=True)
-    console.print(_speed.table(results, describe()))
+    console.print(speed.table(results, describe()))
     text = console.export_text()
     assert "eager skipped: no [/room]" in text
     assert " 250 " in text
-    (bar,) = _speed.plot(results, describe()).axes[0].patches
+    (bar,) = speed.plot(results, describe()).axes[0].patches
     assert bar.get_width() == 250

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from pyzsl._bench import clock, modes, rivals, tasks
 from pyzsl._bench.apart import WrongAnswer
-from pyzsl.cli._bench import bench
+from pyzsl.cli._tools import bench
 from pyzsl.nn import CounterfactualGate
 from tests.nn.forms import Form
 from tests.ops.support import threads

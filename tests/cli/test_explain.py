@@ -1,12 +1,13 @@
 import csv
 import json
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import pyzsl
-from pyzsl.cli._explain import Variant
-from pyzsl.explain._recipe import VARIANTS
+from pyzsl.cli._explain import _Variant
+from pyzsl.explain._config import VARIANTS
 from tests.cli.conftest import succeed
 from tests.explain.birds import ATTRIBUTES, BILLS, COLOURS, KINDS, NAMES, SMALL, birds
 
@@ -134,4 +135,4 @@ def test_explainer_of_numbers_joins_a_model_whose_names_are_other_numbers(run, f
 
 
 def test_command_has_every_variant():
-    assert [own.value for own in Variant] == list(VARIANTS)
+    assert list(get_args(_Variant)) == list(VARIANTS)

@@ -88,7 +88,8 @@ def test_evaluate_gives_the_same_for_a_folder_and_an_extracted_test_set(run, fol
 def test_without_a_test_set_the_scores_are_labelled_as_held_out(run, folder, data):
     found = json.loads(run("evaluate", folder / "model", folder / data, "--json")[1])
     assert found["held_out"] is True
-    assert found["harmonic"] == pyzsl.load(folder / "model")._record["held_out"]["harmonic"]
+    saved = json.loads((folder / "model" / "config.json").read_text())
+    assert found["harmonic"] == saved["held_out"]["harmonic"]
     assert found["baselines"]["eszsl"]["harmonic"] > 0
     assert "not a test set" in " ".join(run("evaluate", folder / "model", folder / data)[1].split())
 
@@ -162,7 +163,7 @@ def test_three_classes_are_an_ordinary_classifier_until_more_are_added(run, fold
     assert model.predict(data.features).tolist() == data.labels.tolist()
     assert run("report", tmp_path / "m", tmp_path / "data", "--out", tmp_path / "r.html")[0] == 0
     (tmp_path / "new.csv").write_text("name,Blue,green,red\nnew,2,4.5,100%\n")
-    classes = model.add_classes(tmp_path / "new.csv")._predictor.classes
+    classes = model.add_classes(tmp_path / "new.csv").state_.fitted.classes
     assert (classes.names[-1], model.seen_.tolist()) == ("new", [True] * 3 + [False])
     assert classes.attributes[-1].tolist() == [100, 4, 1]
 

@@ -36,9 +36,9 @@ def released(tmp_path, monkeypatch):
 
 def check_new_input_is_embedded_like(data, folder):
     model = pyzsl.load(folder)
-    found = read_input(model, PHOTOS, data.features.shape[1], None, "cpu")
+    found = read_input(model.state_, PHOTOS, None, "cpu")
     np.testing.assert_allclose(found.features, data.features, atol=1e-5)
-    classes = model._predictor.classes
+    classes = model.state_.fitted.classes
     robin = pd.DataFrame({"description": ["a small red bird with wings"]}, index=["thrush"])
     added = classes.extended(robin, None).attributes[-1]
     np.testing.assert_allclose(added, data.attributes[0], atol=1e-5)
@@ -56,7 +56,7 @@ def test_model_of_a_released_dataset_gets_that_datasets_features(released):
 
 
 def test_new_dataset_has_other_features_whatever_the_cache_holds(released, run):
-    old = Backbone.like(pyzsl.load("model")._record["backbone"], None, CPU)
+    old = Backbone.like(pyzsl.load("model").state_.provenance.backbone, None, CPU)
     old.extract(sorted(PHOTOS.rglob("*.png")), Path("data/cache"))
     succeed(*EXTRACT, *NETWORKS)
     data = pyzsl.load_dataset("data")

@@ -67,7 +67,7 @@ def test_an_npz_needs_no_attributes_and_may_hold_images(tmp_path):
         tmp_path / "a.npz", Features=IMAGES, labels=LABELS % 2, class_names=["x", "y"], test=[1]
     )
     data = read_labelled(tmp_path)
-    assert (data.samples.shape, data.labels[data.test].tolist()) == ((10, 1, 4, 5), ["y"])
+    assert (data.features.shape, data.labels[data.test].tolist()) == ((10, 1, 4, 5), ["y"])
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def check_models(device):
     with TemporaryDirectory() as folder:
         there.save(folder)
         here, there = pyzsl.load(folder, device="cpu"), pyzsl.load(folder, device=device)
-    assert there._predictor.model.device == resolve(device)
+    assert there.state_.fitted.model.device == resolve(device)
     for model in (here, there):
         model.add_classes(data.attributes[:2] + 1).calibrate(x, data.test_labels)
     for answer in [

@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import pyzsl
 from pyzsl import Explainer
-from pyzsl._core import checkpoint, loop
+from pyzsl._core import Trainer, checkpoint
 from tests.explain.birds import ATTRIBUTES, COLOURS, KINDS, NAMES, POSES, SMALL, birds, share_with
 
 TRAIN, TEST = birds(240), birds(120, seed=1)
@@ -152,7 +152,7 @@ def test_given_classifier_labels_the_samples_and_is_saved(kind, tmp_path):
 
 
 def test_interrupted_fit_resumes_to_the_same_model(tmp_path, monkeypatch):
-    whole, step, calls = quick_fit(), loop.Learner.step, []
+    whole, step, calls = quick_fit(), Trainer.step, []
 
     def failing(self):
         calls.append(None)
@@ -161,21 +161,25 @@ def test_interrupted_fit_resumes_to_the_same_model(tmp_path, monkeypatch):
         step(self)
 
     monkeypatch.setattr(checkpoint.Checkpoint, "due", lambda _: True)
-    monkeypatch.setattr(loop.Learner, "step", failing)
+    monkeypatch.setattr(Trainer, "step", failing)
     for resume in (False, True):
         with pytest.raises(KeyboardInterrupt):
             quick_fit(checkpoint=tmp_path, resume=resume)
     resumed = quick_fit(checkpoint=tmp_path, resume=True)
-    torch.testing.assert_close(resumed._state()[0], whole._state()[0], atol=0, rtol=0)
+    torch.testing.assert_close(resumed.state_.saved()[0], whole.state_.saved()[0], atol=0, rtol=0)
     assert len(calls) == 3 * 15 + 30 + 2
     with pytest.raises(ValueError, match="hash of the training data"):
         quick_fit(captions=TRAIN.captions[::-1], checkpoint=tmp_path, resume=True)
 
 
 def test_published_preset_has_the_published_size_and_weights():
-    recipe = Explainer(preset="cub")._recipe()[0]
-    assert (recipe.hidden_size, recipe.class_weight, recipe.cider_weight) == (1000, 110, 0)
-    assert Explainer(preset="cub", variant="explanation-dis")._recipe()[0].class_weight == 80
+    config = Explainer(preset="cub").configs()[0]
+    assert (
+        config.networks.hidden_size,
+        config.losses.class_weight,
+        config.losses.cider_weight,
+    ) == (1000, 110, 0)
+    assert Explainer(preset="cub", variant="explanation-dis").configs()[0].losses.class_weight == 80
     few = birds(12)
     model = Explainer(
         preset="cub",

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from pyzsl.explain import _decoding
-from pyzsl.explain._networks import SentenceClassifier, SentenceGenerator
-from pyzsl.explain._recipe import Recipe
+from pyzsl.explain import _model
+from pyzsl.explain._config import Config
+from pyzsl.explain._model import SentenceClassifier, SentenceGenerator
 from pyzsl.explain._text import END, RARE, Vocabulary, for_cider
 from pyzsl.explain._training import reinforce, reward_terms, sentence_batches
 
@@ -69,7 +69,12 @@ def test_training_step_estimates_that_gradient_and_its_baseline_removes_an_offse
     context, reward = torch.randn(1, 3), torch.rand(len(ALL))
     exact = gradient(-(chances(generator, context).exp() @ reward), generator)
     rewards = {"r": (1, lambda tokens, _: 100 + reward[places(tokens)])}
-    given = context.expand(10_000, -1), torch.zeros(10_000), rewards, Recipe(longest=LONGEST)
+    given = (
+        context.expand(10_000, -1),
+        torch.zeros(10_000),
+        rewards,
+        Config().changed({"longest": LONGEST}),
+    )
     loss = reward_terms(generator, *given)["r"][1]
     assert (gradient(loss, generator) - exact).norm() < 0.05 * exact.norm()
 
@@ -77,7 +82,7 @@ def test_training_step_estimates_that_gradient_and_its_baseline_removes_an_offse
 @torch.no_grad()
 def test_sampled_sentences_come_at_their_probabilities(generator):
     context = torch.randn(1, 3)
-    tokens = _decoding.sampled(generator, context.expand(20_000, -1), torch.rand(20_000, LONGEST))
+    tokens = _model.sampled(generator, context.expand(20_000, -1), torch.rand(20_000, LONGEST))
     shares = places(tokens).bincount(minlength=len(ALL)) / len(tokens)
     torch.testing.assert_close(shares, chances(generator, context).exp(), atol=0.012, rtol=0)
 
@@ -85,7 +90,7 @@ def test_sampled_sentences_come_at_their_probabilities(generator):
 @torch.no_grad()
 @pytest.mark.parametrize("draw", [0.0, 1 - 2**-24])
 def test_extreme_draws_give_no_banned_word(generator, draw):
-    tokens = _decoding.sampled(generator, torch.randn(50, 3), torch.full((50, LONGEST), draw))
+    tokens = _model.sampled(generator, torch.randn(50, 3), torch.full((50, LONGEST), draw))
     assert (tokens != RARE).all()
     assert (tokens[:, 0] != END).all()
 
@@ -96,9 +101,9 @@ def test_wide_beam_finds_the_best_sentence_and_a_beam_of_one_is_greedy(generator
     lengths = ((ALL != END).sum(1) + 1).clamp(max=LONGEST)
     best = torch.stack([(chances(generator, own[None]) / lengths).argmax() for own in contexts])
     assert len(best.unique()) > 1
-    assert torch.equal(places(_decoding.beam(generator, contexts, LONGEST, 20)), best)
-    narrow = _decoding.beam(generator, contexts, 12, 1)
-    assert torch.equal(narrow, _decoding.greedy(generator, contexts, 12))
+    assert torch.equal(places(_model.beam(generator, contexts, LONGEST, 20)), best)
+    narrow = _model.beam(generator, contexts, 12, 1)
+    assert torch.equal(narrow, _model.greedy(generator, contexts, 12))
 
 
 @torch.no_grad()
@@ -106,8 +111,8 @@ def test_no_three_words_are_repeated(generator):
     generator.output.bias[END] = -50
     contexts = torch.randn(20, 3)
     for tokens in (
-        _decoding.greedy(generator, contexts, 30),
-        _decoding.beam(generator, contexts, 30, 3),
+        _model.greedy(generator, contexts, 30),
+        _model.beam(generator, contexts, 30, 3),
     ):
         for row in tokens:
             triples = row[row != END].unfold(0, 3, 1)

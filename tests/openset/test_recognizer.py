@@ -8,10 +8,9 @@ from torch.distributions import Normal, kl_divergence
 
 import pyzsl
 from pyzsl import OpenSetRecognizer
-from pyzsl._core import checkpoint
-from pyzsl.openset import _rules
+from pyzsl._core import Trainer, checkpoint
+from pyzsl.openset import _scoring
 from pyzsl.openset._ladder import Gaussian
-from pyzsl.openset._training import Trainer
 from tests.openset import shapes
 from tests.openset.shapes import KNOWN
 from tests.synthetic import make_dataset
@@ -36,7 +35,7 @@ def test_known_samples_get_their_class_and_others_minus_one(case):
     np.testing.assert_array_equal(found == -1, model.unknown_score(x) > model.threshold_)
 
 
-@pytest.mark.parametrize("rule", _rules.RULES)
+@pytest.mark.parametrize("rule", _scoring.RULES)
 def test_every_rule_scores_the_unknown_higher(case, rule):
     model, x, labels = case
     other = copy.copy(model)
@@ -71,7 +70,7 @@ def test_rounding_does_not_move_the_score_of_a_training_sample(task):
     x, labels = x.astype(np.float32), np.r_[KNOWN, labels[1:]]  # a class of one is its own mean
     model = OpenSetRecognizer(epochs=1).fit(x, labels)
     nudged = np.nextafter(x[:40], np.inf)
-    for model.rule in _rules.RULES:
+    for model.rule in _scoring.RULES:
         found = np.concatenate([model.unknown_score(row[None]) for row in nudged])
         np.testing.assert_allclose(found, model.unknown_score(x[:40]), atol=0.01)
 
@@ -112,8 +111,8 @@ def test_new_known_samples_are_rejected_at_the_rate_asked_for(rate):
 
 
 def test_the_threshold_is_the_conformal_one():
-    assert _rules.threshold(torch.arange(1.0, 100), 0.05) == 95
-    assert _rules.threshold(torch.arange(1.0, 5), 0.05) == 4
+    assert _scoring.threshold(torch.arange(1.0, 100), 0.05) == 95
+    assert _scoring.threshold(torch.arange(1.0, 5), 0.05) == 4
 
 
 @pytest.mark.parametrize("names", [[7, 10**12, 0, 3], ["=a", "é", "-1", "b c"]])
@@ -164,7 +163,7 @@ def test_copies_of_samples_do_not_spoil_the_threshold():
 
 
 def test_few_samples_give_a_warning():
-    with pytest.warns(UserWarning, match="only 3 samples were held out"):
+    with pytest.warns(UserWarning, match="only 4 samples were held out"):
         OpenSetRecognizer(epochs=1).fit(*shapes.vectors(24))
 
 
@@ -189,11 +188,10 @@ def test_bad_training_data_is_named(samples, labels, message):
 
 def test_a_datasets_unseen_classes_are_the_unknown_ones():
     data = make_dataset(names=True)
-    model = OpenSetRecognizer().fit(
-        data.train_features, np.array(data.class_names)[data.train_labels]
-    )
-    found = pyzsl.evaluate(model, data)
-    assert (found["auroc"] > 90, len(found["openness"])) == (True, 6)
+    training = data.train_features, np.array(data.class_names)[data.train_labels]
+    found = [pyzsl.evaluate(OpenSetRecognizer(seed=s).fit(*training), data) for s in range(3)]
+    assert np.mean([own["auroc"] for own in found]) > 90
+    assert len(found[0]["openness"]) == 6
 
 
 def test_an_interrupted_fit_resumes_to_the_same_model(tmp_path, monkeypatch):

@@ -3,17 +3,16 @@ import pytest
 import torch
 
 import pyzsl
-from pyzsl.report._findings import Weak, worst_classes
-from pyzsl.report._page import write_report
-from pyzsl.report._pixels import PixelDecoder
-from pyzsl.zeroshot._evaluate import Part
+from pyzsl.report._findings import PixelDecoder, Weak, worst_classes
+from pyzsl.report.page import write_report
+from pyzsl.zeroshot._evaluate import Split
 from tests.synthetic import make_dataset
 
 DATA = make_dataset()
 
 
 def page_of(model, path, test=DATA.test):
-    parts = (Part.of(model, DATA, rows) for rows in (DATA.train, test))
+    parts = (Split.of(model.state_, DATA, rows) for rows in (DATA.train, test))
     write_report(path / "r.html", model, None, *parts, title="t", baselines=False)
     return (path / "r.html").read_text("utf-8")
 

@@ -11,7 +11,7 @@ import torch
 
 import pyzsl
 from pyzsl import Dataset, evaluate
-from pyzsl._core.space import SCALINGS, Scatter
+from pyzsl._core.sample_encoders import SCALINGS, Scatter
 from pyzsl.nn import CounterfactualGate, _tune
 from pyzsl.zeroshot import _tuner
 
@@ -73,7 +73,7 @@ def test_a_large_call_tunes_on_samples_from_all_over_it(model, many, tunings):
     np.testing.assert_array_equal(model.predict_top(x, 2, agreement=0.9)[:, 0], labels)
 
     (points,) = tunings
-    rows = torch.cdist(points, model._predictor._points(torch.from_numpy(x))).argmin(1).numpy()
+    rows = torch.cdist(points, model.state_.fitted._points(torch.from_numpy(x))).argmin(1).numpy()
     assert len(set(rows)) == WANTED
     assert np.bincount(rows // 500, minlength=6).min() > 50
 
@@ -184,7 +184,7 @@ def test_evaluate_scores_the_search_that_was_chosen(model, data, many, monkeypat
 def test_each_call_takes_the_tuned_gate_only_if_asked(model, many):
     x = many.features
     exact = model.tune(x, 0.9).predict(x)
-    model._predictor._tuners[0.9].tuned.gate.margin = np.inf
+    model.state_.fitted._tuners[0.9].tuned.gate.margin = np.inf
     assert not model.gate(x, agreement=0.9).is_seen.any()
     for labels in model.predict(x, agreement=0.9), model.predict_top(x, 1, agreement=0.9):
         assert not model.seen_[labels].any()

@@ -3,20 +3,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pyzsl._core.peers import Peers
+from pyzsl._core import ProcessGroup
 from pyzsl.zeroshot import _batches
-from pyzsl.zeroshot._holdout import Task
 from pyzsl.zeroshot._model import GenerativeModel
-from pyzsl.zeroshot._preprocessing import Preparer, Settings
+from pyzsl.zeroshot._preprocessing import Preparer, Preprocessing
 from pyzsl.zeroshot._presets import FREE
+from pyzsl.zeroshot._task import Task
 from pyzsl.zeroshot._training import generator_steps
 
 
 def batches_of(prepared, **settings):
     """Each class is described by its number."""
     recipe = FREE.changed(settings)
-    model = GenerativeModel.starting_from(prepared, recipe)
-    batches = _batches.Batches(prepared, model, recipe, Peers(), 0)
+    model = GenerativeModel.initial(prepared, recipe)
+    batches = _batches.Batches(prepared, model, recipe, ProcessGroup(), 0)
     batches.classes = torch.arange(len(batches.classes))[:, None]
     return batches
 
@@ -44,11 +44,11 @@ def test_a_batch_holds_only_its_own_classes_and_follows_the_weights(balanced, sh
     torch.manual_seed(0)
     attributes, labels = torch.zeros(2000, 1), torch.arange(1000).repeat(2)
     attributes[950:1450] = 1
-    prepared = Preparer(Task(torch.randn(2000, 3), labels, attributes))(Settings())
+    prepared = Preparer(Task(torch.randn(2000, 3), labels, attributes))(Preprocessing())
     batches = batches_of(prepared, negatives=2, compositional=balanced)
     drawn = []
     for batch in (batches[number] for number in range(16)):
-        classes, own, negatives = batches.rivals(batch)
+        classes, own, negatives = batches.negatives(batch)
         used = torch.cat([own, negatives.flatten()]).unique()
         assert used.tolist() == list(range(len(classes)))
         rows = torch.cdist(
@@ -61,11 +61,16 @@ def test_a_batch_holds_only_its_own_classes_and_follows_the_weights(balanced, sh
 
 def test_published_negatives_are_distinct_other_classes():
     task = Task(torch.randn(200, 3), torch.arange(40).repeat(5), torch.randn(40, 2))
-    batches = batches_of(Preparer(task)(Settings()), negatives=30, hard_negatives=False)
-    _, own, negatives = batches.rivals(batches[0])
+    batches = batches_of(Preparer(task)(Preprocessing()), negatives=30, hard_negatives=False)
+    _, own, negatives = batches.negatives(batches[0])
     assert {len(set(row)) for row in torch.cat([own[:, None], negatives], 1).tolist()} == {31}
 
 
 def test_steps_are_bounded_but_cover_three_epochs():
-    assert [generator_steps(FREE, n) for n in (1, 100, 1000, 10_000)] == [400, 3000, 5000, 30_000]
-    assert generator_steps(replace(FREE, most_steps=None), 1000) == 30_000
+    assert [generator_steps(FREE.schedule, n) for n in (1, 100, 1000, 10_000)] == [
+        400,
+        3000,
+        5000,
+        30_000,
+    ]
+    assert generator_steps(replace(FREE.schedule, most_steps=None), 1000) == 30_000

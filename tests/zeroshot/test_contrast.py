@@ -52,9 +52,9 @@ def test_weights_add_up_to_the_gap_in_distance(estimator, data):
     attributes = data.attributes * (data.attributes > -0.3)  # exact zeros have no gradient
     model = estimator.fit(data.train_features, data.train_labels, attributes)
     x, own, rival = data.test_features[:20], data.test_labels[:20], np.arange(20)[::-1]
-    contrasts, predictor = model.contrast(x, own, rival), model._predictor
+    contrasts, predictor = model.contrast(x, own, rival), model.state_.fitted
     far = (
-        -predictor._distance_logits(predictor._points(model._samples(x))).numpy()
+        -predictor._distance_logits(predictor._points(model.state_.features(x))).numpy()
         / predictor.calibration.scale
     )
     gaps = far[range(20), rival] - far[range(20), own]
@@ -87,6 +87,6 @@ def test_weights_add_up_where_samples_and_not_attributes_set_the_classes_apart()
     rng, labels = np.random.default_rng(0), np.arange(400) % 20
     x = 10 * rng.normal(size=(20, 6))[labels] + rng.normal(size=(400, 6))
     model = pyzsl.GCMCF(epochs=1).fit(x, labels, rng.normal(size=(20, 2)))
-    assert model._predictor.model.architecture.residuals
+    assert model.state_.fitted.model.architecture.residuals
     for contrast in model.contrast(x[:20]):
         assert sum(contrast.weights) == pytest.approx(contrast.gap, rel=0.05)

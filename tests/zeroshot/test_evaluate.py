@@ -51,7 +51,7 @@ def test_a_dataset_without_test_samples_is_refused(model, data):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
+@pytest.mark.slow
 def test_defaults_reach_the_targets_on_cub(real_data):
     data = load_dataset(real_data / "CUB")
     model = GCMCF().fit(data.train_features, data.train_labels, data.attributes)

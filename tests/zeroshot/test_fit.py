@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pyzsl import GCMCF, Dataset, evaluate
-from pyzsl.zeroshot._holdout import Task, make_folds
+from pyzsl.zeroshot._task import Task, make_folds
 from tests.synthetic import make_dataset
 
 

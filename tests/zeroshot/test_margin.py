@@ -10,8 +10,7 @@ import pyzsl
 from pyzsl.metrics.gzsl import Outcome, best_margin, scores
 from pyzsl.metrics.sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
 from pyzsl.ops import topk_gate
-from pyzsl.zeroshot._calibration import Calibration
-from pyzsl.zeroshot._margin import Anchor, ceiling
+from pyzsl.zeroshot._calibration import Anchor, Calibration, ceiling
 
 SEEN, FEW, MANY = 30, 36, 1000
 RNG = np.random.default_rng(0)
@@ -91,7 +90,7 @@ def test_calibrating_starts_the_margin_afresh(few):
 
 
 def test_a_change_leaves_the_earlier_predictor_as_it_was(few):
-    x, predictor = torch.tensor(draw(np.arange(FEW))).float(), few._predictor
+    x, predictor = torch.tensor(draw(np.arange(FEW))).float(), few.state_.fitted
     before = predictor.gate(x)
     copy.copy(few).add_classes(ATTRIBUTES[FEW:]).calibrate(x, np.arange(FEW))
     after = predictor.gate(x)

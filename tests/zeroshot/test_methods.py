@@ -1,6 +1,7 @@
 """Each method learns a task that a broken one fails, and its model works as an estimator."""
 
 import copy
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import pyzsl
 from pyzsl import GCMCF, TFVAEGAN, Dataset, evaluate
-from pyzsl.cli._train import _Method, _Preset
-from pyzsl.zeroshot import _classifiers, _sample_gates
+from pyzsl.cli._commands import _KINDS
+from pyzsl.cli._options import PresetOption
+from pyzsl.zeroshot import _classifiers, _two_stage
 from pyzsl.zeroshot._presets import PRESETS, RELATIVES
 
 # The published networks start from noise, so all that they know has been learned.
@@ -101,18 +103,18 @@ def test_the_classifier_gate_tells_the_sides_one_sample_at_a_time(published, cor
 
 
 def test_the_discriminant_gate_is_lda_of_real_features_and_counterfactuals(fast, data, monkeypatch):
-    monkeypatch.setattr(_sample_gates, "_SHRINKAGE", 0.0)
-    p = fast._predictor
-    model, seen, how = p.model, p.classes.seen, p.how.changed({"synthetic": 4000})
+    monkeypatch.setattr(_two_stage, "_SHRINKAGE", 0.0)
+    p = fast.state_.fitted
+    model, seen, how = p.model, p.classes.seen, p.inference.changed({"synthetic": 4000})
     point = model.space(torch.tensor(data.test_features[:1]))
     torch.manual_seed(0)
     fake = _classifiers.synthesise(
-        model, model.describe(p.classes.attributes[~seen]), 4000, point[0]
+        model, model.encode_classes(p.classes.attributes[~seen]), 4000, point[0]
     )
     labels = np.concatenate([p.real.labels, np.flatnonzero(~seen).repeat(4000)])
     lda = LinearDiscriminantAnalysis().fit(torch.cat([p.real.points, fake]).numpy(), labels)
     expected = lda.decision_function(point.numpy())[0]
-    found = _sample_gates.DiscriminantGate(model, p.real, p.classes.attributes, seen, how)(point)[0]
+    found = _two_stage.DiscriminantGate(model, p.real, p.classes.attributes, seen, how)(point)[0]
     assert np.polyfit(expected, found, 1)[0] == pytest.approx(1, abs=0.05)
     assert np.corrcoef(expected, found)[0, 1] > 0.998
 
@@ -189,7 +191,7 @@ def test_add_classes_refits_the_classifier_of_a_loaded_model(data, tmp_path):
 @pytest.mark.parametrize("name", ["fast", "published"])
 def test_a_loaded_model_is_the_same(request, tmp_path, name):
     model = request.getfixturevalue(name)
-    x = np.random.default_rng(0).random((3, model._predictor.model.architecture.feature_size))
+    x = np.random.default_rng(0).random((3, model.state_.fitted.model.architecture.feature_size))
     model.save(tmp_path)
     loaded = pyzsl.load(tmp_path)
     assert repr(loaded) == repr(model)
@@ -202,14 +204,14 @@ def test_a_loaded_model_is_the_same(request, tmp_path, name):
 def test_a_published_preset_has_all_samples_and_no_margin(corners, kind, preset):
     settings = {"hidden_size": 8, "synthetic": 64, "classifier_epochs": 1}
     model = fit(kind(preset=preset, epochs=1, settings=settings), corners)
-    points = model._predictor.real.points
+    points = model.state_.fitted.real.points
     assert (len(points), points.min(), points.max()) == (len(corners.train), 0, 1)
-    assert (model.margin_, model._record["held_out"]) == (0, None)
+    assert (model.margin_, model.state_.provenance.details["held_out"]) == (0, None)
 
 
 def test_the_command_offers_every_method_and_preset():
-    assert list(_Method) == ["gcm-cf", *RELATIVES, "open-set", "explainer"]
-    assert tuple(_Preset) == PRESETS
+    assert list(_KINDS) == ["gcm-cf", *RELATIVES, "open-set", "explainer"]
+    assert get_args(get_args(PresetOption)[0]) == PRESETS
 
 
 @pytest.mark.parametrize(
@@ -248,5 +250,5 @@ def test_a_model_survives_any_order_of_gates_classes_and_saving(data, tmp_path):
 
 def test_the_papers_space_brings_no_noise_and_none_is_a_word_or_a_value():
     settings = {"space": "min-max", "feedback": "none", "hidden_size": "none"}
-    recipe = TFVAEGAN(settings=settings)._recipes()[0]["fast"]
+    recipe = TFVAEGAN(settings=settings).configs()[0]["fast"].networks
     assert (recipe.noise, recipe.feedback, recipe.hidden_size) == (0, "none", None)

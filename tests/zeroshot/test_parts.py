@@ -7,14 +7,14 @@ from scipy.special import expit
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import MinMaxScaler
 
-from pyzsl._core.space import SCALINGS, MinMaxSpace, Scatter, class_means
+from pyzsl._core import class_encoders
+from pyzsl._core.sample_encoders import SCALINGS, MinMaxSpace, Scatter, class_means
 from pyzsl.metrics.sides import fit_sharpness
-from pyzsl.zeroshot import _embedding
 from pyzsl.zeroshot._calibration import _platt
-from pyzsl.zeroshot._holdout import Task
+from pyzsl.zeroshot._config import Config, Networks
 from pyzsl.zeroshot._model import GenerativeModel
-from pyzsl.zeroshot._preprocessing import Preparer, Settings
-from pyzsl.zeroshot._recipe import Recipe
+from pyzsl.zeroshot._preprocessing import Preparer, Preprocessing
+from pyzsl.zeroshot._task import Task
 
 
 @pytest.fixture(autouse=True)
@@ -44,12 +44,12 @@ def test_no_shrinkage_whitens_the_scatter_within_classes():
 
 @pytest.mark.parametrize(("landmarks", "tolerance"), [(1024, 1e-5), (150, 0.02)])
 def test_embedding_is_kernel_ridge_regression(monkeypatch, landmarks, tolerance):
-    monkeypatch.setattr(_embedding, "_MOST_LANDMARKS", landmarks)
+    monkeypatch.setattr(class_encoders, "_MOST_LANDMARKS", landmarks)
     known, new = torch.rand(200, 3).double(), torch.rand(9, 3).double()
     means = (3 * known).sin()
     gamma = 0.5 / torch.cdist(known, known).square().mean().item()
     expected = KernelRidge(kernel="rbf", gamma=gamma, alpha=0.05).fit(known, means).predict(new)
-    embedding = _embedding.fit_embedding(known, means, "plain", 0.5, 0.1)
+    embedding = class_encoders.fit_embedding(known, means, "plain", 0.5, 0.1)
     found = embedding.prototypes(embedding.scaled(new))
     np.testing.assert_allclose(found, expected, atol=tolerance)
 
@@ -63,9 +63,9 @@ def test_min_max_scaling_is_scikit_learns(task):
 
 @pytest.mark.parametrize("hidden_size", [None, 41])
 def test_an_untrained_generator_gives_the_prototypes(task, hidden_size):
-    prepared = Preparer(task)(Settings())
-    generator = GenerativeModel.starting_from(
-        prepared, Recipe(latent_size=4, hidden_size=hidden_size)
+    prepared = Preparer(task)(Preprocessing())
+    generator = GenerativeModel.initial(
+        prepared, Config(Networks(latent_size=4, hidden_size=hidden_size))
     ).generator
     generated = generator(torch.zeros(4), prepared.prototypes)
     torch.testing.assert_close(generated, prepared.prototypes, rtol=0, atol=1e-4)
@@ -106,7 +106,7 @@ def test_space_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
 def test_seen_classes_start_at_their_means_where_attributes_say_nothing():
     labels, means = torch.arange(2000) % 20, 20 * torch.randn(20, 4)
     task = Task(means[labels] + torch.randn(2000, 4), labels, torch.randn(21, 1))
-    prepared, plain = (Preparer(task)(Settings("plain", residuals=r)) for r in (True, False))
+    prepared, plain = (Preparer(task)(Preprocessing("plain", residuals=r)) for r in (True, False))
     expected = class_means(prepared.points, labels)
     torch.testing.assert_close(prepared.prototypes[:20], expected, atol=0.01, rtol=0)
     assert (plain.prototypes[:20] - expected).abs().mean() > 5

@@ -8,6 +8,7 @@ import pytest
 
 import pyzsl
 from pyzsl import GCMCF, evaluate
+from pyzsl._core import ModelState
 from pyzsl.zeroshot import _estimator, _predictor
 
 
@@ -184,7 +185,7 @@ def test_added_classes_reach_the_gates_that_are_already_built(model, data, monke
     x, untouched = data.test_features, copy.copy(model)
     before = model.predict(x), model.predict(x, shortlist=8)
     with monkeypatch.context() as patch:
-        patch.delattr(type(model._predictor.model), "build_gate")
+        patch.delattr(type(model.state_.fitted.model), "build_gate")
         model.add_classes(data.attributes[:4] + 0.01).predict(x, shortlist=8)
     fresh = copy.copy(untouched).add_classes(data.attributes[:4] + 0.01)
     for mode in ({}, {"shortlist": 28}):
@@ -197,10 +198,10 @@ def test_an_array_on_disk_is_read_in_blocks(model, data, tmp_path, monkeypatch):
     x = np.tile(data.test_features.astype(np.float64), (15, 1))
     expected = model.predict(x)
     np.save(tmp_path / "x.npy", x)
-    mapped, sizes, convert = np.load(tmp_path / "x.npy", mmap_mode="r+"), [], _estimator.as_features
+    mapped, sizes, convert = np.load(tmp_path / "x.npy", mmap_mode="r+"), [], ModelState.features
     monkeypatch.setattr(_estimator, "_BLOCK", 1)
     monkeypatch.setattr(
-        _estimator, "as_features", lambda v, n, **o: (sizes.append(len(v)), convert(v, n, **o))[1]
+        ModelState, "features", lambda s, v, **o: (sizes.append(len(v)), convert(s, v, **o))[1]
     )
     assert (model.predict(mapped) == expected).all()
     assert (model.predict_top(mapped, 2)[:, 0] == expected).all()

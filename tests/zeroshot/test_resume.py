@@ -5,9 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from pyzsl import GCMCF, TFVAEGAN
-from pyzsl._core import checkpoint
+from pyzsl._core import Trainer, checkpoint
 from pyzsl.zeroshot import _objective
-from pyzsl.zeroshot._training import Trainer
 
 MODELS = {
     "gcm-cf": lambda: GCMCF(epochs=2),
@@ -97,4 +96,4 @@ def test_divergence_is_named_and_keeps_the_last_good_checkpoint(
         fit(MODELS["f-clswgan"](), data, checkpoint=tmp_path)
     kept = load_file(tmp_path / "checkpoint.safetensors")
     assert all(tensor.isfinite().all() for tensor in kept.values())
-    assert kept["Training so far.optimizer.0.step"] == 3
+    assert kept["final so far.optimizer.0.step"] == 3

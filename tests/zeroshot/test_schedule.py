@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from pyzsl._core.loop import Context, one_cycle
-from pyzsl.zeroshot._holdout import Task
+from pyzsl._core import Context, Stage, one_cycle
 from pyzsl.zeroshot._preprocessing import Preparer
-from pyzsl.zeroshot._presets import recipes_of
-from pyzsl.zeroshot._training import Trainer
+from pyzsl.zeroshot._presets import configs_of
+from pyzsl.zeroshot._task import Task
+from pyzsl.zeroshot._training import GenerativeTrainer
 
 
 @pytest.fixture(autouse=True)
@@ -20,9 +20,11 @@ def _plain():
 
 def trainer_of(method="tf-vaegan", preset="cub", **settings):
     """A pass is one batch."""
-    recipe = recipes_of(method, preset)[preset].changed({"hidden_size": 8, "epochs": 2} | settings)
+    recipe = configs_of(method, preset)[preset].changed({"hidden_size": 8, "epochs": 2} | settings)
     task = Task(torch.rand(40, 6), torch.arange(40) % 4, torch.rand(5, 3))
-    return Trainer("test", Preparer(task)(None), recipe, Context(0, torch.device("cpu")))
+    return GenerativeTrainer(
+        Stage("test", ""), Preparer(task)(None), recipe, Context(0, torch.device("cpu"))
+    )
 
 
 def weights(trainer):
@@ -74,7 +76,7 @@ def test_adams_first_step_moves_each_network_by_its_own_rate():
 
 @pytest.mark.parametrize(("penalty", "weight"), [(1.06, 11), (1.02, 10), (1.0, 10 / 1.1)])
 def test_the_penalty_weight_follows_the_authors_rule(penalty, weight):
-    objective = trainer_of()._objective
+    objective = trainer_of().objective
     objective.adapt_penalties({"critic_penalty": penalty})
     assert objective.penalty_weights["critic"] == pytest.approx(weight)
 
@@ -82,7 +84,7 @@ def test_the_penalty_weight_follows_the_authors_rule(penalty, weight):
 def test_beta_ramps_from_zero():
     trainer, betas = trainer_of("gcm-cf", epochs=300), []
     for trainer.done in (0, 2 * 20, 2 * 80, 2 * 200):
-        betas.append(trainer._plan()[0].kl_weight)
+        betas.append(trainer.plan()[0].kl_weight)
     assert betas == [0, 1.5, 6, 6]
 
 
@@ -99,31 +101,32 @@ def test_beta_ramps_from_zero():
 )
 def test_published_losses_have_their_weights(method, expected):
     trainer = trainer_of(method, kl_ramp_epochs=0)
-    terms = trainer._objective.of_generator(trainer._batches[0], trainer._plan()[0])
+    terms = trainer.objective("generator", trainer.batches[0], trainer.plan()[0])
     assert {name: weight for name, (weight, _) in terms.items()} == expected
 
 
 def test_the_generator_raises_the_score_that_the_critic_lowers():
     trainer = trainer_of(fakes="prior")
-    objective, given = trainer._objective, (trainer._batches[0], trainer._plan()[0])
+    objective, given = trainer.objective, (trainer.batches[0], trainer.plan()[0])
     # A critic whose score is the sum of the features, which a sigmoid starts at one half each.
     critic = objective.critics["critic"]
     for parameter in critic.parameters():
         parameter.zero_()
     critic.fc1.weight[0], critic.fc2.weight[0, 0] = 1, 1
     real = given[0].x.sum(1).mean().item()
-    terms = objective.of_critics(*given) | objective.of_generator(*given)
+    terms = objective("critic", *given) | objective("generator", *given)
     found = [terms[name][1].item() for name in ("critic", "critic_penalty", "adversarial")]
     assert found == pytest.approx([3 - real, (6**0.5 - 1) ** 2, -3], abs=0.01)
 
 
 def test_contrastive_loss_with_faint_feedback_is_the_fused_one():
     trainer = trainer_of("gcm-cf", negatives=2)
-    batch, phase, z, found = trainer._batches[0], trainer._plan()[0], torch.randn(40, 3), []
+    batch, phase, found = trainer.batches[0], trainer.plan()[0], []
     trainer.model.generator.fc2.weight *= 100
     for strength in (0, 1e-6, 1e3):
         torch.manual_seed(0)
-        found.append(trainer._objective._contrastive(batch, z, phase._replace(strength=strength)))
+        terms = trainer.objective("generator", batch, phase._replace(strength=strength))
+        found.append(terms["contrastive"][1])
     torch.testing.assert_close(found[1], found[0], rtol=1e-4, atol=0)
     assert not torch.isclose(found[2], found[0], rtol=1e-4)
 

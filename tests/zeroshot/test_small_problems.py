@@ -66,7 +66,7 @@ def test_gcm_cf(sizes):
 
 @pytest.mark.parametrize(
     "sizes",
-    [pytest.param(s, marks=[pytest.mark.extended] if s[1] > 4 else []) for s in GRID],
+    [pytest.param(s, marks=[pytest.mark.slow] if s[1] > 4 else []) for s in GRID],
     ids=str,
 )
 def test_tf_vaegan(sizes):

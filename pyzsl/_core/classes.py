@@ -1,0 +1,252 @@
+"""A model's classes: their attributes, their names, and the labels that users give and get."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyzsl._core.inputs import as_matrix, on_host
+from pyzsl._core.storage import Saved
+from pyzsl._io import convert
+from pyzsl._io.attributes import Cells, Encoding
+from pyzsl._io.columns import check_order, columns_of, in_order
+from pyzsl._io.dataset import Dataset, made_with
+from pyzsl._io.names import match
+from pyzsl._io.reading import file_context, some
+from pyzsl._runtime.lazy import lazy
+from pyzsl.metrics.gzsl import Array
+
+Name = str | int
+
+
+def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
+    array = convert.as_complete(name, on_host(values))
+    convert.check_length(name, len(array), count, "rows of attributes")
+    if array.dtype.kind not in "Uiu":
+        raise ValueError(f"{name} must be strings or integers, got dtype {array.dtype}")
+    convert.check_distinct(name, array.tolist())
+    return tuple(array.tolist())
+
+
+def _is_frame(values: Any) -> bool:
+    return hasattr(values, "columns") and hasattr(values, "index")
+
+
+def _holds_numbers(frame: Any) -> bool:
+    return convert.as_array("attributes", frame).dtype.kind in "biuf"
+
+
+def _names_of(attributes: Any, names: Any, argument: str, count: int) -> tuple[Name, ...] | None:
+    if names is not None:
+        given = _as_names(argument, names, count)
+        check_order(argument, given, attributes, "index")
+        return given
+    if not _is_frame(attributes):
+        return None
+    index = convert.as_complete("the index of attributes", attributes.index)
+    numbered = index.tolist() == list(range(count))
+    return None if numbered else _as_names("the index of attributes", index, count)
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    attributes: Tensor
+    seen: Tensor
+    names: tuple[Name, ...] | None
+    columns: tuple[str, ...] | None  # the attributes' names
+    by_name: bool  # whether labels are names, and not row numbers
+    encoding: Encoding | None = None  # if the attributes were made from a table
+
+    @classmethod
+    def read(
+        cls, attributes: Any, labels: Any, names: Any, samples: int, columns: Any = None
+    ) -> tuple["Classes", Tensor]:
+        """The classes of a training set, and each sample's row. `attributes` may be a `Dataset`."""
+        values, encoding = attributes, None
+        if isinstance(attributes, Dataset):
+            values, names, columns = (
+                attributes.attributes,
+                attributes.class_names,
+                attributes.attribute_names,
+            )
+            saved = made_with(attributes.provenance).get("encoding")
+            encoding = saved and Encoding.from_json(saved)
+        elif _is_frame(attributes) and not _holds_numbers(attributes):
+            encoding, values = Encoding.fit(Cells.of_frame(attributes))
+            columns = encoding.names
+        elif columns is None:
+            columns = columns_of(attributes)
+        matrix = as_matrix("attributes", values).clone()
+        if columns is not None:
+            columns = convert.as_text("attribute_names", columns, matrix.shape[1], "attributes")
+            check_order("attribute_names", columns, attributes, "columns")
+        names = _names_of(attributes, names, "class_names", len(matrix))
+        labels = convert.as_complete("labels", on_host(labels))
+        by_name = names is not None and (labels.dtype.kind in "SU" or isinstance(names[0], int))
+        seen = torch.zeros(len(matrix), dtype=torch.bool)
+        classes = cls(matrix, seen, names, columns, by_name, encoding)
+        rows = classes.rows("labels", labels, samples)
+        seen[rows] = True
+        return classes, rows
+
+    @classmethod
+    def numbered(cls, attributes: Tensor, seen: Tensor) -> "Classes":
+        return cls(attributes, seen, None, None, by_name=False)
+
+    @classmethod
+    def of_labels(cls, labels: Any, samples: int) -> tuple["Classes", Tensor]:
+        """Those that occur in `labels`, with no attributes, and each sample's row."""
+        given = convert.as_labels("labels", on_host(labels), samples)
+        names, rows = np.unique(given, return_inverse=True)
+        attributes = torch.empty(len(names), 0, dtype=torch.float32)
+        seen = torch.ones(len(names), dtype=torch.bool)
+        return cls(attributes, seen, tuple(names.tolist()), None, True), torch.from_numpy(rows)
+
+    def __len__(self) -> int:
+        return len(self.attributes)
+
+    def rows(self, name: str, labels: Any, samples: int | None = None) -> Tensor:
+        array = convert.as_complete(name, on_host(labels))
+        if samples is not None:
+            convert.check_length(name, len(array), samples, "rows of features")
+        if array.dtype.kind == "f" and (array % 1).any():
+            raise ValueError(f"{name} must be names or whole numbers, not continuous values")
+        is_text = array.dtype.kind in "SU"
+        if self.names is None and is_text:
+            raise ValueError(
+                f"{name} are names, but the classes have none: give attributes as a DataFrame "
+                "indexed by name, or give class_names"
+            )
+        if self.names is None or not (is_text or self.by_name):
+            return torch.from_numpy(convert.as_indices(name, array, len(self), "classes"))
+        row_of = {known: row for row, known in enumerate(self.names)}
+        try:
+            return torch.tensor([row_of[label] for label in array.tolist()], dtype=torch.int64)
+        except KeyError as error:
+            raise ValueError(f"{name} holds {error}, which is not the name of a class") from None
+
+    def labels(self, rows: Tensor | None = None) -> Array:
+        """By default, of all classes. The row -1 has the label -1, or None among strings."""
+        rows = torch.arange(len(self)) if rows is None else rows
+        if self.names is None or not self.by_name:
+            return rows.numpy()
+        return self._labels.take(rows.numpy())
+
+    @lazy
+    def _labels(self) -> Array:
+        assert self.names is not None
+        return np.array([*self.names, -1 if isinstance(self.names[0], int) else None])
+
+    @property
+    def titles(self) -> Sequence[Name]:
+        """For people: the classes' names if they have any, whatever their labels are."""
+        return self.names or range(len(self))
+
+    def rows_by_title(self, titles: Array) -> Tensor:
+        """For a file's labels, which may be spelt loosely."""
+        given, inverse = np.unique(titles.astype(str), return_inverse=True)
+        rows = match(given.tolist(), [*map(str, self.titles)])
+        if (rows < 0).any():
+            missing = some(given[rows < 0].tolist())
+            raise ValueError(f"the dataset has the class {missing}, and the model does not")
+        return torch.from_numpy(rows[inverse])
+
+    def rows_in(self, data: Dataset, samples: Array) -> Tensor:
+        """The class of each of these samples: by name if both sides have names, or else by row."""
+        if data.class_names is not None and self.names is not None:
+            return self.rows_by_title(np.array(data.class_names)[data.labels[samples]])
+        if self.encoding is not None and not np.array_equal(
+            data.attributes, self.attributes[: len(data.attributes)].numpy()
+        ):
+            raise ValueError("the dataset has no class names, and the model's classes go by name")
+        if data.labels.max() >= len(self):
+            raise ValueError(
+                f"the dataset has {len(data.attributes)} classes but the model has {len(self)}"
+            )
+        return torch.from_numpy(data.labels[samples])
+
+    @property
+    def is_named(self) -> bool:
+        return self.names is not None and isinstance(self.names[0], str)
+
+    def places_in(self, other: "Classes") -> Tensor:
+        """Each class's row in `other`, or -1.
+
+        Names decide if both have them. Otherwise attributes do, if each class's are those of just
+        one class there. Otherwise labels do, so a name never stands for a row number.
+        """
+        if self.names and other.names and self.is_named == other.is_named:
+            return torch.from_numpy(match(map(str, self.names), [*map(str, other.names)]))
+        ours, theirs = ([row.tobytes() for row in own.attributes.numpy()] for own in (self, other))
+        row_of = {attributes: row for row, attributes in enumerate(theirs)}
+        if len(row_of) == len(other) and len(row_of.keys() & ours) == len(self):
+            return torch.tensor([row_of[attributes] for attributes in ours])
+        labels, known = ([*map(str, own.labels())] for own in (self, other))
+        return torch.from_numpy(match(labels, known))
+
+    def extended(self, attributes: Any, names: Sequence[Name] | None) -> "Classes":
+        """With more unseen classes at the end. A table is encoded as the first one was."""
+        if isinstance(attributes, str | os.PathLike):
+            with file_context(Path(attributes)):
+                if self.encoding is None:
+                    raise ValueError(
+                        "the model's attributes were not made from a table; give them as numbers"
+                    )
+                table = Cells.read(Path(attributes))
+                return self.extended(
+                    self.encoding.encode(table), table.classes if names is None else names
+                )
+        if _is_frame(attributes) and self.encoding is not None:
+            values = self.encoding.encode(Cells.of_frame(attributes))
+        else:
+            values = in_order("attributes", attributes, self.columns, others=False)
+        matrix = as_matrix("attributes", values)
+        if matrix.shape[1] != self.attributes.shape[1]:
+            raise ValueError(
+                f"attributes has {matrix.shape[1]} columns but the model was trained with "
+                f"{self.attributes.shape[1]}"
+            )
+        new = _names_of(attributes, names, "names", len(matrix))
+        return replace(
+            self,
+            attributes=torch.cat([self.attributes, matrix]),
+            seen=torch.cat([self.seen, self.seen.new_zeros(len(matrix))]),
+            names=self._joined_names(new, len(matrix)),
+        )
+
+    def _joined_names(self, new: tuple[Name, ...] | None, count: int) -> tuple[Name, ...] | None:
+        if new is None and self.names is None:
+            return None
+        if self.by_name and new is None:
+            raise ValueError("names must be given, since the model's labels are names")
+        # Where labels are row numbers, a class without a name goes by its number.
+        old, added = self.titles, new or range(len(self), len(self) + count)
+        if not self.by_name:
+            return _as_names("names", [*map(str, old), *map(str, added)], len(self) + count)
+        if type(old[0]) is not type(added[0]):
+            raise ValueError(f"names must be like the model's {old[0]!r}, got {added[0]!r}")
+        return _as_names("names", [*old, *added], len(self) + count)
+
+    def saved(self) -> Saved:
+        config = {"by_name": self.by_name, "columns": self.columns, "names": self.names}
+        encoding = {} if self.encoding is None else {"encoding": self.encoding.as_json()}
+        return {"attributes": self.attributes, "seen": self.seen}, {"classes": config | encoding}
+
+    @classmethod
+    def restore(cls, tensors: dict[str, Tensor], config: dict[str, Any]) -> "Classes":
+        """Takes its own out of `tensors`."""
+        saved = config["classes"]
+        names, columns, encoding = saved["names"], saved["columns"], saved.get("encoding")
+        return cls(
+            tensors.pop("attributes"),
+            tensors.pop("seen"),
+            names and tuple(names),
+            columns and tuple(columns),
+            saved["by_name"],
+            encoding and Encoding.from_json(encoding),
+        )

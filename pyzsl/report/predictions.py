@@ -1,0 +1,107 @@
+"""Predictions and explanations, as a CSV table, paragraphs or JSON. A sample with NaN has none."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pyzsl._core import Classes, Name
+from pyzsl._io.photos import is_photo
+from pyzsl._runtime.files import replacing
+from pyzsl.explain import Reason
+
+_DATA_SUFFIXES = (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte", ".xlsx")
+
+
+def as_text(name: Name) -> Name:
+    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads."""
+    is_formula = isinstance(name, str) and name.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{name}" if is_formula else name
+
+
+def check_table_name(path: Path, *inputs: Path) -> None:
+    is_data = path.name.lower().endswith(_DATA_SUFFIXES)
+    if is_data or is_photo(path) or path.resolve() in map(Path.resolve, inputs):
+        raise ValueError(f"{path}: --out is a CSV table, and would replace data or a model here")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path}: is a folder, and --out is a CSV table")
+
+
+@contextmanager
+def table_file(path: Path, *more_columns: str) -> Iterator[Any]:
+    """Yields a CSV writer, after the header."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["sample", "label", "is_seen", "probability", *more_columns])
+        yield table
+
+
+@contextmanager
+def predictions_file(
+    path: Path, classes: Classes, top: int = 1
+) -> Iterator[Callable[[Sequence[Name], Tensor, Tensor], None]]:
+    """Yields write(samples, class rows, probabilities), the last two [N, top].
+
+    A place with no label has empty cells.
+    """
+    names, seen = classes.titles, classes.seen.tolist()
+    others = [f"{name}_{place}" for place in range(2, top + 1) for name in ("label", "probability")]
+    with table_file(path, *others) as table:
+
+        def write(samples: Sequence[Name], rows: Tensor, probabilities: Tensor) -> None:
+            for sample, own, ps in zip(samples, rows.tolist(), probabilities.tolist(), strict=True):
+                cells: list[Name] = []
+                for row, p in zip(own, ps, strict=True):
+                    cells += ["", ""] if row < 0 else [as_text(names[row]), f"{p:.6g}"]
+                cells.insert(1, "" if own[0] < 0 else seen[own[0]])
+                table.writerow([as_text(sample), *cells])
+
+        yield write
+
+
+def gate_text(reason: Reason) -> str:
+    side, odds = "seen" if reason.is_seen else "unseen", reason.log_odds
+    return f"{side}, by log-odds of {abs(odds):.1f}" if odds and isfinite(odds) else side
+
+
+def as_paragraph(sample: Name, reason: Reason | None) -> str:
+    if reason is None:
+        return f"{sample}: no label, since it holds NaN"
+    lines = {
+        "gate": reason.contrast and gate_text(reason),
+        "runner-up": str(reason.runner_up),
+        "contrast": reason.contrast,
+        "sentence": reason.sentence,
+    }
+    chance = "" if reason.probability is None else f" ({reason.probability:.0%})"
+    details = (f"  {title + ':':11}{text}" for title, text in lines.items() if text)
+    return "\n".join([f"{sample}: {reason.label}{chance}", *details])
+
+
+def write_reasons(path: Path, samples: Sequence[Name], reasons: Sequence[Reason | None]) -> None:
+    with table_file(path, "log_odds", "runner_up", "contrast", "sentence") as table:
+        for sample, r in zip(samples, reasons, strict=True):
+            if r is None:
+                table.writerow([as_text(sample), *[""] * 7])
+                continue
+            numbers = (
+                "" if value is None else f"{value:.6g}" for value in (r.probability, r.log_odds)
+            )
+            texts = map(as_text, (r.runner_up, str(r.contrast or ""), r.sentence or ""))
+            table.writerow([as_text(sample), as_text(r.label), r.is_seen, *numbers, *texts])
+
+
+def reasons_as_json(samples: Sequence[Name], reasons: Sequence[Reason | None]) -> str:
+    rows = [
+        {"sample": sample} | ({"label": None} if reason is None else asdict(reason))
+        for sample, reason in zip(samples, reasons, strict=True)
+    ]
+    # JSON has no infinity and no NaN.
+    return json.dumps(json.loads(json.dumps(rows), parse_constant=lambda _: None), indent=2)

@@ -1,0 +1,125 @@
+"""Tables for the terminal."""
+
+import csv
+from collections.abc import Mapping
+from itertools import count
+from statistics import fmean, pstdev
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_SCORES = {
+    "zsl_top1": "ZSL",
+    "unseen": "Unseen",
+    "seen": "Seen",
+    "harmonic": "H",
+    "ausuc": "AUSUC",
+    "gate_auroc": "Gate AUROC",
+    "macro_f1": "Macro-F1",
+    "auroc": "AUROC",
+    "oscr": "OSCR",
+    "fpr_at_95_tpr": "FPR95",
+    "accuracy": "Accuracy",
+    "false_rejection": "Rejected",
+    "cider": "CIDEr",
+    "meteor": "METEOR",
+    "class_similarity": "Similarity",
+    "class_rank": "Rank",
+    "class_accuracy": "Class accuracy",
+    "distinct": "Distinct",
+    "label_accuracy": "Label accuracy",
+}
+HELD_OUT = "On held-out training classes, which also chose the settings; not a test set"
+_METHODS = {
+    "gcm-cf": "GCM-CF",
+    "tf-vaegan": "TF-VAEGAN",
+    "f-vaegan-d2": "f-VAEGAN-D2",
+    "f-clswgan": "f-CLSWGAN",
+}
+_BASELINES = {"kernel_ridge": "Kernel-ridge prototypes", "eszsl": "ESZSL"}
+
+
+def method_title(method: str) -> str:
+    return _METHODS.get(method, method)
+
+
+def show(table: Table) -> None:
+    """A table that is too wide for the terminal wraps there, and loses no digit."""
+    console = Console(markup=False, highlight=False)
+    if table.show_header:
+        needed = console.measure(table, options=console.options.update_width(1000)).maximum
+        console.width = max(console.width, needed)
+    console.print(table)
+
+
+def mean_of(scores: list[float | None]) -> float | None:
+    """Over the trials in which the score has a meaning."""
+    given = [score for score in scores if score is not None]
+    return fmean(given) if given else None
+
+
+def _cell(score: float | list[float | None] | None) -> str:
+    trials = [own for own in (score if isinstance(score, list) else [score]) if own is not None]
+    if not trials:
+        return "-"
+    return f"{fmean(trials):.1f}" + (f"±{pstdev(trials):.1f}" if len(trials) > 1 else "")
+
+
+def remark_on(result: Mapping[str, Any]) -> str | None:
+    """What became of the test samples that the model was trained on."""
+    met, remarks = "samples that the model was trained or calibrated on", []
+    if included := result.get("included_training"):
+        remarks.append(f"Includes {included} {met}")
+    if "left_out" in result:
+        left = result["left_out"]
+        remarks.append(f"Left out: {left} {met}" if left else f"Not checked for {met}")
+    return ". ".join(remarks) or None
+
+
+def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """The header, then a row for each method."""
+    names = [name for name in _SCORES if any(name in scores for scores in rows.values())]
+    body = [[method, *(_cell(scores[name]) for name in names)] for method, scores in rows.items()]
+    return [["Method", *(_SCORES[name] for name in names)], *body]
+
+
+def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
+    (first, *others), *body = score_cells(rows)
+    table = Table(first, title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    table.caption = remark_on(next(iter(rows.values())))
+    for name in others:
+        table.add_column(name, justify="right")
+    for cells in body:
+        table.add_row(*cells)
+    return table
+
+
+def evaluation_rows(result: Mapping[str, Any], method: str) -> tuple[dict[str, Any], str]:
+    """What `pyzsl.evaluate` returns, as scores by method, and their title."""
+    found = result.get("baselines", {})
+    baselines = {title: found[name] for name, title in _BASELINES.items() if name in found}
+    title = HELD_OUT if result.get("held_out") else "Test scores in percent"
+    return {method_title(method): result, **baselines}, title
+
+
+def evaluation_table(result: Mapping[str, Any], method: str = "gcm-cf") -> Table:
+    return scores_table(*evaluation_rows(result, method))
+
+
+def facts_table(facts: Mapping[str, object]) -> Table:
+    table = Table(show_header=False, box=None)
+    for name, value in facts.items():
+        if isinstance(value, Mapping):
+            value = "\n".join(f"{key}: {item}" for key, item in value.items())
+        elif isinstance(value, list):
+            value = ", ".join(value)
+        table.add_row(name.replace("_", " "), str(value))
+    return table
+
+
+def write_history(history: Mapping[str, Any], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["epoch", *history])
+    writer.writerows(zip(count(1), *(values.tolist() for values in history.values())))

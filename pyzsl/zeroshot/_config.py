@@ -1,0 +1,130 @@
+"""Every setting of a method. Their names are public, and docs/settings.md explains each."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pyzsl._core import Settings, bounded
+
+
+@dataclass(frozen=True)
+class Networks(Settings):
+    """The generative model, and the space that it works in."""
+
+    space: Literal["whitened", "components", "min-max"] = "whitened"
+    compositional: bool = False
+    hidden_size: int | None = bounded(None, most=1 << 16)
+    latent_size: int | None = bounded(32, most=4096)
+    conditional_encoder: bool = False
+    noise: float = 1.0
+    feedback: Literal["none", "decoder", "critic"] = "none"
+    feedback_strength: float = 1.0
+    synthesis_strength: float = 1.0
+
+
+@dataclass(frozen=True)
+class Weights(Settings):
+    """Of the losses in `_objective`. A loss of weight 0 is left out, and so are its networks."""
+
+    vae_weight: float = 1.0  # L_Z, or L_V
+    contrastive_weight: float = 0.0  # L_Y
+    critic_weight: float = 0.0  # L_F, or L_W
+    decoder_weight: float = 0.0  # L_R
+    classification_weight: float = 0.0  # L_CLS
+    unlabeled_weight: float | None = 50.0  # L_W of unlabelled samples; None is critic_weight
+
+    @property
+    def of_unlabeled(self) -> float:
+        return self.critic_weight if self.unlabeled_weight is None else self.unlabeled_weight
+
+
+@dataclass(frozen=True)
+class LossOptions(Settings):
+    # L_Z
+    kl_weight: float = 1.0
+    kl_ramp_epochs: int = bounded(0, least=0)
+    target_noise: float = 0.0
+    # L_Y
+    scale: float = bounded(2.56, least=1e-9)
+    negatives: int = 64
+    hard_negatives: bool = True
+    # L_W
+    penalty_weight: float = 1.0
+    adaptive_penalty: bool = False
+    fakes: Literal["reconstructions", "prior", "counterfactuals"] = "reconstructions"
+    # L_R
+    weighted_l1: bool = False
+
+
+@dataclass(frozen=True)
+class Schedule(Settings):
+    """How long training takes, and which networks learn in a step."""
+
+    epochs: int = 8
+    least_steps: int = bounded(0, least=0)
+    most_steps: int | None = None
+    batch_size: int = 128
+    critic_steps: int = 2
+    frozen_decoder: bool = False
+    feedback_schedule: Literal["alternate", "two-stage"] = "alternate"
+
+
+@dataclass(frozen=True)
+class Optimizer(Settings):
+    encoder_rate: float = 1e-3
+    generator_rate: float = 2e-4
+    critic_rate: float = 1.5e-2
+    decoder_rate: float = 1e-3
+    feedback_rate: float = 2e-4
+    beta1: float = bounded(0.9, most=0.999)
+    weight_decay: float = 0.0
+    one_cycle: bool = True
+    mixed_precision: bool | None = None
+
+
+@dataclass(frozen=True)
+class Inference(Settings):
+    """How a trained generative model labels samples."""
+
+    gate: Literal["distance", "joint", "classifier", "discriminant"] = "distance"
+    classifier: Literal["distance", "joint", "two-stage"] = "distance"
+    k: int = bounded(10, most=4096)
+    synthetic: int = 300
+    least_samples: int = bounded(0, least=0)
+    transform: Literal["none", "hidden", "both"] = "none"
+    classifier_rate: float = 1e-3
+    classifier_epochs: int = 3
+    classifier_steps: int = bounded(200, least=0)
+    gate_epochs: int = 5
+
+    @property
+    def by_distance(self) -> bool:
+        """Whether counterfactual distance alone decides, with no classifier."""
+        return self.gate == self.classifier == "distance"
+
+
+@dataclass(frozen=True)
+class Config(Settings):
+    networks: Networks = Networks()
+    weights: Weights = Weights()
+    losses: LossOptions = LossOptions()
+    schedule: Schedule = Schedule()
+    optimizer: Optimizer = Optimizer()
+    inference: Inference = Inference()
+    calibrated: bool = True
+
+    def check(self) -> Self:
+        networks, weights, values = self.networks, self.weights, self.flat()
+        if not (weights.vae_weight or weights.critic_weight or weights.contrastive_weight):
+            raise ValueError("one of vae_weight, critic_weight and contrastive_weight must be set")
+        needs = [
+            (networks.feedback == "decoder", "feedback from the decoder", "decoder_weight"),
+            (self.inference.transform != "none", "transform", "decoder_weight"),
+            (networks.feedback == "critic", "feedback from the critic", "critic_weight"),
+            (networks.feedback != "none", "feedback", "feedback_strength"),
+            (networks.conditional_encoder, "conditional_encoder", "vae_weight"),
+            (networks.space != "min-max", f"the {networks.space} space", "noise"),
+        ]
+        for applies, what, setting in needs:
+            if applies and not values[setting]:
+                raise ValueError(f"{what} needs {setting} above 0")
+        return self

@@ -1,0 +1,190 @@
+"""Chooses a preset's config and a calibration on held-out classes, then trains on all of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pyzsl._core import Classes, Context, Losses, Stage, StageResult, seeded
+from pyzsl._runtime.lazy import lazy
+from pyzsl._runtime.warn import warn
+from pyzsl.metrics.gzsl import Outcome, ausuc
+from pyzsl.nn import k_means, outcome_of
+from pyzsl.ops import GateOutput
+from pyzsl.zeroshot import _calibration, _classifiers
+from pyzsl.zeroshot._calibration import Calibration, Validation
+from pyzsl.zeroshot._classifiers import Real
+from pyzsl.zeroshot._config import Config
+from pyzsl.zeroshot._model import Architecture, GenerativeModel
+from pyzsl.zeroshot._predictor import Predictor
+from pyzsl.zeroshot._preprocessing import (
+    Prepared,
+    Preparer,
+    Preprocessing,
+    clearly_beats,
+    deciding_folds,
+    search,
+)
+from pyzsl.zeroshot._task import Fold, Task, make_folds
+from pyzsl.zeroshot._training import GenerativeTrainer
+from pyzsl.zeroshot._two_stage import TwoStagePredictor
+
+# The typical latents that a model keeps for its shortlists, and the samples they are found among.
+_LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096
+# Of a fold, for a gate that trains a classifier on each.
+_COSTLY_SAMPLES = 256
+
+# Is given the model after each epoch of the last run, before any classifier is trained.
+Monitor = Callable[[Predictor], dict[str, float]]
+
+
+class Selected(NamedTuple):
+    predictor: Predictor
+    details: dict[str, Any]  # what was chosen, and how it did on the held-out classes
+    history: Losses
+
+
+class ModelSelection:
+    """A training set with its folds and preprocessing, on which any config can be fitted."""
+
+    def __init__(self, task: Task, classes: Classes, context: Context) -> None:
+        self._task, self._classes, self._context = task, classes, context
+        self._preparer = cache(Preparer)
+
+    @lazy
+    def _folds(self) -> list[Fold]:
+        return make_folds(self._task, self._context.seed)
+
+    @lazy
+    def _preprocessing(self) -> Preprocessing:
+        context, given = self._context, (self._task, self._folds, self._preparer)
+
+        def choose() -> StageResult:
+            found = context.group.broadcast(lambda: search(*given, progress=context.progress))
+            return StageResult({}, asdict(found))
+
+        return Preprocessing(**context.checkpoint.stage("preprocessing", choose).notes)
+
+    def _preprocessing_of(self, config: Config) -> Preprocessing | None:
+        if config.networks.space == "min-max":
+            return None
+        settings = self._preprocessing
+        if config.networks.space == "components":
+            settings = replace(settings, shrinkage=1.0, width=Preprocessing.width)
+        if config.networks.compositional:
+            settings = replace(settings, sharpness=0.01, ridge=Preprocessing.ridge, residuals=False)
+        return settings
+
+    def _train(
+        self, stage: Stage, prepared: Prepared, config: Config, monitor: Callable[..., Any] | None
+    ) -> tuple[GenerativeModel, Losses]:
+        trainer = GenerativeTrainer(stage, prepared, config, self._context)
+        history = trainer.run(monitor and (lambda: monitor(trainer.model)))
+        return trainer.model.requires_grad_(False), history
+
+    def _run(
+        self, stage: Stage, task: Task, classes: Classes, config: Config, monitor: Monitor | None
+    ) -> tuple[Predictor, Losses]:
+        group, settings = self._context.group, self._preprocessing_of(config)
+        prepared = Prepared(task, *group.broadcast(lambda: self._preparer(task)(settings)[1:]))
+        # The last run's classes too, so that a task that is too large is refused at the first.
+        for seen in (task.seen, self._task.seen):
+            _classifiers.check_size(seen, Architecture.of(prepared, config), config.inference)
+
+        def around(model: GenerativeModel) -> Predictor:
+            with seeded("latents"):
+                examples = task.x[torch.randperm(len(task.x))[:_LATENT_EXAMPLES]]
+                latents = k_means(model.encode(examples)[1].cpu(), _LATENT_CENTRES)
+            parts = model, classes, Calibration(), latents, config.inference
+            if not config.inference.by_distance:
+                return TwoStagePredictor(*parts, Real(prepared.points, task.labels), {})
+            return Predictor(*parts)
+
+        each_epoch = None if monitor is None else lambda model: monitor(around(model))
+        model, history = self._train(stage, prepared, config, each_epoch)
+        predictor = around(model)
+        if isinstance(predictor, TwoStagePredictor):
+            refit = predictor.refitted
+            predictor = replace(predictor, layers=group.broadcast(lambda: refit().layers))
+        return predictor, history
+
+    def _trial(self, stage: Stage, fold: Fold, config: Config) -> GateOutput:
+        """Gates a fold's samples at the default scale."""
+        # Only a large training set meets this limit, and there a trial need not run as long.
+        if (most := config.schedule.most_steps) is not None:
+            config = replace(config, schedule=replace(config.schedule, most_steps=most // 2))
+
+        def run() -> StageResult:
+            classes = Classes.numbered(fold.task.attributes, fold.task.seen)
+            predictor = self._run(stage, fold.task, classes, config, None)[0]
+            out = self._context.group.broadcast(lambda: predictor.gate(fold.x))
+            return StageResult({n: t.clone() for n, t in vars(out).items() if t is not None}, {})
+
+        return GateOutput(**self._context.checkpoint.stage(stage.key, run).tensors)
+
+    def _select(self, configs: Mapping[str, Config]) -> tuple[str, Validation]:
+        """Chooses on the first fold, and calibrates on all. A win on few classes must repeat."""
+        default, folds = next(iter(configs)), self._folds
+        if configs[default].inference.gate == "classifier":
+            strides = (max(1, len(fold.x) // _COSTLY_SAMPLES) for fold in folds)
+            folds = [
+                Fold(fold.task, fold.x[::stride], fold.labels[::stride])
+                for fold, stride in zip(folds, strides, strict=True)
+            ]
+
+        @cache
+        def trial(name: str, number: int) -> GateOutput:
+            title = f"Trying the {name} recipe"
+            title += f", fold {number + 1} of {len(folds)}" if number else ""
+            return self._trial(Stage(f"{name}-{number}", title), folds[number], configs[name])
+
+        def outcome(name: str, count: int) -> Outcome:
+            some = enumerate(folds[:count])
+            return Outcome.pooled(
+                [outcome_of(trial(name, n), f.labels, f.task.seen) for n, f in some]
+            )
+
+        best = max(configs, key=lambda name: ausuc(outcome(name, 1)))
+        counts = 1, len(deciding_folds(folds))
+        if not all(clearly_beats(outcome(best, n), outcome(default, n)) for n in counts):
+            best = default
+        outs, config = [trial(best, number) for number in range(len(folds))], configs[best]
+        start = replace(Calibration.usual(config.inference.by_distance), scale=Calibration.scale)
+        return best, Validation.of(folds, outs, start, rescale=config.inference.by_distance)
+
+    def _below_ceiling(self, predictor: Predictor) -> Predictor:
+        """With a margin that leaves the training samples on their own side."""
+        x = _calibration.ceiling_rows(self._task.x, 4 * predictor.probes)
+        out = self._context.group.broadcast(lambda: predictor.gate(x))
+        most = _calibration.ceiling(out.log_odds.numpy(), int(self._task.seen.sum()))
+        fitted = predictor.calibration
+        return replace(predictor, calibration=fitted.with_margin(min(fitted.margin, most)))
+
+    def fit(self, configs: Mapping[str, Config], monitor: Monitor | None = None) -> Selected:
+        name, calibration, validation = next(iter(configs)), Calibration(), None
+        if configs[name].calibrated and self._folds:
+            name, validation = self._select(configs)
+            calibration = validation.calibration_for(self._task)
+        elif configs[name].calibrated:
+            calibration = Calibration.usual(configs[name].inference.by_distance)
+            warn(
+                "too few classes or samples to hold some out: the model has default settings, and "
+                "its margin and probabilities are not fitted. `calibrate` can fit those two."
+            )
+        config, last = configs[name], Stage("final", "Training")
+        predictor, history = self._run(last, self._task, self._classes, config, monitor)
+        settings = self._preprocessing_of(config)
+        details = {
+            "preprocessing": settings and asdict(settings),
+            "recipe": {"name": name, **config.flat()},
+            "held_out": validation and validation.scores,
+        }
+        if validation is not None:
+            kept = validation.outcome._asdict() | {"margin": np.array(validation.margin)}
+            predictor = replace(predictor, held_out={n: torch.tensor(a) for n, a in kept.items()})
+        predictor = replace(predictor, calibration=calibration)
+        predictor = self._below_ceiling(predictor) if config.calibrated else predictor
+        return Selected(predictor, details, history)
