@@ -144,8 +144,9 @@ def test_old_card_gets_a_back_end_that_works_without_a_warning(install):
 @pytest.mark.parametrize(("delays", "winner"), [((1, 2, 3), 0), ((2, 1, 3), 1), ((2, 3, 1), None)])
 def test_fastest_runs_forward_and_backward(install, delays, winner):
     backends = [StandIn(delay=delay / 1000) for delay in delays[:2]]
-    install(*backends, torch_delay=delays[2] / 1000)
+    timed = install(*backends, torch_delay=delays[2] / 1000)
     CALLS["loss_backward"]()
+    assert len(timed) == 3  # the backward pass has no race of its own
     for number, backend in enumerate(backends):
         real = [op for op, samples in backend.calls if samples == 3]
         assert real == (["loss", "loss_backward"] if number == winner else [])

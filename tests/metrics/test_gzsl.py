@@ -71,6 +71,23 @@ def test_no_margin_beats_the_best(seed):
     assert scores(outcome, best_margin(outcome))["harmonic"] == pytest.approx(most)
 
 
+@pytest.mark.parametrize(
+    ("log_odds", "margin"), [([np.inf, -np.inf], 0), ([np.inf, 4.0], 5), ([-4.0, -np.inf], -5)]
+)
+def test_best_margin_beside_an_infinity_is_finite(log_odds, margin):
+    labels = np.array([0, 2])
+    assert best_margin(Outcome.of(labels, SEEN, labels, labels, np.array(log_odds))) == margin
+
+
+def test_pooled_tasks_keep_their_classes_apart():
+    def task(labels, best):
+        return Outcome.of(np.array(labels), SEEN, best, best, -np.ones(len(labels)))
+
+    pooled = Outcome.pooled([task([0, 2, 2, 2], 2), task([2, 3], 0)])
+    assert pooled.unseen_classes == 3
+    assert scores(pooled, 0)["unseen"] == pytest.approx(100 / 3)
+
+
 def test_nan_log_odds_are_wrong_on_either_side():
     labels = np.array([0, 0, 2, 2])
     log_odds = np.array([1, np.nan, -1, np.nan])

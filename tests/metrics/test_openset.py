@@ -36,3 +36,8 @@ def test_f1_falls_as_classes_that_are_all_missed_are_added():
     outcome = Outcome(np.array([0, 1, -1, -1]), np.array([0, 1, 0, 0]), np.zeros(4))
     expected = [[1 - (4 / 5) ** 0.5, (2 / 3 + 1) / 3], [1 - (4 / 6) ** 0.5, (1 / 2 + 1) / 3]]
     np.testing.assert_allclose(openness_curve(outcome, 1, labels, 2), 100 * np.array(expected))
+
+
+def test_the_curve_counts_a_rejected_unknown_as_right():
+    outcome = Outcome(np.array([0, 1, -1]), np.array([0, 1, 0]), np.array([0.0, 1, 2]))
+    assert [f1 for _, f1 in openness_curve(outcome, 1, np.arange(3), 2)] == [100]

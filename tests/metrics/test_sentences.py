@@ -56,6 +56,11 @@ def test_cider_is_that_of_pycocoevalcap_on_real_captions(real_data):
     check([own[0] for own in coded], [own[1:] for own in coded])
 
 
+def test_cider_is_degenerate_only_if_all_samples_have_the_same_grams():
+    assert ours([[[1, 2]], [[1, 2]]]).is_degenerate
+    assert not ours([[[1, 2]], [[1, 3]]]).is_degenerate
+
+
 def test_class_similarity_and_rank_follow_from_one_score_for_each_class():
     rng = np.random.default_rng(0)
 

@@ -140,6 +140,9 @@ def test_the_callers_tensors_are_never_changed_or_followed():
     assert torch.equal(w.seen, seen)
     assert_same(gate(w.x, w.z), before)
     assert gate.attributes.any()
+    unchanged = w.gate()
+    w.seen.logical_not_()
+    assert torch.equal(unchanged.seen, seen)
 
 
 @pytest.mark.parametrize(

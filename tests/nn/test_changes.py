@@ -111,6 +111,7 @@ def test_calls_and_saves_in_the_middle_of_a_change_see_one_side_of_it(w, change)
     with ThreadPoolExecutor(1) as other_thread:
         at_each_line(peek, lambda: change(gate, w))
     after = look(gate, w)
+    assert before in looks
     assert all(seen in (before, after) for seen in looks)
 
 

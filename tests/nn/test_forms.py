@@ -96,6 +96,7 @@ def test_a_mask_answers_as_removing_the_other_classes_would():
     assert fewer.margin != gate.margin
     for mask in (allowed, allowed.expand(80, -1), allowed.tolist()):
         assert_same(gate(f.x, f.z, allowed=mask), fewer(f.x, f.z))
+    assert_same(fewer(f.x, f.z, allowed=torch.ones_like(allowed)), fewer(f.x, f.z))
     fixed = copy.copy(fewer)
     fixed.margin = gate.margin
     assert not torch.equal(fixed(f.x, f.z).is_seen, fewer(f.x, f.z).is_seen)

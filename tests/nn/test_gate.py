@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import leaky_relu
 
-from pyzsl.nn import CounterfactualGate, Encoder, Generator
+from pyzsl.nn import CounterfactualGate, Generator
 from pyzsl.ops._native import native
 
 B, C, Z, A, H, D = 9, 23, 5, 7, 70, 37
@@ -126,10 +126,20 @@ def test_state_dict_moves_to_another_instruction_set(precision):
 def test_pickles_hold_nothing_prepared():
     s = Setup()
     gate = s.gate()
-    gate(s.x)
-    pickled = pickle.dumps(gate)
-    assert b"_Prepared" not in pickled
-    assert b"Prototypes" not in pickled
+    gate(s.x), gate(s.x, s.z)
+    pickled, ours = pickle.dumps(gate), set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("pyzsl"):
+                ours.add(name)
+            return super().find_class(module, name)
+
+    Noting(io.BytesIO(pickled)).load()
+    assert ours == {"CounterfactualGate"}
+    # The smallest thing that is prepared is the table of prototypes, at four bytes a number.
+    assert len(pickled) - len(pickle.dumps(s.gate())) < C * D
+    assert set(gate.__getstate__()["_snapshot"]["tensors"]) < set(gate.state_dict())
     assert_same(pickle.loads(pickled)(s.x, s.z), gate(s.x, s.z))
     assert_same(copy.deepcopy(gate)(s.x, s.z), gate(s.x, s.z))
 
@@ -211,9 +221,3 @@ def test_generator_is_the_form_that_the_gate_takes():
     s.fc1, s.fc2 = generator.fc1, generator.fc2
     expected = s.generate(s.z, activation="relu").float()
     torch.testing.assert_close(generator(s.z[:, None], s.attributes), expected)
-
-
-def test_encoder_gives_the_two_halves_of_its_last_layer():
-    encoder, x = Encoder(D, Z, hidden_size=H), torch.randn(B, D)
-    expected = encoder.fc2(leaky_relu(encoder.fc1(x), 0.2))
-    torch.testing.assert_close(encoder(x), (expected[:, :Z], expected[:, Z:]))

@@ -71,6 +71,15 @@ def test_follows_added_and_removed_classes(options):
     assert torch.equal(gate(w.generate(w.z, fresh), w.z).label, added)
 
 
+def test_components_are_fitted_again_once_the_classes_have_doubled():
+    w = World()
+    grown, new = w.gate(slice(3), k=4), w.gate(k=4)
+    for gate in (grown, new):
+        gate.fit_shortlist(w.z, size=8, centres=1, components=4)
+    grown.add_classes(w.attributes[3:], w.seen[3:])
+    torch.testing.assert_close(vars(grown(w.x, w.z)), vars(new(w.x, w.z)))
+
+
 def test_refresh_rebuilds_it():
     w, later = World(), World(seed=1)
     later.attributes, later.seen = w.attributes, w.seen

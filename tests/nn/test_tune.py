@@ -89,6 +89,50 @@ def test_unusual_samples_get_more_work_and_no_worse_answer(shift):
     assert gate.shortlist_agreement(x, z) >= 0.98
 
 
+def test_the_samples_that_place_the_centres_are_not_held_out(monkeypatch):
+    gaps = []
+
+    def shortlists(tuner, examples):
+        gaps.extend(torch.cdist(z, examples).min() for _, z in tuner.batches)
+        return []
+
+    monkeypatch.setattr(_tune._Tuner, "shortlists", shortlists)
+    f = noisy("layers", 40)
+    f.gate().tune(f.x, f.z, 0.8)
+    assert min(gaps) > 0.01
+
+
+def test_an_agreement_that_is_seen_but_not_proved_is_not_enough():
+    f = noisy("layers", 200)
+    gate = f.gate()
+    labels = gate(f.x, f.z).label
+
+    def mode():
+        return _tune.tuned(gate._snapshot, f.x, f.z, 0.97, 32, labels)[1].mode
+
+    assert mode() == "shortlist"
+    labels[::50] = -5  # at most 4 of the 150 that are held out, which is under 3%
+    assert mode() == "exact"
+
+
+def test_exactness_is_not_given_up_for_a_small_gain(monkeypatch):
+    def seconds(snapshots, *_):
+        return [1.0 if len(snapshot.centres) else 1.05 for snapshot in snapshots]
+
+    monkeypatch.setattr(_tune, "_seconds", seconds)
+    f = noisy("layers", 40)
+    result = f.gate().tune(f.x, f.z, 0.8)
+    assert (result.mode, result.precision, result.speedup) == ("exact", "float32", 1)
+
+
+def test_another_metric_ends_the_tuning():
+    _, gate, _ = tuned()
+    gate.metric = "sqeuclidean"
+    assert "shortlist=tuned" in repr(gate)
+    gate.metric = "cosine"
+    assert "shortlist=tuned" not in repr(gate)
+
+
 def test_the_choice_is_saved():
     f, gate, _ = tuned()
     other = Form("deep", classes=5, seed=1).gate()

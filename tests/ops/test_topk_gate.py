@@ -65,3 +65,9 @@ def test_nan_takes_the_label_from_its_own_sample_only(backend):
 def test_output_carries_no_gradients(backend):
     out = topk_gate(normal(2, 5).requires_grad_(), make_seen(5), normalize=True, backend=backend)
     assert not any(field.requires_grad for field in vars(out).values())
+
+
+def test_infinity_on_both_sides_gives_no_label(backend):
+    out = topk_gate(torch.tensor([[inf, inf]]), torch.tensor([True, False]), backend=backend)
+    assert out.log_odds.isnan().all()
+    assert out.label.tolist() == [-1]
