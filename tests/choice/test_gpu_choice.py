@@ -163,6 +163,15 @@ def test_similar_batch_is_neither_checked_nor_raced_again(install):
     assert [samples for _, samples in cuda.calls] == [5, 17, 24, 32, 33]
 
 
+def test_candidates_are_checked_apart_from_dense_calls(install):
+    cuda = StandIn()
+    install(cuda, StandIn())
+    CALLS["distance"](backend="cuda")
+    cuda.spoil = spoiling("distance")
+    with pytest.raises(RuntimeError, match="differs"):
+        CALLS["distance"](backend="cuda", candidates=LISTED)
+
+
 @pytest.mark.parametrize("options", [{"hidden_activation": "gelu"}, {"metric": "cosine"}], ids=str)
 def test_other_options_are_checked_anew_and_go_past_cuda_without_a_warning(install, options):
     cuda, triton = StandIn(), StandIn(delay=0.001)

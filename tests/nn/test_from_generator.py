@@ -91,3 +91,12 @@ def made(w, generate=None, **options):
 def test_errors_name_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(World())
+
+
+def test_ties_in_a_shortlist_go_to_the_lower_class_and_not_the_likelier():
+    def generate(z, attributes):  # at z = 1, all classes coincide
+        return attributes * (1 - z)
+
+    gate = CounterfactualGate.from_generator(generate, torch.arange(8.0)[:, None], True, k=2)
+    gate.fit_shortlist(torch.zeros(1, 1), size=4, centres=1, components=1)
+    assert gate(torch.tensor([[7.0]]), torch.ones(1, 1)).seen_classes.tolist() == [[4, 5]]

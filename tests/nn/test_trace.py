@@ -118,6 +118,7 @@ SPELLINGS = {
         RELU,
     ),
     "a difference": (lambda m, z, a: m.last((m.of_z(z) - m.of_a(a) / 3).clamp(min=0)), RELU),
+    "a quotient": (lambda m, z, a: m.last(m.joined(z, a).relu()) / 4, RELU),
     "a product of matrices": (
         lambda m, z, a: torch.addmm(
             m.last.bias, 2 * m.joined(z, a).relu() @ m.middle.weight.data, m.last.weight.T, alpha=3
