@@ -5,11 +5,12 @@ python bench/accuracy.py CUB --splits att_splits.mat sent_splits.mat --seeds 0 1
 
 import argparse
 import time
+from pathlib import Path
 
 import numpy as np
 
 import pyzsl
-from pyzsl.report.tables import evaluation_table, show
+from pyzsl.report.tables import evaluation_rows, scores_table, show
 
 
 def random_split(data, seed):
@@ -20,11 +21,24 @@ def random_split(data, seed):
     return pyzsl.Dataset(**vars(data) | {"train": None, "test": test})
 
 
-def report(title, data, seed):
-    start = time.perf_counter()
-    model = pyzsl.GCMCF(seed=seed).fit(data.train_features, data.train_labels, data.attributes)
-    print(f"{title}, seed {seed}: trained in {time.perf_counter() - start:.0f} s", flush=True)
-    show(evaluation_table(pyzsl.evaluate(model, data)))
+def report(title, data, seeds, out=None):
+    """Prints a table for each seed, then their mean and standard deviation."""
+    runs = []
+    for seed in seeds:
+        start = time.process_time()
+        model = pyzsl.GCMCF(seed=seed).fit(data.train_features, data.train_labels, data)
+        print(f"{title}, seed {seed}: trained in {time.process_time() - start:.0f} CPU seconds")
+        if out is not None:
+            model.save(out / f"{Path(title).stem}-{seed}")
+        rows, _ = evaluation_rows(pyzsl.evaluate(model, data), "gcm-cf")
+        show(scores_table(rows, "Test scores in percent"))
+        runs.append(rows)
+    if len(runs) > 1:
+        means = {
+            method: {name: [run[method].get(name) for run in runs] for name in scores}
+            for method, scores in runs[0].items()
+        }
+        show(scores_table(means, f"{title}, over {len(runs)} seeds"))
 
 
 if __name__ == "__main__":
@@ -33,13 +47,9 @@ if __name__ == "__main__":
     parser.add_argument("--splits", nargs="*", default=[None])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--random", type=int, default=0, help="the number of random class splits")
-    arguments = parser.parse_args()
-    for splits in arguments.splits:
-        for seed in arguments.seeds:
-            report(
-                splits or "Default split", pyzsl.load_dataset(arguments.data, splits=splits), seed
-            )
-    for number in range(arguments.random):
-        report(
-            f"Random split {number}", random_split(pyzsl.load_dataset(arguments.data), number), 0
-        )
+    parser.add_argument("--out", type=Path, help="a folder for the models, as SPLIT-SEED")
+    a = parser.parse_args()
+    for splits in a.splits:
+        report(splits or "default", pyzsl.load_dataset(a.data, splits=splits), a.seeds, a.out)
+    for number in range(a.random):
+        report(f"random{number}", random_split(pyzsl.load_dataset(a.data), number), [0], a.out)

@@ -1,4 +1,4 @@
-"""Draws the Hangul task, trains on it with defaults, and scores the model.
+"""Draws the Hangul task, trains on it with defaults, and scores it beside the baselines.
 
     apt-get install fonts-nanum fonts-nanum-extra fonts-unfonts-core
     python bench/hangul.py OUT
@@ -14,7 +14,7 @@ import numpy as np
 
 import pyzsl
 from pyzsl._io.glyphs import glyph_dataset
-from pyzsl.report.tables import scores_table, show
+from pyzsl.report.tables import evaluation_rows, scores_table, show
 
 SYLLABLES = [chr(code) for code in range(0xAC00, 0xD7A4)]
 # KS X 1001 gives its 2,350 syllables two bytes each, and spells the others out.
@@ -65,10 +65,11 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     tasks = datasets(arguments.out, arguments.fonts)
-    data, start = tasks["Training fonts"], time.perf_counter()
+    data, start = tasks["Training fonts"], time.process_time()
     model = pyzsl.GCMCF(seed=arguments.seed, progress=True)
     model.fit(data.train_features, data.train_labels, data.attributes, class_names=SYLLABLES)
-    print(f"{data}: trained in {time.perf_counter() - start:.0f} s")
+    print(f"{data}: trained in {time.process_time() - start:.0f} CPU seconds")
     model.save(arguments.out / "model")
-    results = {title: pyzsl.evaluate(model, task, baselines=False) for title, task in tasks.items()}
-    show(scores_table(results, "Test scores in percent"))
+    for title, task in tasks.items():
+        rows, _ = evaluation_rows(pyzsl.evaluate(model, task), "gcm-cf")
+        show(scores_table(rows, f"{title}: test scores in percent"))
