@@ -40,15 +40,15 @@ def evaluate(
     `agreement` scores a search that is tuned to it, on up to half of the test samples and without
     their labels. The model itself stays as it is.
 
-    Returns:
-        `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`, each None if it needs a
-        side that has no test sample; `zsl_top1` also needs two unseen classes to choose between.
-        Unless `baselines` is false, `baselines` holds the same for `eszsl` and `kernel_ridge`.
-        These are tuned and trained on `data.train` first, with the model's attributes.
-        An `OpenSetRecognizer` gives the scores of its own `evaluate`.
-        If samples were left out, `left_out` is their number; it is None if the model cannot tell.
-        If they were scored, their number is `included_training`.
-        With `agreement`, `search` holds the `choice`, and its `agreement` on the other samples.
+    An `OpenSetRecognizer` gives the scores of its own `evaluate`. A zero-shot model gives:
+
+    - `zsl_top1`, `unseen`, `seen`, `harmonic`, `ausuc` and `gate_auroc`. Each is None if it needs
+      a side that has no test sample, and `zsl_top1` also if there is only one unseen class.
+    - `baselines`, unless that argument is false: the same for `eszsl` and `kernel_ridge`. These
+      are first tuned and trained on `data.train`, with the model's attributes.
+    - `left_out`, the number of samples that were left out, or None if the model cannot tell.
+      If such samples were scored, their number is `included_training`.
+    - `search`, with `agreement`: the `choice`, and its `agreement` on the other samples.
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")

@@ -111,7 +111,7 @@ _KINDS: dict[str, type["BaseModel[Any]"]] = {}
 
 
 class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
-    """What all models have, beside scikit-learn's `get_params` and `set_params`."""
+    """The base class of all models: a scikit-learn classifier with `save` and `load`."""
 
     # A kind is a dataclass whose fields are its arguments. It names its `methods`, and defines
     # `fit`, `predict` and `_restore`. A call reads `state_` once, so that no other thread can
@@ -211,7 +211,7 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
 
     @classmethod
     def load(cls, folder: Folder, *, device: Device = None) -> Self:
-        """As `pyzsl.load`, for a model that must be of this class."""
+        """Opens a saved model, as `pyzsl.load` does, but refuses one of another class."""
         file, _ = storage.locate(Path(folder)), resolve(device)  # whose errors name no file
         with file_context(file):
             saved = storage.read_model(file)

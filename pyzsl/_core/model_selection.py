@@ -76,8 +76,8 @@ class ClassKFold(BaseCrossValidator):
 
     Args:
         n_splits: the number of folds.
-        seen_share: the share of the seen classes' samples that a fold tests on. With 0, every
-            sample is tested just once, which `cross_val_predict` needs.
+        seen_share: the share of the seen classes' samples that a fold tests on, by default 0.15.
+            With 0, every sample is tested just once, which `cross_val_predict` needs.
         seed: fixes the folds.
     """
 

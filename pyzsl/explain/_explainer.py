@@ -60,7 +60,7 @@ class Explainer(BaseModel[Captioner]):
         variant: "explanation" reads the sample and its class, and is rewarded by a sentence
             classifier. "explanation-label" lacks the reward, "explanation-dis" the class and
             "description" both. "definition" reads the class alone.
-        epochs: of each training run. By default, the preset's own.
+        epochs: the length of each training run. By default, the preset's.
         preset: "fast", or "cub" for the published size and losses.
         settings: changes to the preset, by name. docs/explanations.md lists them.
         progress: whether `fit` draws progress bars on standard error.
@@ -116,8 +116,8 @@ class Explainer(BaseModel[Captioner]):
             captions: a list of sentences for each sample, which may be empty.
             attributes: [C, A]. The generator reads them in place of learned class embeddings, and
                 so can explain a class that has no samples.
-            class_names: of the rows of `attributes`.
-            attribute_names: of its columns.
+            class_names: a name for each row of `attributes`.
+            attribute_names: a name for each of its columns.
             classifier: labels the samples that `explain` gets without labels, and is saved with
                 the model: a trained zero-shot model, a linear model of scikit-learn, or a
                 `torch.nn.Linear` in `classes_` order. The classes and columns of the first two

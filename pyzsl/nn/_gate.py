@@ -52,19 +52,19 @@ class CounterfactualGate(SnapshotModule):
         fc1: the first layer of a generator `activation(fc2(leaky_relu(fc1(cat(z, a)))))`.
         fc2: its second layer.
         attributes: [C, A], a row for each class.
-        seen: bool [C].
+        seen: bool [C], whether each class had training samples.
         attributes_first: whether `fc1` reads `cat(a, z)` instead.
         activation: "sigmoid", "identity", "relu" or "tanh".
-        negative_slope: of the leaky ReLU.
-        k: the length of each side's list.
+        negative_slope: the leaky ReLU's slope below zero.
+        k: how many of the best seen and of the best unseen classes are listed, and averaged.
         metric: "sqeuclidean", "cosine" or "dot".
         scale: logits are `-scale` times the squared distance, or `scale` times the similarity.
         prior: [C], added to each class's logit.
         margin: a sample is seen when its log-odds exceed this.
-        precision: of the product with `fc2`: "float32", "bfloat16", or "int8", whose finalists
-            are scored again in float32. Where one cannot tell the classes apart, float32 runs.
+        precision: "float32", "bfloat16" or "int8". int8 scores its best classes again in float32,
+            and both give way to float32 where they cannot tell the classes apart.
         prune: whether the CPU drops a class once it cannot reach a list. No answer changes.
-        memory_budget: bytes for the class terms. If they need more, each call forms them afresh.
+        memory_budget: bytes for keeping each class's part of `fc1`. Beyond it, calls compute them.
 
     The options may be assigned later. Every change is all or nothing, and may run beside calls on
     other threads. `copy.copy` gives an independent gate at no cost.
@@ -336,7 +336,7 @@ class CounterfactualGate(SnapshotModule):
         Args:
             x: [N, ...], samples like those that will be gated. They need no labels.
             z: their latents. Prototypes need none.
-            batch_size: at which the searches are timed.
+            batch_size: the number of samples in each call that is timed.
         """
         results = []
 
@@ -362,8 +362,8 @@ class CounterfactualGate(SnapshotModule):
 
         Args:
             z_examples: [N, Z], latents like those that will be gated. Prototypes need none.
-            centres: the latents at which each class gets a prototype, by k-means.
-            components: the numbers that stand for a class's prototypes in the search.
+            centres: how many typical latents every class is generated at, to guess from.
+            components: how many numbers a class's generated samples are compressed to.
         """
         self._change(lambda old: old.with_shortlist(z_examples, size, centres, components))
 

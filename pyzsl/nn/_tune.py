@@ -47,14 +47,14 @@ class Tuning:
 
     Attributes:
         mode: "shortlist", or "exact" for the search of every class.
-        precision: in which it scores classes.
+        precision: the arithmetic in which it scores classes.
         components: the numbers that stand for a class in the shortlist's table, or None.
-        classes_tried: the mean number that a held-out sample scored.
+        classes_tried: the mean number of classes that were scored for a held-out sample.
         agreement: the share of the held-out samples that kept the label of float32's full search.
         least_agreement: its lower bound on new samples, at 95% confidence.
         samples: how many were held out.
-        seconds: for one batch.
-        speedup: over float32's full search, timed beside it.
+        seconds: the time for one batch.
+        speedup: how many times as fast it is as float32's full search, timed beside it.
     """
 
     mode: str

@@ -77,15 +77,15 @@ def counterfactual_distance(
 
     Args:
         x: [B, D], the samples.
-        sample_hidden: [B, H], each sample's term in the generator's first layer, with its bias.
-        class_hidden: [C, H], each class's term in that layer.
-        weight: [D, H], the second layer. The product runs in its dtype, or in autocast's.
+        sample_hidden: [B, hidden], each sample's term in the generator's first layer, with bias.
+        class_hidden: [C, hidden], each class's term in that layer.
+        weight: [D, hidden], the second layer. The product runs in its dtype, or in autocast's.
         bias: [D] or None.
         candidates: int64 [B, M], the classes that each sample tries. -1 gives +inf.
         hidden_activation: "leaky_relu", "elu" (with alpha 1), "gelu", "gelu_tanh", "silu", or one
             of those that `activation` takes.
         activation: "sigmoid", "identity", "relu" or "tanh".
-        negative_slope: of the leaky ReLU.
+        negative_slope: the leaky ReLU's slope below zero.
         metric: "sqeuclidean", "cosine" or "dot". A row of zeros has the cosine 0.
         backend: "auto", "cpu", "triton", "cuda" or "torch". A named one that cannot run raises.
 

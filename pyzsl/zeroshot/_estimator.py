@@ -179,8 +179,8 @@ class ZeroShotModel(BaseModel[Predictor]):
                 If it holds text, it is encoded as an attribute table is. A `Dataset` stands for
                 its attributes, with their names and encoding. If the features are its own, the
                 model also notes its backbone and where it lies.
-            class_names: another way to name them.
-            attribute_names: for `contrast`. By default, a DataFrame's columns.
+            class_names: a name for each row of `attributes`.
+            attribute_names: a name for each column, for `contrast`. By default, a DataFrame's.
             unlabeled: [M, D], samples of the unseen classes, for transductive training.
             monitor: test features and their labels, whose scores after each epoch join `history_`.
                 The papers report the best of those. They do not change the model.
@@ -225,7 +225,7 @@ class ZeroShotModel(BaseModel[Predictor]):
 
     @property
     def margin_(self) -> float:
-        """A sample is seen when its log-odds exceed this."""
+        """The gate calls a sample seen when its log-odds for the seen classes exceed this."""
         return self.state_.fitted.calibration.margin
 
     def predict(
@@ -303,8 +303,8 @@ class ZeroShotModel(BaseModel[Predictor]):
     ) -> Array | tuple[Array, Array]:
         """[N, n]: the label of `predict`, then the most probable other classes.
 
-        A probability is P(side) P(class | that side's list). With n above its length it is that of
-        `predict_proba`, and every class is tried in float32.
+        `return_probability` adds their probabilities, which are shared among the classes that the
+        gate lists. If `n` exceeds a list, all classes are tried in float32, as in `predict_proba`.
         """
         state, mode = self.state_, as_mode(precision, shortlist, agreement)
         predictor = state.fitted
@@ -317,7 +317,7 @@ class ZeroShotModel(BaseModel[Predictor]):
         return (labels, probability.numpy()) if return_probability else labels
 
     def predict_proba(self, features: Any) -> Array:
-        """[N, C] in `classes_` order: P(side) P(class | side)."""
+        """[N, C], each class's calibrated probability, in the order of `classes_`."""
         state = self.state_
         return torch.cat([*map(state.fitted.probabilities, _blocks(state, features))]).numpy()
 
@@ -471,9 +471,9 @@ class GCMCF(ZeroShotModel):
 
     Args:
         seed: fixes the result, for one machine and number of threads.
-        epochs: of each training run. By default, as for the next two, the preset's own.
-        latent_size: of the class-free latent.
-        k: the number of classes on each side that the gate averages.
+        epochs: the length of each training run. By default, the preset's.
+        latent_size: the length of the class-free latent. By default, the preset's.
+        k: how many seen and how many unseen classes the gate averages. By default, the preset's.
         preset: "fast", or the published settings for "cub", "awa2", "sun", "flo" or "apy".
         settings: changes to the preset, by name. docs/settings.md lists them.
         progress: whether `fit` draws progress bars on standard error.
@@ -495,7 +495,7 @@ class TFVAEGAN(ZeroShotModel):
         method: "tf-vaegan", or a relative: "f-vaegan-d2", "f-clswgan", "f-clswgan-decoder",
             "feedback-only", "transform-only", "critic-feedback" or "two-stage-feedback".
 
-    The other arguments are those of `GCMCF`.
+    Its other arguments, and all of its methods, are those of `GCMCF`.
     """
 
     methods = tuple(RELATIVES)
