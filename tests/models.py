@@ -1,5 +1,8 @@
 """Quick models of every kind, and all that they say of some samples."""
 
+from copy import copy
+from functools import cache
+
 import numpy as np
 import pandas as pd
 
@@ -19,6 +22,16 @@ def untrained(kind):
         return pyzsl.Explainer(variant="explanation-label", settings=SMALL | {"least_steps": 1})
     method = pyzsl.GCMCF if kind == "gcm-cf" else pyzsl.TFVAEGAN
     return method(epochs=1, settings={"calibrated": False})
+
+
+@cache
+def _usual(kind):
+    return fit(kind)
+
+
+def trained(kind):
+    """A copy of what `fit(kind)` gives, which is trained only once."""
+    return copy(_usual(kind))
 
 
 def fit(kind, x=TRAIN.x, labels=TRAIN.labels, attributes=ATTRIBUTES, **options):

@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import pyzsl
 from tests.explain.birds import ATTRIBUTES, NAMES
 from tests.models import COLUMNS, KINDS, TABLE, TEST, TRAIN, answers, fit
+from tests.tiers import every
 
 X, NEW = (pd.DataFrame(own.x, columns=COLUMNS) for own in (TRAIN, TEST))
 # Not its own inverse.
@@ -96,6 +97,7 @@ def test_numbers_are_names_too_and_alike_names_are_not_confused():
         model.predict(NEW)
 
 
+@pytest.mark.slow
 def test_unlabeled_samples_and_new_attributes_match_columns():
     one, other = (
         fit("gcm-cf", X, attributes=TABLE, unlabeled=x) for x in (NEW.iloc[:, ORDER], TEST.x)
@@ -150,7 +152,7 @@ def test_zsl_classifier_gets_the_columns_in_its_own_order():
         assert found[unseen].tolist() == other.predict(moved)[unseen].tolist()
 
 
-@pytest.mark.parametrize("kind", ["zero-shot", "scikit-learn", "binary"])
+@pytest.mark.parametrize("kind", every(3, ["zero-shot", "scikit-learn", "binary"]))
 def test_classifiers_classes_and_columns_match_by_name(kind, tmp_path):
     labels = np.where(TRAIN.labels < 6, "warm", "cold") if kind == "binary" else NAMED
     given = LogisticRegression().fit(X.iloc[:, ORDER], labels)
@@ -168,6 +170,7 @@ def test_classifiers_classes_and_columns_match_by_name(kind, tmp_path):
         fit("explainer", X.rename(columns={"c": "see"}), labels, classifier=given)
 
 
+@pytest.mark.slow
 def test_classifier_without_names_matches_by_attributes_or_is_refused():
     given = fit("gcm-cf", labels=11 - TRAIN.labels, attributes=ATTRIBUTES[::-1])
     model = explainer_with(given, attributes=TABLE)

@@ -52,6 +52,7 @@ def test_clone_has_the_parameters_and_is_not_trained(model):
         copy.set_params(sed=5)
 
 
+@pytest.mark.slow
 def test_threads_that_train_and_predict_at_once_get_what_one_gets(model):
     with ThreadPoolExecutor(4) as pool:
         copies = list(pool.map(fitted, [model] * 3))
@@ -79,6 +80,7 @@ class Asking(torch.utils.data.Dataset):
         return self.model.predict(BIRDS.x).tolist()
 
 
+@pytest.mark.slow
 def test_forked_workers_predict_even_while_another_thread_trains(model):
     fresh = fitted(model)
     loader = torch.utils.data.DataLoader(
@@ -94,6 +96,7 @@ def test_forked_workers_predict_even_while_another_thread_trains(model):
     assert found == [fresh.predict(BIRDS.x).tolist()] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True], ids=["full disk", "killed"])
 def test_failed_save_leaves_the_earlier_model(model, tmp_path, killed):
     model.save(tmp_path)

@@ -12,7 +12,7 @@ import pyzsl
 from pyzsl._io.leaks import Fingerprints
 from pyzsl.zeroshot import _evaluate
 from tests.explain.birds import ATTRIBUTES
-from tests.models import TEST, TRAIN, fit
+from tests.models import TEST, TRAIN, fit, trained
 
 CLEAN = pyzsl.Dataset(
     features=np.vstack([TRAIN.x, TEST.x]),
@@ -34,7 +34,7 @@ def quietly(*arguments, **options):
 
 @pytest.fixture(scope="module", params=["gcm-cf", "open-set"])
 def model(request, tmp_path_factory):
-    fit(request.param).save(folder := tmp_path_factory.mktemp("model"))
+    trained(request.param).save(folder := tmp_path_factory.mktemp("model"))
     return pyzsl.load(folder)
 
 
@@ -83,7 +83,7 @@ def test_calibration_samples_are_left_out_and_unlabeled_ones_are_not():
 
 
 def test_calibration_samples_are_scored_if_there_are_no_others():
-    model = fit("gcm-cf").calibrate(*TEST[:2])
+    model = trained("gcm-cf").calibrate(*TEST[:2])
     expected = quietly(model, include_training=True)
     with pytest.warns(UserWarning, match="calibrated on all 36 samples"):
         assert scores(model) == expected
@@ -105,7 +105,7 @@ def test_baselines_learn_from_no_scored_sample_and_score_the_same_ones(monkeypat
     monkeypatch.setattr(_evaluate, "Baselines", Spy)
     features = np.vstack([TEST.x[:2], CLEAN.features[2:]])
     with pytest.warns(UserWarning, match="12 of 48"):
-        pyzsl.evaluate(fit("gcm-cf"), replace(LEAKY, features=features))
+        pyzsl.evaluate(trained("gcm-cf"), replace(LEAKY, features=features))
     assert [x.tolist() for x in met] == [
         CLEAN.features[2:120].tolist(),
         CLEAN.test_features.tolist(),

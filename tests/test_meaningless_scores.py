@@ -6,7 +6,7 @@ import pytest
 import pyzsl
 from pyzsl.report.tables import score_cells
 from tests.explain.birds import ATTRIBUTES
-from tests.models import TEST, TRAIN, fit
+from tests.models import TEST, TRAIN, trained
 
 BY_CLASS = {"class_similarity", "class_rank", "class_accuracy"}
 
@@ -25,13 +25,13 @@ BY_CLASS = {"class_similarity", "class_rank", "class_accuracy"}
 @pytest.mark.usefixtures("quick_judge")
 def test_sentences(rows, caption, absent):
     captions = [caption.format(row) if caption else TEST.captions[row] for row in rows]
-    found = fit("explainer").evaluate(TEST.x[rows], TEST.labels[rows], captions)
+    found = trained("explainer").evaluate(TEST.x[rows], TEST.labels[rows], captions)
     assert {name for name, score in found.items() if score is None} == absent | {"meteor"}
     assert np.isfinite([score for score in found.values() if score is not None]).all()
 
 
 def test_agreement_counts_only_samples_that_have_a_label():
-    model = fit("gcm-cf")
+    model = trained("gcm-cf")
     assert model.agreement(TEST.x[:0], shortlist=2) is None
     assert model.agreement(TEST.x * np.nan, shortlist=2) is None
     assert model.agreement(np.vstack([TEST.x[:1], TEST.x * np.nan])) == 1
@@ -40,7 +40,7 @@ def test_agreement_counts_only_samples_that_have_a_label():
 def test_zero_shot_accuracy_needs_two_classes_to_choose_between():
     x, labels = np.vstack([TRAIN.x, TEST.x]), np.r_[TRAIN.labels, TEST.labels]
     data = pyzsl.Dataset(features=x, labels=labels, attributes=ATTRIBUTES, test=range(132, 168))
-    found = pyzsl.evaluate(model := fit("gcm-cf"), data)
+    found = pyzsl.evaluate(model := trained("gcm-cf"), data)
     for own in (*found.pop("baselines").values(), found):
         assert [name for name, score in own.items() if score is None] == ["zsl_top1"]
     model.add_classes(ATTRIBUTES[:1] + 0.5)
@@ -49,7 +49,7 @@ def test_zero_shot_accuracy_needs_two_classes_to_choose_between():
 
 
 def test_openness_needs_known_samples():
-    found = fit("open-set").evaluate(TEST.x[TEST.labels == 4], [4] * 3, baselines=False)
+    found = trained("open-set").evaluate(TEST.x[TEST.labels == 4], [4] * 3, baselines=False)
     assert found.pop("openness") == []
     assert set(found.values()) == {None}
 

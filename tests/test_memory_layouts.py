@@ -48,7 +48,10 @@ def saved(model, folder):
     return tensors, (folder / "config.json").read_text()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [kind if kind == "open-set" else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS],
+)
 def test_training_and_answers(kind, tmp_path):
     model = fit(kind, X)
     expected = saved(model, tmp_path), answers(model, NEW), answers(model, NEW[:1])
@@ -63,6 +66,7 @@ def test_training_and_answers(kind, tmp_path):
     assert answers(model, np.broadcast_to(NEW[0], (5, 12))) == answers(model, NEW[[0] * 5])
 
 
+@pytest.mark.slow
 def test_one_new_class_and_names():
     model, expected = (
         fit("gcm-cf", labels=laid(np.array(NAMES)[TRAIN.labels]), class_names=laid(np.array(NAMES)))

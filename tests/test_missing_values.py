@@ -10,7 +10,7 @@ from pyzsl._io.labelled import read_labelled
 from pyzsl._io.samples import read_samples
 from pyzsl.explain._text import as_captions
 from tests.explain.birds import ATTRIBUTES, NAMES
-from tests.models import KINDS, TABLE, TEST, TRAIN, answers, fit
+from tests.models import KINDS, TABLE, TEST, TRAIN, answers, fit, trained
 
 SCALARS = [np.nan, np.float32("nan"), None, pd.NA, pd.NaT, np.datetime64("NaT", "s")]
 WHOLE = TEST.x.round()
@@ -30,7 +30,7 @@ def with_gap(values, dtypes):
 
 @pytest.fixture(scope="module")
 def models():
-    return {kind: fit(kind) for kind in KINDS}
+    return {kind: trained(kind) for kind in KINDS}
 
 
 def test_sample_with_a_gap_has_no_label_or_is_refused(models):
@@ -62,6 +62,7 @@ def test_column_of_nothing_but_gaps_beside_one_that_is_ignored():
         assert set(model.predict(frame.assign(x0=missing, note="a bird"))) == {-1}
 
 
+@pytest.mark.slow
 def test_nullable_types_without_gaps_are_plain_ones(models):
     for dtype in ("Float32", "Int64", "category", object):
         frame = pd.DataFrame(WHOLE).astype(dtype)

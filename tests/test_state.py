@@ -17,6 +17,7 @@ import pyzsl
 from pyzsl._core import ModelState
 from pyzsl.zeroshot import _estimator
 from tests.explain.birds import ATTRIBUTES, SMALL, birds
+from tests.tiers import every
 
 TRAIN, TEST, OTHER = birds(132, without=[4]), birds(24, seed=1), birds(96, seed=2, without=[0])
 PICKLES = Path(__file__).parent / "fixtures" / "pickles-v1"
@@ -101,7 +102,7 @@ def interrupted(change, model, line):
     return count
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", every(4, CHANGES))
 def test_interrupted_change_is_whole_or_absent_and_spares_copies(name):
     kind = name.split()[0]
     before, whole = answers(trained(kind)), trained(kind)
@@ -202,7 +203,7 @@ def test_explainers_classifier_keeps_the_explainers_classes():
     assert answers(model) == refitted
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", every(2, MODELS))
 def test_inputs_and_results_share_no_memory_with_the_model(kind):
     data = TRAIN._replace(x=TRAIN.x.astype(np.float32), labels=TRAIN.labels.copy())
     model, new = fit(copy.copy(MODELS[kind]), data), NEW.astype(np.float32)

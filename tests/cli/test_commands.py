@@ -3,12 +3,16 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 import pyzsl
+from tests.cli.conftest import succeed
+from tests.photos import save_photos
 from tests.synthetic import make_dataset
 
 SCORES = ["zsl_top1", "unseen", "seen", "harmonic", "ausuc", "gate_auroc"]
@@ -31,17 +35,20 @@ def data():
 def folder(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("cli")
     data.save(folder / "data.npz")
-    done = in_subprocess(
-        "train", folder / "data.npz", "--out", folder / "model", "--epochs", 2, "--seed", 3
-    )
-    assert "Training" in done.stderr
-    assert "Saved the model" in done.stdout
+    succeed("train", folder / "data.npz", "--out", folder / "model", "--epochs", 2, "--seed", 3)
     return folder
 
 
 def read_table(path):
     with path.open(encoding="utf-8", newline="") as file:
         return list(csv.reader(file))
+
+
+def test_train_shows_progress_apart_from_results_and_leaves_only_the_model(run, folder, tmp_path):
+    options = "--epochs", 1, "--set", "calibrated=false"
+    status, out, err = run("train", folder / "data.npz", "--out", tmp_path, *options)
+    assert (status, out, "Training" in err) == (0, f"Saved the model in {tmp_path}\n", True)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
 
 
 def test_evaluate_prints_one_json_object(run, folder, data):
@@ -95,6 +102,7 @@ def test_predict_gives_the_top_labels_in_the_chosen_mode(run, folder, data, tmp_
     np.testing.assert_allclose(np.float32([row[3::2] for row in rows]), probability, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_commands_say_what_an_agreement_chose(run, folder, data, tmp_path, monkeypatch):
     model, table = folder / "model", tmp_path / "p.csv"
     x = np.tile(data.features, (3, 1))
@@ -154,6 +162,50 @@ def test_a_mistake_gets_one_line_and_writes_nothing(run, folder, tmp_path, argum
     assert message in err
     assert [file.name for file in tmp_path.iterdir()] == ["narrow.npy"]
     assert np.load(tmp_path / "narrow.npy").shape == (2, 3)
+
+
+@pytest.mark.slow
+def test_features_and_attributes_as_tables(run, tmp_path):
+    data = make_dataset(names=True)
+    table = pd.DataFrame(data.features).assign(label=np.array(data.class_names)[data.labels])
+    table.iloc[data.train].to_csv(tmp_path / "train.csv", sep=";", decimal=",")
+    table.iloc[data.test].to_csv(tmp_path / "test.csv", index=False)
+    pd.DataFrame(data.attributes, data.class_names).to_excel(tmp_path / "a.xlsx")
+    model, test = tmp_path / "m", tmp_path / "test.csv"
+    run(
+        "train",
+        tmp_path / "train.csv",
+        "--attributes",
+        tmp_path / "a.xlsx",
+        "--out",
+        model,
+        "--epochs",
+        2,
+    )
+    found = json.loads(run("evaluate", model, test, "--json")[1])
+    assert min(found["zsl_top1"], found["baselines"]["kernel_ridge"]["zsl_top1"]) > 85
+    for kept in (test, tmp_path / "train.csv", model / "config.json", tmp_path / "a.png"):
+        assert "would replace data" in run("predict", model, test, "--out", kept)[2]
+
+    table.iloc[data.test, ::-1].to_csv(test)
+    moved = (tmp_path / "train.csv").rename(tmp_path / "moved.csv")
+    assert json.loads(run("evaluate", model, test, "--json", "--train", moved)[1]) == found
+    assert json.loads(run("evaluate", model, moved, "--json", "--no-baselines")[1])["held_out"]
+    assert "--gate does not apply" in run("evaluate", model, moved, "--gate", "distance")[2]
+    table.iloc[data.test, 1:].to_csv(test)
+    assert "has no column '0'" in run("evaluate", model, test)[2]
+    replace(data, class_names=None).save(tmp_path / "bare.npz")
+    assert "has no class names" in run("evaluate", model, tmp_path / "bare.npz")[2]
+
+
+def test_extract_names_a_folder_without_a_row_before_any_work(run, tmp_path):
+    save_photos(tmp_path)
+    lines = (tmp_path / "attributes.csv").read_text().splitlines()
+    (tmp_path / "a.csv").write_text("\n".join(line for line in lines if "=1+1" not in line))
+    options = "--attributes", tmp_path / "a.csv", "--backbone", tmp_path / "absent"
+    status, _, err = run("extract", tmp_path / "train", *options, "--out", tmp_path / "data")
+    assert (status, err.count("\n"), (tmp_path / "data").exists()) == (1, 1, False)
+    assert "a.csv: has no row for '=1+1'" in err
 
 
 def test_info_names_the_versions_and_back_ends(run):

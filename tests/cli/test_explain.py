@@ -16,7 +16,8 @@ SETTINGS = [f"--set={name}={value}" for name, value in SMALL.items()]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def files(tmp_path_factory):
+    """A captioned dataset, three samples, and a barely trained zero-shot model."""
     folder = tmp_path_factory.mktemp("explain")
     pyzsl.Dataset(
         features=BIRDS.x,
@@ -30,11 +31,19 @@ def folder(tmp_path_factory):
         rows = [(row, own[0]) for row, own in enumerate(BIRDS.captions)]
         csv.writer(file).writerows([("sample", "caption"), *rows])
     np.save(folder / "x.npy", np.vstack([BIRDS.x[[0, 4]], np.full(12, np.nan)]))
-    succeed("train", folder, "--out", folder / "model", "--method", "explainer", *SETTINGS)
-    pyzsl.load(folder / "model").classifier_.save(folder / "plain")
+    succeed("train", folder, "--out", folder / "quick", "--epochs", 1, "--set", "calibrated=false")
     return folder
 
 
+@pytest.fixture(scope="module")
+def folder(files):
+    """With a well-trained explainer, and its classifier."""
+    succeed("train", files, "--out", files / "model", "--method", "explainer", *SETTINGS)
+    pyzsl.load(files / "model").classifier_.save(files / "plain")
+    return files
+
+
+@pytest.mark.slow
 def test_table_has_the_label_gate_runner_up_contrast_and_sentence(run, folder, tmp_path):
     status, _, err = run("explain", folder / "model", folder / "x.npy", "--out", tmp_path / "e.csv")
     with (tmp_path / "e.csv").open(encoding="utf-8") as file:
@@ -49,6 +58,7 @@ def test_table_has_the_label_gate_runner_up_contrast_and_sentence(run, folder, t
     assert "1 samples hold NaN" in err
 
 
+@pytest.mark.slow
 def test_contrast_names_only_what_differs(run, folder):
     found = json.loads(run("explain", folder / "plain", folder / "x.npy", "--json")[1])[1]
     assert found["sentence"] is None
@@ -56,6 +66,7 @@ def test_contrast_names_only_what_differs(run, folder):
     assert set(found["contrast"]["attributes"]) == {"blue", "short"} ^ set(rival)
 
 
+@pytest.mark.slow
 def test_explainer_can_stand_beside_another_model(run, folder):
     whole = run("explain", folder / "model", folder / "x.npy")[1]
     assert (
@@ -65,15 +76,15 @@ def test_explainer_can_stand_beside_another_model(run, folder):
     assert "sentence:  a red bird" in whole
 
 
-def test_explainer_with_a_linear_classifier_has_no_contrast(run, folder, tmp_path):
+@pytest.mark.slow
+def test_explainer_with_a_linear_classifier_has_no_contrast(run, files, tmp_path):
     pyzsl.Explainer(settings=SMALL | {"least_steps": 1}).fit(*BIRDS[:3]).save(tmp_path)
-    found = json.loads(
-        run("explain", tmp_path, folder / "x.npy", "--json", "--decoding", "beam")[1]
-    )
+    found = json.loads(run("explain", tmp_path, files / "x.npy", "--json", "--decoding", "beam")[1])
     assert [own["label"] for own in found] == [0, 4, None]
     assert (found[0]["contrast"], bool(found[0]["sentence"])) == (None, True)
 
 
+@pytest.mark.slow
 def test_evaluate_and_report_take_an_explainer(run, folder, tmp_path):
     scores = json.loads(run("evaluate", folder / "model", folder, "--json")[1])
     assert scores["cider"] > 500
@@ -85,12 +96,12 @@ def test_evaluate_and_report_take_an_explainer(run, folder, tmp_path):
     assert "<q>a blue bird" in (tmp_path / "r.html").read_text("utf-8")
 
 
-def test_folder_of_captions_brings_its_split_and_learned_embeddings(run, folder, tmp_path):
-    (tmp_path / "captions.csv").write_bytes((folder / "captions.csv").read_bytes())
+def test_folder_of_captions_brings_its_split_and_learned_embeddings(run, files, tmp_path):
+    (tmp_path / "captions.csv").write_bytes((files / "captions.csv").read_bytes())
     (tmp_path / "train.txt").write_text("\n".join(map(str, range(48))))
-    options = "--captions", tmp_path, "--classifier", folder / "plain", "--set", "least_steps=1"
+    options = "--captions", tmp_path, "--classifier", files / "quick", "--set", "least_steps=1"
     _, out, _ = run(
-        "train", folder, "--out", tmp_path / "m", "--method", "explainer", *SETTINGS, *options
+        "train", files, "--out", tmp_path / "m", "--method", "explainer", *SETTINGS, *options
     )
     assert "on the training samples" in out
     assert pyzsl.load(tmp_path / "m").settings["embed_classes"]
@@ -105,24 +116,26 @@ def test_folder_of_captions_brings_its_split_and_learned_embeddings(run, folder,
         (["--method", "explainer", "--captions", "none.json"], "none.json: No such file"),
     ],
 )
-def test_mistakes_get_one_line(run, folder, tmp_path, arguments, message):
-    status, _, err = run("train", folder, "--out", tmp_path / "m", *arguments)
+def test_mistakes_get_one_line(run, files, tmp_path, arguments, message):
+    status, _, err = run("train", files, "--out", tmp_path / "m", *arguments)
     assert (status, err.count("\n")) == (1, 1)
     assert message in err
 
 
-def test_split_of_the_captions_is_remembered_and_leaks_are_named(run, folder, tmp_path):
-    (tmp_path / "captions.csv").write_bytes((folder / "captions.csv").read_bytes())
+@pytest.mark.usefixtures("quick_judge")
+def test_split_of_the_captions_is_remembered_and_leaks_are_named(run, files, tmp_path):
+    (tmp_path / "captions.csv").write_bytes((files / "captions.csv").read_bytes())
     (tmp_path / "test.txt").write_text("\n".join(map(str, range(24))))
-    options = "--captions", tmp_path, "--classifier", folder / "plain", "--set", "least_steps=1"
-    succeed("train", folder, "--out", tmp_path / "m", "--method", "explainer", *SETTINGS, *options)
-    _, out, err = run("evaluate", tmp_path / "m", folder)
+    options = "--captions", tmp_path, "--classifier", files / "quick", "--set", "least_steps=1"
+    succeed("train", files, "--out", tmp_path / "m", "--method", "explainer", *SETTINGS, *options)
+    _, out, err = run("evaluate", tmp_path / "m", files)
     assert "On 2 test samples" in out
     assert "Left out: 22 samples" in out
-    assert "On 24 test" in run("evaluate", tmp_path / "m", folder, "--include-training")[1]
+    assert "On 24 test" in run("evaluate", tmp_path / "m", files, "--include-training")[1]
     assert "22 of 24 test samples are also in the training set" in err  # of the classifier
 
 
+@pytest.mark.slow
 def test_explainer_of_numbers_joins_a_model_whose_names_are_other_numbers(run, folder, tmp_path):
     names = [str(row + 1) for row in range(12)]
     model = pyzsl.GCMCF(epochs=1, settings={"calibrated": False})

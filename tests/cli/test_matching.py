@@ -10,6 +10,7 @@ import pyzsl
 from tests.cli.conftest import succeed
 from tests.explain.birds import NAMES
 from tests.models import COLUMNS, TABLE, TEST, TRAIN, fit
+from tests.tiers import every
 
 TRAINED, NEW = (
     pd.DataFrame(own.x, columns=COLUMNS).assign(label=np.array(NAMES)[own.labels])
@@ -18,7 +19,10 @@ TRAINED, NEW = (
 MOVED = ["label", *np.roll(COLUMNS, 5)]
 
 
-@pytest.fixture(scope="module", params=["gcm-cf", "open-set", "gcm-cf in Python"])
+@pytest.fixture(
+    scope="module",
+    params=["gcm-cf", "open-set", pytest.param("gcm-cf in Python", marks=pytest.mark.slow)],
+)
 def model(request, tmp_path_factory):
     """Its training files are gone."""
     folder = tmp_path_factory.mktemp("matching")
@@ -58,7 +62,7 @@ def test_columns_match_by_name(run, model, tmp_path):
     assert (status, err.count("\n"), "has no column 'a'" in err) == (1, 1, True)
 
 
-@pytest.mark.parametrize("kind", ["gcm-cf", "open-set"])
+@pytest.mark.parametrize("kind", every(2, ["open-set", "gcm-cf"]))
 @pytest.mark.parametrize(
     "names",
     [range(400, 520, 10), np.arange(12) + 0.5, ["id", "index", "class", "nest_id", *COLUMNS[4:]]],
@@ -92,6 +96,7 @@ def test_report_leaves_them_out_too(run, tmp_path):
     assert "Left out: 7 samples" in (tmp_path / "r.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_unlabeled_table_matches_by_name(tmp_path):
     TRAINED.to_csv(tmp_path / "features.csv", index=False)
     TABLE.to_csv(tmp_path / "attributes.csv")

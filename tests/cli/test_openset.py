@@ -8,6 +8,7 @@ from PIL import Image
 import pyzsl
 from tests.data.test_labelled import write_idx
 from tests.openset import shapes
+from tests.tiers import every
 
 
 @pytest.fixture
@@ -17,6 +18,7 @@ def vectors(tmp_path):
     return tmp_path / "v.npz"
 
 
+@pytest.mark.slow
 def test_train_evaluate_and_predict_on_idx_files(run, tmp_path):
     images, labels = shapes.images()
     write_idx(tmp_path, "t10k", images[:, 0], labels.astype(np.uint8))
@@ -53,17 +55,20 @@ def test_the_protocol_averages_different_class_splits(run, vectors):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [
-        ("train {v} --method open-set --known b,z --out {t}/n", "--known names 'z'"),
-        ("train {v} --method open-set --preset cub --out {t}/n", "--preset does not apply"),
-        ("train {v} --method open-set --false-rejection 5 --out {t}/n", "between 0 and 1"),
-        ("train {v} --known b,c --out {t}/n", "--known does not apply to --method gcm-cf"),
-        ("evaluate {t}/m {v}", "v.npz: the dataset has no test samples"),
-        ("predict {t}/m {v} --top 2 --out {t}/n", "--top does not apply"),
-        ("predict {t}/m {t}/x.npy --out {t}/n", "x.npy: a sample has shape [3]"),
-        ("open-set {v} --known 6", "6 known classes are too many"),
-        ("predict {t}/m {v} --out {t}/a-labels-idx1-ubyte", "would replace data"),
-    ],
+    every(
+        3,
+        [
+            ("train {v} --method open-set --known b,z --out {t}/n", "--known names 'z'"),
+            ("train {v} --method open-set --preset cub --out {t}/n", "--preset does not apply"),
+            ("train {v} --method open-set --false-rejection 5 --out {t}/n", "between 0 and 1"),
+            ("train {v} --known b,c --out {t}/n", "--known does not apply to --method gcm-cf"),
+            ("evaluate {t}/m {v}", "v.npz: the dataset has no test samples"),
+            ("predict {t}/m {v} --top 2 --out {t}/n", "--top does not apply"),
+            ("predict {t}/m {t}/x.npy --out {t}/n", "x.npy: a sample has shape [3]"),
+            ("open-set {v} --known 6", "6 known classes are too many"),
+            ("predict {t}/m {v} --out {t}/a-labels-idx1-ubyte", "would replace data"),
+        ],
+    ),
 )
 def test_a_mistake_gets_one_line(run, vectors, tmp_path, arguments, message):
     run("train", vectors, "--method", "open-set", "--epochs", 1, "--out", tmp_path / "m")

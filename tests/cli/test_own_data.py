@@ -4,11 +4,9 @@ import csv
 import json
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import pyzsl
@@ -16,7 +14,9 @@ from pyzsl._io.backbone import Backbone
 from tests.browser import opened
 from tests.cli.conftest import succeed
 from tests.photos import HOSTILE, NAMES, UNSEEN, save_backbone, save_photos
-from tests.synthetic import make_dataset
+
+# The backbone needs transformers.
+pytestmark = pytest.mark.slow
 
 
 def extraction(folder, images, out, table=None):
@@ -142,16 +142,6 @@ def test_extract_skips_broken_files_and_goes_on_after_an_interruption(
     np.testing.assert_allclose(ours.features, clean.features, atol=1e-5)
 
 
-def test_folder_without_a_row_is_named_before_any_work(run, folder, tmp_path):
-    lines = (folder / "attributes.csv").read_text().splitlines()
-    (tmp_path / "a.csv").write_text("\n".join(line for line in lines if "=1+1" not in line))
-    status, _, err = run(
-        *extraction(folder, folder / "train", tmp_path / "data", tmp_path / "a.csv")
-    )
-    assert (status, err.count("\n"), (tmp_path / "data").exists()) == (1, 1, False)
-    assert "a.csv: has no row for '=1+1'" in err
-
-
 def test_three_classes_are_an_ordinary_classifier_until_more_are_added(run, folder, tmp_path):
     header, *lines = (folder / "attributes.csv").read_text().splitlines()
     for name in NAMES[:3]:
@@ -179,40 +169,6 @@ def test_open_set_model_takes_photos_too(run, folder, tmp_path):
     assert {row["nearest"] for row in rows_of(tmp_path / "p.csv")} == {"'=1+1"}
 
 
-def test_features_and_attributes_as_tables(run, tmp_path):
-    data = make_dataset(names=True)
-    table = pd.DataFrame(data.features).assign(label=np.array(data.class_names)[data.labels])
-    table.iloc[data.train].to_csv(tmp_path / "train.csv", sep=";", decimal=",")
-    table.iloc[data.test].to_csv(tmp_path / "test.csv", index=False)
-    pd.DataFrame(data.attributes, data.class_names).to_excel(tmp_path / "a.xlsx")
-    model, test = tmp_path / "m", tmp_path / "test.csv"
-    run(
-        "train",
-        tmp_path / "train.csv",
-        "--attributes",
-        tmp_path / "a.xlsx",
-        "--out",
-        model,
-        "--epochs",
-        2,
-    )
-    found = json.loads(run("evaluate", model, test, "--json")[1])
-    assert min(found["zsl_top1"], found["baselines"]["kernel_ridge"]["zsl_top1"]) > 85
-    for kept in (test, tmp_path / "train.csv", model / "config.json", tmp_path / "a.png"):
-        assert "would replace data" in run("predict", model, test, "--out", kept)[2]
-
-    table.iloc[data.test, ::-1].to_csv(test)
-    moved = (tmp_path / "train.csv").rename(tmp_path / "moved.csv")
-    assert json.loads(run("evaluate", model, test, "--json", "--train", moved)[1]) == found
-    assert json.loads(run("evaluate", model, moved, "--json", "--no-baselines")[1])["held_out"]
-    assert "--gate does not apply" in run("evaluate", model, moved, "--gate", "distance")[2]
-    table.iloc[data.test, 1:].to_csv(test)
-    assert "has no column '0'" in run("evaluate", model, test)[2]
-    replace(data, class_names=None).save(tmp_path / "bare.npz")
-    assert "has no class names" in run("evaluate", model, tmp_path / "bare.npz")[2]
-
-
-@pytest.mark.slow
 def test_report_in_a_browser(run, folder, tmp_path):
     succeed("report", folder / "model", folder / "test", "--out", tmp_path / "r.html")
     harmonic = json.loads(run("evaluate", folder / "model", folder / "test", "--json")[1])[
@@ -238,7 +194,6 @@ def test_report_in_a_browser(run, folder, tmp_path):
         assert page.execute_script("return document.documentElement.scrollWidth") <= 375
 
 
-@pytest.mark.slow
 def test_default_backbone_tells_real_birds_apart(real_data, tmp_path):
     for species in sorted((real_data / "birds" / "train").iterdir())[:3]:
         (tmp_path / "train" / species.name).mkdir(parents=True)

@@ -21,6 +21,8 @@ from tests.data.networks import (
     save_tokenizer,
 )
 
+pytestmark = pytest.mark.slow
+
 CPU, PHOTOS = torch.device("cpu"), Path("photos")
 EXTRACT = "extract", PHOTOS, "--attributes", "attributes.csv", "--out", "data"
 NETWORKS = "--backbone", "backbone", "--text-model", "text"

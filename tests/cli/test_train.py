@@ -12,7 +12,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import pyzsl
+from tests.models import TRAIN
 from tests.synthetic import make_dataset
+from tests.tiers import every
 
 SMALL = ["--preset", "CUB", "--epochs", "3", "--set", "hidden_size=16", "--set", "Synthetic=40"]
 
@@ -32,7 +34,7 @@ def assert_same(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("method", ["tf-vaegan", "gcm-cf"])
+@pytest.mark.parametrize("method", every(2, ["tf-vaegan", "gcm-cf"]))
 def test_the_published_protocol_is_labelled_and_picks_nothing(run, data, tmp_path, method):
     command = "train", data, "--method", method, *SMALL, "--set", "classifier_epochs=4", "--out"
     assert "chosen on test data" not in run(*command, tmp_path / "plain")[1]
@@ -51,6 +53,7 @@ def test_the_published_protocol_is_labelled_and_picks_nothing(run, data, tmp_pat
     assert history["test_harmonic"][-1] >= last["harmonic"]
 
 
+@pytest.mark.slow
 def test_transductive_training_takes_the_unseen_test_features_by_default(run, data, tmp_path):
     dataset = pyzsl.load_dataset(data)
     np.save(tmp_path / "u.npy", dataset.test_features[~dataset.seen[dataset.test_labels]])
@@ -58,13 +61,20 @@ def test_transductive_training_takes_the_unseen_test_features_by_default(run, da
     run(*command, tmp_path / "default")
     run(*command, tmp_path / "file", "--unlabeled", tmp_path / "u.npy")
     assert_same(tmp_path / "default", tmp_path / "file")
+    assert "unlabeled_critic" in pyzsl.load(tmp_path / "file").history_
 
-    header, *rows = run("history", tmp_path / "file")[1].splitlines()
-    assert ("unlabeled_critic" in header.split(","), len(rows)) == (True, 3)
-    assert run("history", tmp_path / "file", "--out", tmp_path / "history.png")[0] == 0
+
+def test_history_prints_each_epochs_losses_or_plots_them(run, tmp_path):
+    model = pyzsl.OpenSetRecognizer(epochs=3, false_rejection=0.2).fit(TRAIN.x, TRAIN.labels)
+    model.save(tmp_path)
+    header, *rows = (line.split(",") for line in run("history", tmp_path)[1].splitlines())
+    assert header == ["epoch", *model.history_]
+    np.testing.assert_array_equal(np.float64(rows).T, [[1, 2, 3], *model.history_.values()])
+    assert run("history", tmp_path, "--out", tmp_path / "history.png")[0] == 0
     assert Image.open(tmp_path / "history.png").convert("L").getextrema() == (0, 255)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_command_resumes_to_the_same_model(run, data, tmp_path, stop):
     command = ["train", data, "--epochs", "8", "--out"]

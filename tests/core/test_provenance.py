@@ -12,7 +12,7 @@ import pytest
 import pyzsl
 from pyzsl._core import hold_out
 from tests.explain.birds import ATTRIBUTES
-from tests.models import KINDS, TEST, TRAIN, answers, fit
+from tests.models import KINDS, TEST, TRAIN, answers, fit, trained
 
 BACKBONE = {"name": "some/backbone"}
 DATA = pyzsl.Dataset(
@@ -59,14 +59,14 @@ def test_a_saved_dataset_holds_no_path(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_pickle_names_no_class_but_the_models_and_gives_the_same_answers(kind):
-    content = pickle.dumps(model := fit(kind))
+    content = pickle.dumps(model := trained(kind))
     texts = (value for _, value, _ in pickletools.genops(content) if isinstance(value, str))
     assert {text for text in texts if text.startswith("pyzsl.")} == {type(model).__module__}
     assert answers(pickle.loads(content), TEST.x) == answers(model, TEST.x)
 
 
 def test_a_class_loads_only_its_own_kind(tmp_path):
-    fit("tf-vaegan").save(tmp_path)
+    trained("tf-vaegan").save(tmp_path)
     assert type(pyzsl.TFVAEGAN.load(tmp_path)) is pyzsl.TFVAEGAN
     with pytest.raises(ValueError, match="holds a model of the class TFVAEGAN, not GCMCF"):
         pyzsl.GCMCF.load(tmp_path)

@@ -19,14 +19,15 @@ from sklearn.utils.validation import check_is_fitted
 import pyzsl
 from pyzsl import ClassKFold, harmonic_score
 from tests.explain.birds import ATTRIBUTES, NAMES
-from tests.models import COLUMNS, KINDS, TABLE, TEST, TRAIN, fit, untrained
+from tests.models import COLUMNS, KINDS, TABLE, TEST, TRAIN, fit, trained, untrained
 from tests.synthetic import make_dataset
+from tests.tiers import every
 
 DATA = make_dataset()
 X, Y, WITH_ATTRIBUTES = DATA.features, DATA.labels, {"attributes": DATA.attributes}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", every(2, KINDS))
 def test_a_pipeline_gives_what_its_steps_give(kind):
     extra = {"explainer": {"captions": TRAIN.captions}, "open-set": {}}.get(
         kind, {"attributes": ATTRIBUTES}
@@ -42,7 +43,7 @@ def test_a_pipeline_gives_what_its_steps_give(kind):
     assert is_classifier(pipeline)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", every(2, KINDS))
 def test_a_model_knows_its_features_after_loading_too(kind, tmp_path):
     assert not hasattr(untrained(kind), "n_features_in_")
     fit(kind, pd.DataFrame(TRAIN.x, columns=COLUMNS)).save(tmp_path)
@@ -128,6 +129,7 @@ def test_harmonic_score_is_the_harmonic_mean_of_each_sides_balanced_accuracy():
         harmonic_score(untrained("open-set"), x, y)
 
 
+@pytest.mark.slow
 def test_cross_validation_scores_classes_that_no_fold_trained_on():
     options = {"cv": ClassKFold(3), "params": WITH_ATTRIBUTES, "scoring": harmonic_score}
     found = cross_validate(untrained("gcm-cf"), X, Y, return_estimator=True, **options)
@@ -138,6 +140,7 @@ def test_cross_validation_scores_classes_that_no_fold_trained_on():
     assert (answers == Y).mean() > 0.4
 
 
+@pytest.mark.slow
 def test_a_search_finds_the_better_settings():
     wild = {"calibrated": False, "generator_rate": 10.0}
     grid = {"settings": [wild, {"calibrated": False}]}
@@ -147,6 +150,7 @@ def test_a_search_finds_the_better_settings():
     assert harmonic_score(search, DATA.test_features, DATA.test_labels) > 0.5
 
 
+@pytest.mark.slow
 def test_attributes_may_be_routed_as_metadata():
     options = {"cv": ClassKFold(2), "params": WITH_ATTRIBUTES}
     expected = cross_val_score(untrained("gcm-cf"), X, Y, **options)
@@ -221,6 +225,6 @@ def test_estimator_checks_pass_but_for_those_that_the_manual_lists(model):
 
 @pytest.mark.parametrize("kind", ["gcm-cf", "tf-vaegan"])
 def test_other_samples_and_their_order_change_only_the_rounding(kind):
-    model, some = fit(kind), np.random.default_rng(0).permutation(36)[:7]
+    model, some = trained(kind), np.random.default_rng(0).permutation(36)[:7]
     expected = model.predict_proba(TEST.x)[some]
     np.testing.assert_allclose(model.predict_proba(TEST.x[some]), expected, rtol=1e-3, atol=1e-9)

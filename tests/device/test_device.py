@@ -24,11 +24,13 @@ def agrees(module, *arguments):
     assert done.stderr.endswith("agreed\n"), done.stderr
 
 
+@pytest.mark.slow
 def test_every_tensor_reaches_a_second_device_and_comes_back():
     agrees("on_device")
 
 
-@pytest.mark.parametrize("cases", ["usual", pytest.param("extended", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", ["usual", "extended"])
 def test_a_shortlist_has_fixed_launches_and_never_waits(cases):
     require("triton", "cuda" if torch.cuda.is_available() else "cpu")
     agrees("searches", cases)

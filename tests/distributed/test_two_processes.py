@@ -56,12 +56,14 @@ def torchrun(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gate", "forms", "training"])
 def test_matches_one_process(name, tmp_path):
     status, output = first_process(name, tmp_path)
     assert status == 0, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["death", "stall", "death_in_training"])
 def test_a_lost_process_is_an_error_and_not_a_hang(name, tmp_path):
     status, output = first_process(name, tmp_path)
@@ -69,6 +71,7 @@ def test_a_lost_process_is_an_error_and_not_a_hang(name, tmp_path):
     assert re.search(r"Error: .*(by peer|timed out|Broken pipe)", output, re.IGNORECASE), output
 
 
+@pytest.mark.slow
 def test_train_command_saves_one_model_under_torchrun(tmp_path):
     data = make_dataset()
     data.save(tmp_path / "data.npz")
@@ -79,6 +82,7 @@ def test_train_command_saves_one_model_under_torchrun(tmp_path):
     assert pyzsl.evaluate(pyzsl.load(tmp_path / "model"), data, baselines=False)["zsl_top1"] > 90
 
 
+@pytest.mark.slow
 def test_sharded_example():
     assert "16 of 16 labels are right" in torchrun("examples/sharded_gate.py")
 

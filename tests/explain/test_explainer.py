@@ -11,6 +11,7 @@ import pyzsl
 from pyzsl import Explainer
 from pyzsl._core import Trainer, checkpoint
 from tests.explain.birds import ATTRIBUTES, COLOURS, KINDS, NAMES, POSES, SMALL, birds, share_with
+from tests.tiers import every
 
 TRAIN, TEST = birds(240), birds(120, seed=1)
 QUICK = SMALL | {"least_steps": 4}
@@ -59,8 +60,8 @@ def test_sampling_depends_on_its_seed_alone(model):
         ("definition", False, True, False),
         ("description", True, False, False),
         ("explanation-label", True, True, False),
-        ("explanation-dis", True, False, True),
-        ("explanation", True, True, True),
+        pytest.param("explanation-dis", True, False, True, marks=pytest.mark.slow),
+        pytest.param("explanation", True, True, True, marks=pytest.mark.slow),
     ],
 )
 def test_each_variant_reads_what_the_paper_says(variant, sample, label, reward):
@@ -75,6 +76,7 @@ def test_each_variant_reads_what_the_paper_says(variant, sample, label, reward):
     assert ("discriminative" in model.history_) == ("cider" in model.history_) == reward
 
 
+@pytest.mark.slow
 def test_reward_makes_sentences_name_what_tells_the_classes_apart():
     captions = [["a bird sits here"] * 3 + [f"a {own} bird"] for own in colours(TRAIN.labels)]
     shares = {}
@@ -88,6 +90,7 @@ def test_reward_makes_sentences_name_what_tells_the_classes_apart():
     assert shares["explanation"] > 0.9
 
 
+@pytest.mark.slow
 def test_attributes_let_it_explain_classes_without_samples(tmp_path):
     # This variant reads no sample, so only the attributes can tell it the words.
     train, unseen = birds(240, without=[0, 4]), np.isin(TEST.labels, [0, 4])
@@ -103,6 +106,7 @@ def test_attributes_let_it_explain_classes_without_samples(tmp_path):
     assert "red" in loaded.explain(TEST.x[TEST.labels == 9], ["new"] * 10)[0]
 
 
+@pytest.mark.slow
 def test_evaluation_tells_good_sentences_from_bad(model):
     good, bad = (own.evaluate(*TEST[:3]) for own in (model, quick_fit()))
     assert good["cider"] > 700 > 300 > bad["cider"]
@@ -126,6 +130,7 @@ def test_format_1_still_opens():
     assert model.predict(then["x"]).tolist() == then["labels"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [np.array(NAMES)[TRAIN.labels], 7 * TRAIN.labels + 3])
 def test_it_answers_in_the_labels_that_it_was_given(labels):
     model = quick_fit(labels)
@@ -134,7 +139,9 @@ def test_it_answers_in_the_labels_that_it_was_given(labels):
     assert model.explain(TRAIN.x[:0]) == []
 
 
-@pytest.mark.parametrize("kind", ["scikit-learn", "binary", "sparse", "torch", "zero-shot"])
+@pytest.mark.parametrize(
+    "kind", every(5, ["scikit-learn", "binary", "sparse", "torch", "zero-shot"])
+)
 def test_given_classifier_labels_the_samples_and_is_saved(kind, tmp_path):
     labels = TRAIN.labels % 2 if kind == "binary" else TRAIN.labels
     wrong = (labels + 1) % (labels.max() + 1)
@@ -151,6 +158,7 @@ def test_given_classifier_labels_the_samples_and_is_saved(kind, tmp_path):
     assert model.classifier_accuracy_ < 40
 
 
+@pytest.mark.slow
 def test_interrupted_fit_resumes_to_the_same_model(tmp_path, monkeypatch):
     whole, step, calls = quick_fit(), Trainer.step, []
 
@@ -180,6 +188,10 @@ def test_published_preset_has_the_published_size_and_weights():
         config.losses.cider_weight,
     ) == (1000, 110, 0)
     assert Explainer(preset="cub", variant="explanation-dis").configs()[0].losses.class_weight == 80
+
+
+@pytest.mark.slow
+def test_published_preset_trains_without_cider():
     few = birds(12)
     model = Explainer(
         preset="cub",
@@ -220,6 +232,7 @@ def test_mistakes_in_explain_are_named(model):
             call()
 
 
+@pytest.mark.slow
 def test_reward_does_not_make_sentences_run_on():
     filler = np.random.default_rng(0).choice(COLOURS, (240, 4, 3))
     captions = [

@@ -82,6 +82,7 @@ def test_two_held_out_samples_keep_known_vectors_and_reject_far_ones():
         assert unknown(model, x[10:] + 30) == 1
 
 
+@pytest.mark.slow
 def test_rare_classes_keep_their_samples():
     rng = np.random.default_rng(0)
     means = np.stack(np.divmod(np.arange(16.0), 4), 1)

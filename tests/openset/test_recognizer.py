@@ -14,6 +14,7 @@ from pyzsl.openset._ladder import Gaussian
 from tests.openset import shapes
 from tests.openset.shapes import KNOWN
 from tests.synthetic import make_dataset
+from tests.tiers import every
 
 TASKS = {
     "vectors": shapes.split(*shapes.vectors()),
@@ -21,7 +22,7 @@ TASKS = {
 }
 
 
-@pytest.fixture(scope="module", params=TASKS)
+@pytest.fixture(scope="module", params=every(2, TASKS))
 def case(request):
     train, test = TASKS[request.param]
     return OpenSetRecognizer(epochs=40).fit(*train), *test
@@ -64,7 +65,7 @@ def test_a_score_does_not_depend_on_the_other_samples(case):
     assert model.predict(1e30 * (x[:2].astype(float) + 1)).tolist() == [-1, -1]
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", every(2, TASKS))
 def test_rounding_does_not_move_the_score_of_a_training_sample(task):
     x, labels = TASKS[task][0]
     x, labels = x.astype(np.float32), np.r_[KNOWN, labels[1:]]  # a class of one is its own mean
@@ -103,7 +104,7 @@ def test_bad_samples_are_named(case):
         model.predict(spoiled)
 
 
-@pytest.mark.parametrize("rate", [0.02, 0.3])
+@pytest.mark.parametrize("rate", every(2, [0.02, 0.3]))
 def test_new_known_samples_are_rejected_at_the_rate_asked_for(rate):
     x, labels = shapes.vectors(16000)
     model = OpenSetRecognizer(epochs=1, false_rejection=rate).fit(x[:12000], labels[:12000])
@@ -115,6 +116,7 @@ def test_the_threshold_is_the_conformal_one():
     assert _scoring.threshold(torch.arange(1.0, 5), 0.05) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [[7, 10**12, 0, 3], ["=a", "é", "-1", "b c"]])
 def test_labels_come_back_as_they_were_given(names, tmp_path):
     (x, labels), (new, truth) = TASKS["vectors"]
@@ -123,12 +125,14 @@ def test_labels_come_back_as_they_were_given(names, tmp_path):
     assert np.mean(pyzsl.load(tmp_path).predict(new) == np.array(expected, object)) > 0.9
 
 
+@pytest.mark.slow
 def test_a_class_with_one_sample_is_learned_from_it():
     (x, labels), (new, truth) = TASKS["vectors"]
     model = OpenSetRecognizer().fit(np.vstack([x, new[truth == 5][:1]]), [*labels, 9])
     assert model.predict(new[truth == 5][:1]).tolist() == [9]
 
 
+@pytest.mark.slow
 def test_thousands_of_classes_go_through_the_fused_kernels():
     rng = np.random.default_rng(0)
     centres, labels = rng.normal(size=(2200, 24)), np.arange(2000).repeat(3)
@@ -186,6 +190,7 @@ def test_bad_training_data_is_named(samples, labels, message):
         OpenSetRecognizer().fit(samples, labels)
 
 
+@pytest.mark.slow
 def test_a_datasets_unseen_classes_are_the_unknown_ones():
     data = make_dataset(names=True)
     training = data.train_features, np.array(data.class_names)[data.train_labels]

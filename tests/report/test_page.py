@@ -38,6 +38,7 @@ def test_without_a_test_set_a_saved_model_still_has_its_charts(model, tmp_path):
     assert page.count("<img") == 3
 
 
+@pytest.mark.slow
 def test_page_does_not_grow_with_the_classes(model, tmp_path):
     model.save(tmp_path)
     many = pyzsl.load(tmp_path).add_classes(np.random.default_rng(0).normal(size=(11_148, 5)))
@@ -46,12 +47,14 @@ def test_page_does_not_grow_with_the_classes(model, tmp_path):
     assert len(page) < 1.3 * len(few)
 
 
+@pytest.mark.slow
 def test_model_with_classifiers_says_that_distances_may_disagree(tmp_path):
     model = pyzsl.TFVAEGAN(epochs=1, settings={"calibrated": False})
     page = page_of(model.fit(DATA.train_features, DATA.train_labels, DATA), tmp_path)
     assert "may disagree with the distances" in page
 
 
+@pytest.mark.slow
 def test_pixel_decoder_draws_what_the_features_say():
     colours = torch.rand(300, 3, generator=torch.Generator().manual_seed(0))
     pictures = (255 * colours).byte()[:, None, None].expand(-1, 8, 8, -1).numpy()

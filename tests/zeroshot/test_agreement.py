@@ -65,6 +65,7 @@ def as_test_set(data, features, labels):
     )
 
 
+@pytest.mark.slow
 def test_a_large_call_tunes_on_samples_from_all_over_it(model, many, tunings):
     x = many.features
     labels = model.predict(x, agreement=0.9)
@@ -89,6 +90,7 @@ def test_small_calls_are_exact_until_tuning_pays(model, many, tunings):
     assert ([*model.tuning_], [*map(len, tunings)]) == ([0.9], [WANTED])
 
 
+@pytest.mark.slow
 def test_repeated_and_missing_samples_are_no_evidence(model, many, tunings):
     model.predict(np.tile(many.features[:100], (12, 1)), agreement=0.9)
     assert not tunings
@@ -169,6 +171,7 @@ def test_evaluate_measures_on_other_samples_and_reads_no_label(model, data, many
     assert torch.equal(*tunings)
 
 
+@pytest.mark.slow
 def test_evaluate_scores_the_search_that_was_chosen(model, data, many, monkeypatch):
     def spoilt(gate, *_, **__):
         gate.margin = np.inf
@@ -181,6 +184,7 @@ def test_evaluate_scores_the_search_that_was_chosen(model, data, many, monkeypat
     assert unseen < 0.95
 
 
+@pytest.mark.slow
 def test_each_call_takes_the_tuned_gate_only_if_asked(model, many):
     x = many.features
     exact = model.tune(x, 0.9).predict(x)

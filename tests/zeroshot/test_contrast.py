@@ -6,6 +6,7 @@ import pytest
 
 import pyzsl
 from pyzsl import Contrast
+from tests.tiers import every
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +39,17 @@ def test_swapping_the_named_attributes_flips_the_decision_and_random_ones_do_not
 
 @pytest.mark.parametrize(
     "estimator",
-    [
-        pyzsl.GCMCF(epochs=1),
-        pyzsl.GCMCF(epochs=1, settings={"compositional": True, "calibrated": False}),
-        pyzsl.TFVAEGAN(epochs=4, settings={"calibrated": False, "feedback_rate": 0.01}),
-        pyzsl.TFVAEGAN(
-            preset="cub", epochs=3, settings={"hidden_size": 32, "generator_rate": 0.02}
-        ),
-    ],
+    every(
+        4,
+        [
+            pyzsl.GCMCF(epochs=1),
+            pyzsl.GCMCF(epochs=1, settings={"compositional": True, "calibrated": False}),
+            pyzsl.TFVAEGAN(epochs=4, settings={"calibrated": False, "feedback_rate": 0.01}),
+            pyzsl.TFVAEGAN(
+                preset="cub", epochs=3, settings={"hidden_size": 32, "generator_rate": 0.02}
+            ),
+        ],
+    ),
     ids=repr,
 )
 def test_weights_add_up_to_the_gap_in_distance(estimator, data):
@@ -83,6 +87,7 @@ def test_contrast_reads_as_a_sentence():
     )
 
 
+@pytest.mark.slow
 def test_weights_add_up_where_samples_and_not_attributes_set_the_classes_apart():
     rng, labels = np.random.default_rng(0), np.arange(400) % 20
     x = 10 * rng.normal(size=(20, 6))[labels] + rng.normal(size=(400, 6))

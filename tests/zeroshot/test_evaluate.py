@@ -24,6 +24,7 @@ def test_baselines_solve_a_linear_task(model, data):
     assert baselines["eszsl"]["zsl_top1"] > 75
 
 
+@pytest.mark.slow
 def test_classes_match_by_name_in_any_order():
     data = make_dataset(names=True)
     model = GCMCF(epochs=1)
@@ -50,8 +51,6 @@ def test_a_dataset_without_test_samples_is_refused(model, data):
         evaluate(model, Dataset(**vars(data) | {"test": None}))
 
 
-@pytest.mark.slow
-@pytest.mark.slow
 def test_defaults_reach_the_targets_on_cub(real_data):
     data = load_dataset(real_data / "CUB")
     model = GCMCF().fit(data.train_features, data.train_labels, data.attributes)

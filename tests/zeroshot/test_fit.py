@@ -5,6 +5,7 @@ import torch
 from pyzsl import GCMCF, Dataset, evaluate
 from pyzsl.zeroshot._task import Task, make_folds
 from tests.synthetic import make_dataset
+from tests.tiers import every
 
 
 def quick_fit(data, **options):
@@ -22,6 +23,7 @@ def test_learns_unseen_classes_from_signed_features(model, data):
     assert found["harmonic"] > 85
 
 
+@pytest.mark.slow
 def test_shuffled_attributes_teach_nothing(data):
     shuffled = changed(data, attributes=np.random.default_rng(0).permutation(data.attributes))
     assert evaluate(quick_fit(shuffled), shuffled, baselines=False)["zsl_top1"] < 50
@@ -29,16 +31,19 @@ def test_shuffled_attributes_teach_nothing(data):
 
 @pytest.mark.parametrize(
     "fields",
-    [
-        lambda d: {"features": d.features * 1e-25},
-        lambda d: {"features": d.features * 1e25},
-        lambda d: {"features": d.features + 1000},
-        lambda d: {"features": d.features * np.logspace(-4, 4, 20)},
-        lambda d: {"features": np.pad(d.features, ((0, 0), (0, 3)))},
-        lambda d: {"features": np.tile(d.features, 120)},
-        lambda d: {"features": d.attributes[d.labels]},
-        lambda d: {"attributes": d.attributes * np.logspace(-3, 3, 5)},
-    ],
+    every(
+        8,
+        [
+            lambda d: {"features": d.features * 1e-25},
+            lambda d: {"features": d.features * 1e25},
+            lambda d: {"features": d.features + 1000},
+            lambda d: {"features": d.features * np.logspace(-4, 4, 20)},
+            lambda d: {"features": np.pad(d.features, ((0, 0), (0, 3)))},
+            lambda d: {"features": np.tile(d.features, 120)},
+            lambda d: {"features": d.attributes[d.labels]},
+            lambda d: {"attributes": d.attributes * np.logspace(-3, 3, 5)},
+        ],
+    ),
     ids=["tiny", "huge", "offset", "units", "constant", "wide", "noiseless", "attribute units"],
 )
 def test_preprocessing_adapts_to_the_data(data, fields):
@@ -46,6 +51,7 @@ def test_preprocessing_adapts_to_the_data(data, fields):
     assert evaluate(quick_fit(odd), odd, baselines=False)["zsl_top1"] > 85
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_model_whatever_the_callers_state(data):
     first = quick_fit(data).gate(data.features).log_odds
     torch.manual_seed(5)
@@ -57,6 +63,7 @@ def test_a_seed_fixes_the_model_whatever_the_callers_state(data):
     assert not np.array_equal(quick_fit(data, seed=1).gate(data.features).log_odds, first)
 
 
+@pytest.mark.slow
 def test_takes_tensors_and_leaves_them_unchanged(data):
     x = torch.tensor(data.train_features, dtype=torch.float64, requires_grad=True)
     attributes = torch.tensor(data.attributes)

@@ -28,6 +28,7 @@ def few():
     return pyzsl.GCMCF(epochs=4).fit(draw(labels), labels, ATTRIBUTES[:FEW])
 
 
+@pytest.mark.slow
 def test_the_margin_follows_many_new_classes(few):
     model = copy.copy(few).add_classes(ATTRIBUTES[FEW:])
     labels = np.r_[np.arange(1500) % SEEN, np.arange(SEEN, MANY).repeat(2)]
@@ -59,6 +60,7 @@ def test_the_margin_is_the_same_however_the_classes_arrive(few, tmp_path):
     assert model.margin_ == pytest.approx(at_once.margin_, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_copies_of_unseen_classes_never_win_and_leave_the_margin(few):
     model, x = copy.copy(few), draw(np.arange(FEW).repeat(20))
     for row in 5 * list(range(SEEN, FEW)):

@@ -15,6 +15,7 @@ from pyzsl.cli._commands import _KINDS
 from pyzsl.cli._options import PresetOption
 from pyzsl.zeroshot import _classifiers, _two_stage
 from pyzsl.zeroshot._presets import PRESETS, RELATIVES
+from tests.tiers import every
 
 # The published networks start from noise, so all that they know has been learned.
 SMALL = {
@@ -61,7 +62,7 @@ def fast(data):
     return fit(TFVAEGAN(epochs=4), data)
 
 
-@pytest.mark.parametrize("method", RELATIVES)
+@pytest.mark.parametrize("method", every(8, RELATIVES))
 def test_each_relative_learns_from_the_papers_start(corners, method):
     epochs = 30 if RELATIVES[method].get("feedback") != "none" else 60
     model = fit(TFVAEGAN(method=method, preset="cub", epochs=epochs, settings=SMALL), corners)
@@ -70,17 +71,20 @@ def test_each_relative_learns_from_the_papers_start(corners, method):
     assert found["harmonic"] > (50 if method == "f-clswgan" else 80)  # a GAN alone is slower
 
 
+@pytest.mark.slow
 def test_a_generator_that_does_not_learn_fails_that_task(corners):
     settings = SMALL | {"generator_rate": 0, "feedback_rate": 0}
     found = scores(fit(TFVAEGAN(preset="cub", epochs=10, settings=settings), corners), corners)
     assert found["harmonic"] < 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["distance", "joint", "discriminant"])
 def test_published_gcm_cf_learns_behind_each_gate(published, corners, gate):
     assert scores(copy.deepcopy(published).set_gate(gate), corners)["harmonic"] > 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"fakes": "counterfactuals"}, {"conditional_encoder": True}])
 def test_gcm_cfs_other_forms_learn(corners, settings):
     settings = SMALL | settings | {"scale": 8.0, "gate": "distance", "classifier": "distance"}
@@ -93,6 +97,7 @@ def test_gcm_cfs_other_forms_learn(corners, settings):
         model.predict(x, precision="int8")
 
 
+@pytest.mark.slow
 def test_the_classifier_gate_tells_the_sides_one_sample_at_a_time(published, corners):
     x, is_seen = corners.test_features[-16:], corners.seen[corners.test_labels[-16:]]
     out = published.gate(x)
@@ -130,6 +135,7 @@ def test_any_zsl_classifier_can_stand_behind_the_gate(model, fast, data):
         model.predict(x, zsl_classifier=lambda rows: [5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [GCMCF, TFVAEGAN])
 def test_unlabeled_samples_move_unseen_classes_to_where_they_are(kind):
     rng = np.random.default_rng(0)
@@ -177,6 +183,7 @@ def test_nan_and_empty_input_behind_each_gate(fast, data, gate):
     assert model.predict_proba(x[:0]).shape == (0, 24)
 
 
+@pytest.mark.slow
 def test_add_classes_refits_the_classifier_of_a_loaded_model(data, tmp_path):
     rows = np.flatnonzero(data.seen)
     labels = np.searchsorted(rows, data.train_labels)
@@ -188,7 +195,7 @@ def test_add_classes_refits_the_classifier_of_a_loaded_model(data, tmp_path):
     assert (order[model.predict(data.features[unseen])] == data.labels[unseen]).mean() > 0.8
 
 
-@pytest.mark.parametrize("name", ["fast", "published"])
+@pytest.mark.parametrize("name", every(2, ["fast", "published"]))
 def test_a_loaded_model_is_the_same(request, tmp_path, name):
     model = request.getfixturevalue(name)
     x = np.random.default_rng(0).random((3, model.state_.fitted.model.architecture.feature_size))
@@ -200,7 +207,7 @@ def test_a_loaded_model_is_the_same(request, tmp_path, name):
 
 
 @pytest.mark.parametrize("kind", [GCMCF, TFVAEGAN])
-@pytest.mark.parametrize("preset", PRESETS[1:])
+@pytest.mark.parametrize("preset", every(5, PRESETS[1:]))
 def test_a_published_preset_has_all_samples_and_no_margin(corners, kind, preset):
     settings = {"hidden_size": 8, "synthetic": 64, "classifier_epochs": 1}
     model = fit(kind(preset=preset, epochs=1, settings=settings), corners)
@@ -236,6 +243,7 @@ def test_bad_unlabeled_samples_are_named(data):
         fit(TFVAEGAN(), data, unlabeled=np.ones((4, 3)))
 
 
+@pytest.mark.slow
 def test_a_model_survives_any_order_of_gates_classes_and_saving(data, tmp_path):
     settings, x = {"gate": "joint", "calibrated": False}, data.test_features
     model = fit(GCMCF(epochs=1, k=1, settings=settings), data)

@@ -18,9 +18,14 @@ def frame(data):
     return pd.DataFrame(data.attributes, index=names, columns=list("abcde"))
 
 
-@pytest.fixture
-def named(data, frame):
+@pytest.fixture(scope="module")
+def trained_on_names(data, frame):
     return GCMCF(epochs=1).fit(data.train_features, frame.index[data.train_labels], frame)
+
+
+@pytest.fixture
+def named(trained_on_names):
+    return copy.copy(trained_on_names)
 
 
 def test_predict_follows_the_gate(model, data):
@@ -110,12 +115,14 @@ def test_names_go_in_and_come_out(named, data, frame):
         named.counterfactuals(data.features, ["kind 99"])
 
 
+@pytest.mark.slow
 def test_an_integer_index_gives_names_and_not_rows(data):
     frame = pd.DataFrame(data.attributes, index=1000 - np.arange(24))
     model = GCMCF(epochs=1).fit(data.train_features, 1000 - data.train_labels, frame)
     assert (model.predict(data.test_features) == 1000 - data.test_labels).mean() > 0.8
 
 
+@pytest.mark.slow
 def test_added_classes_match_columns_by_name(data, frame):
     known, labels = frame[data.seen], frame.index[data.train_labels]
     model = GCMCF(epochs=1).fit(data.train_features, labels, known)

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from pyzsl import GCMCF, TFVAEGAN
 from pyzsl._core import Trainer, checkpoint
 from pyzsl.zeroshot import _objective
+from tests.tiers import every
 
 MODELS = {
     "gcm-cf": lambda: GCMCF(epochs=2),
@@ -44,7 +45,7 @@ def fit(model, data, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*holds no checkpoint")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", every(3, ["f-clswgan", "gcm-cf", "tf-vaegan"]))
 def test_a_run_that_is_interrupted_again_and_again_gives_the_same_model(
     data, tmp_path, steps, name
 ):
@@ -63,6 +64,7 @@ def test_a_run_that_is_interrupted_again_and_again_gives_the_same_model(
     ).read_text()
 
 
+@pytest.mark.slow
 def test_another_runs_checkpoint_is_refused_or_set_aside(data, tmp_path):
     fit(GCMCF(epochs=1), data, checkpoint=tmp_path)
     before = (tmp_path / "checkpoint.safetensors").read_bytes()

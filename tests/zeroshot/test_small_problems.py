@@ -7,6 +7,8 @@ import pytest
 
 import pyzsl
 
+pytestmark = pytest.mark.slow
+
 # Features, seen classes, samples of each, and how the class means follow from the attributes.
 GRID = [
     (2, 2, 3, "linear"),
@@ -55,7 +57,6 @@ def _too_few_to_hold_out():
     warnings.filterwarnings("ignore", "too few|only .* held out")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sizes", GRID, ids=str)
 def test_gcm_cf(sizes):
     problem = Problem(*sizes)
@@ -64,11 +65,7 @@ def test_gcm_cf(sizes):
     problem.check(lambda x: model.predict_proba(x).argmax(1))
 
 
-@pytest.mark.parametrize(
-    "sizes",
-    [pytest.param(s, marks=[pytest.mark.slow] if s[1] > 4 else []) for s in GRID],
-    ids=str,
-)
+@pytest.mark.parametrize("sizes", GRID, ids=str)
 def test_tf_vaegan(sizes):
     problem = Problem(*sizes)
     problem.check(pyzsl.TFVAEGAN().fit(problem.x, problem.labels, problem.attributes).predict)

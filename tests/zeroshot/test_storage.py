@@ -140,6 +140,7 @@ def test_a_model_whose_end_is_zeros_is_refused_and_can_be_saved_over(model, tmp_
     assert pyzsl.load(tmp_path).margin_ == model.margin_
 
 
+@pytest.mark.slow
 def test_names_beyond_the_limit_of_the_metadata_are_kept(tmp_path):
     names = [f"{number} " + "ж" * 80 for number in range(200_000)] + ["not UTF-8: \udce9"]
     config = {"method": "any", "classes": {"names": names}}
