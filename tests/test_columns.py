@@ -20,7 +20,10 @@ ORDER = np.roll(np.arange(12), 5)
 NAMED = np.array(NAMES)[TRAIN.labels]
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(k, marks=[pytest.mark.slow] * (k == "tf-vaegan")) for k in KINDS],
+)
 def model(request, tmp_path_factory):
     fit(request.param, X).save(folder := tmp_path_factory.mktemp("model"))
     return pyzsl.load(folder)
@@ -142,6 +145,7 @@ def test_labels_go_by_position_whatever_their_index():
     assert answers(fit("open-set", X, labels), NEW) == answers(fit("open-set"), TEST.x)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_zsl_classifier_gets_the_columns_in_its_own_order():
     model, moved = fit("gcm-cf", X), NEW.iloc[:, ORDER]

@@ -13,6 +13,7 @@ from sklearn.base import clone
 import pyzsl
 from pyzsl._core import seeded
 from tests.explain.birds import ATTRIBUTES, SMALL, birds
+from tests.tiers import every
 
 BIRDS = birds(120, without=[4])
 ESTIMATORS = [
@@ -38,7 +39,7 @@ def answers(model):
     return [model.predict_proba(BIRDS.x).tolist(), [c.weights for c in model.contrast(BIRDS.x[:4])]]
 
 
-@pytest.fixture(scope="module", params=ESTIMATORS, ids=lambda own: type(own).__name__)
+@pytest.fixture(scope="module", params=every(2, ESTIMATORS), ids=lambda own: type(own).__name__)
 def model(request):
     return fitted(request.param)
 

@@ -13,6 +13,7 @@ from pyzsl._io.leaks import Fingerprints
 from pyzsl.zeroshot import _evaluate
 from tests.explain.birds import ATTRIBUTES
 from tests.models import TEST, TRAIN, fit, trained
+from tests.tiers import every
 
 CLEAN = pyzsl.Dataset(
     features=np.vstack([TRAIN.x, TEST.x]),
@@ -146,7 +147,9 @@ def bits(rng, count, width, flips):
     return (patterns[labels] ^ (rng.random((count, width)) < flips)).astype(np.float32), labels
 
 
-@pytest.mark.parametrize(("width", "flips"), [(4, 0.1), (12, 0.1), (30, 0.03), (20, 0), (10, 0.5)])
+@pytest.mark.parametrize(
+    ("width", "flips"), every(2, [(4, 0.1), (12, 0.1), (30, 0.03), (20, 0), (10, 0.5)])
+)
 def test_discrete_samples_that_match_by_chance_stay(width, flips):
     for seed in range(20):
         rng = np.random.default_rng(seed)

@@ -125,11 +125,17 @@ def test_warning_that_is_an_error_leaves_the_earlier_model():
 
 @pytest.mark.parametrize(
     ("kind", "call"),
-    [
-        *(("gcm-cf", name) for name in ("predict", "predict_unseen", "predict_proba", "contrast")),
-        *(("open-set", name) for name in ("predict", "unknown_score", "counterfactuals")),
-        ("explainer", "explain"),
-    ],
+    every(
+        2,
+        [
+            *(
+                ("gcm-cf", name)
+                for name in ("predict", "predict_unseen", "predict_proba", "contrast")
+            ),
+            *(("open-set", name) for name in ("predict", "unknown_score", "counterfactuals")),
+            ("explainer", "explain"),
+        ],
+    ),
 )
 def test_call_keeps_the_state_that_it_began_with(kind, call):
     model = trained(kind)

@@ -68,8 +68,8 @@ def test_history_prints_each_epochs_losses_or_plots_them(run, tmp_path):
     model = pyzsl.OpenSetRecognizer(epochs=3, false_rejection=0.2).fit(TRAIN.x, TRAIN.labels)
     model.save(tmp_path)
     header, *rows = (line.split(",") for line in run("history", tmp_path)[1].splitlines())
-    assert header == ["epoch", *model.history_]
-    np.testing.assert_array_equal(np.float64(rows).T, [[1, 2, 3], *model.history_.values()])
+    found = dict(zip(header, np.float64(rows).T, strict=True))
+    np.testing.assert_equal(found, {"epoch": [1, 2, 3], **model.history_})
     assert run("history", tmp_path, "--out", tmp_path / "history.png")[0] == 0
     assert Image.open(tmp_path / "history.png").convert("L").getextrema() == (0, 255)
 

@@ -51,7 +51,9 @@ def test_a_model_knows_its_features_after_loading_too(kind, tmp_path):
     assert (model.n_features_in_, model.feature_names_in_.tolist()) == (12, COLUMNS)
 
 
-@pytest.mark.parametrize("x", [TRAIN.x, pd.DataFrame(TRAIN.x)], ids=["array", "numbered frame"])
+@pytest.mark.parametrize(
+    "x", every(2, [TRAIN.x, pd.DataFrame(TRAIN.x)]), ids=["array", "numbered frame"]
+)
 def test_features_without_names_have_none(x):
     assert not hasattr(fit("gcm-cf", x), "feature_names_in_")
 

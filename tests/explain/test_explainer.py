@@ -43,6 +43,10 @@ def test_classifier_is_trained_and_its_accuracy_reported(model):
     assert np.mean(model.predict(TEST.x) == TEST.labels) > 0.95
     assert model.classifier_accuracy_ > 95
     assert list(model.history_) == ["relevance", "discriminative", "cider"]
+
+
+@pytest.mark.slow
+def test_classifiers_accuracy_is_not_that_on_its_own_samples():
     shuffled = np.random.default_rng(0).permutation(TRAIN.labels)
     assert quick_fit(shuffled).classifier_accuracy_ < 35
 

@@ -10,6 +10,7 @@ from pyzsl.explain._config import Config
 from pyzsl.explain._model import SentenceClassifier, SentenceGenerator
 from pyzsl.explain._text import END, RARE, Vocabulary, for_cider
 from pyzsl.explain._training import reinforce, reward_terms, sentence_batches
+from tests.tiers import every
 
 WORDS, LONGEST = (2, 3), 3
 ALL = torch.tensor(
@@ -50,7 +51,7 @@ def test_all_sentences_have_a_total_probability_of_one(generator):
     assert chances(generator, torch.randn(1, 3)).exp().sum().item() == pytest.approx(1, abs=1e-6)
 
 
-@pytest.mark.parametrize("draws", [2, 3])
+@pytest.mark.parametrize("draws", every(2, [2, 3]))
 def test_expected_reinforce_gradient_is_that_of_the_expected_reward(generator, draws):
     context, reward = torch.randn(1, 3), torch.rand(len(ALL)) + 5
     exact = gradient(-(chances(generator, context).exp() @ reward), generator)

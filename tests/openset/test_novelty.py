@@ -6,6 +6,7 @@ import torch
 
 import pyzsl
 from pyzsl.openset import _scoring
+from tests.tiers import every
 
 BY_DISTANCE = [rule for rule in _scoring.RULES if rule not in ("softmax", "max-logit")]
 
@@ -20,7 +21,7 @@ def unknown(model, x):
     return (model.predict(x) == -1).mean()
 
 
-@pytest.mark.parametrize("samples", [400, 2000])
+@pytest.mark.parametrize("samples", every(2, [400, 2000]))
 def test_novelty_outside_the_components_is_unknown_by_every_distance(samples, tmp_path):
     rng, labels = np.random.default_rng(0), np.arange(samples) % 4
     axes = np.linalg.qr(rng.normal(size=(300, 300)))[0]

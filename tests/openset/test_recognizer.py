@@ -199,6 +199,7 @@ def test_a_datasets_unseen_classes_are_the_unknown_ones():
     assert len(found[0]["openness"]) == 6
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_to_the_same_model(tmp_path, monkeypatch):
     (train, (x, _)), step = TASKS["images"], Trainer.step
     whole = OpenSetRecognizer(epochs=2).fit(*train)

@@ -158,6 +158,7 @@ def test_threads_tune_once_and_a_small_call_does_not_wait(model, many, tunings, 
     assert len(tunings) == 1
 
 
+@pytest.mark.slow
 def test_evaluate_measures_on_other_samples_and_reads_no_label(model, data, many, tunings):
     found = evaluate(model, as_test_set(data, **vars(many)), baselines=False, agreement=0.9)
     search = found["search"]

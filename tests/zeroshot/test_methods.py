@@ -59,7 +59,7 @@ def published(corners):
 
 @pytest.fixture(scope="module")
 def fast(data):
-    return fit(TFVAEGAN(epochs=4), data)
+    return fit(TFVAEGAN(epochs=1), data)
 
 
 @pytest.mark.parametrize("method", every(8, RELATIVES))

@@ -121,6 +121,7 @@ def test_format_1_whose_parts_do_not_fit_is_refused(tmp_path, change):
         pyzsl.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_goes_unnoticed(tmp_path):
     tensors = {"a": torch.arange(3.0), "b": torch.tensor(True), "empty": torch.zeros(0, 2)}
     whole, file = storage.pack(tensors, {"margin": 1.5}), tmp_path / "model.safetensors"
