@@ -6,9 +6,9 @@ import pytest
 from pandas._libs.parsers import STR_NA_VALUES
 
 import pyzsl
-from pyzsl._io.labelled import read_labelled
-from pyzsl._io.samples import read_samples
+from pyzsl._io.samples import load_samples
 from pyzsl.explain._text import as_captions
+from tests.data.helpers import read_labelled
 from tests.explain.birds import ATTRIBUTES, NAMES
 from tests.models import KINDS, TABLE, TEST, TRAIN, answers, fit, trained
 
@@ -129,7 +129,7 @@ def test_files_take_for_missing_what_pandas_does(spelling, tmp_path):
         return tmp_path / name
 
     x = write("x.csv", "f,g,label\n1,2,a\n3,4,b\n5,6,a\n")
-    gaps = np.isnan(read_samples(write("gap.csv", "f,g\n1,2\n3,@\n")).features)
+    gaps = np.isnan(load_samples(write("gap.csv", "f,g\n1,2\n3,@\n")).features)
     assert gaps.tolist() == [[False, False], [False, True]]
     with pytest.raises(ValueError, match="no value for 'colour of b'"):
         pyzsl.load_dataset(x, attributes=write("a.csv", "name,colour\na,red\nb,@\nc,blue\n"))

@@ -46,7 +46,7 @@ class Parts(Protocol):
 
 Fitted = TypeVar("Fitted", bound=Parts)
 # Training samples, their classes' rows, and the `Dataset` that they may come from.
-Samples = tuple[Tensor, Tensor, object]
+Training = tuple[Tensor, Tensor, object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class ModelState(Generic[Fitted]):
 
     @classmethod
     def of_fit(
-        cls, fitted: Fitted, provenance: Provenance, history: Losses, samples: Samples
+        cls, fitted: Fitted, provenance: Provenance, history: Losses, samples: Training
     ) -> Self:
         x, labels, source = samples
         known = known_from(x.numpy(), labels.numpy(), source)

@@ -13,10 +13,11 @@ from torch import Tensor
 from pyzsl._core.inputs import as_matrix, on_host
 from pyzsl._core.storage import Saved
 from pyzsl._io import convert
-from pyzsl._io.attributes import Cells, Encoding
+from pyzsl._io.attribute_table import AttributeFile, AttributeTable
+from pyzsl._io.attributes import Encoding
 from pyzsl._io.columns import check_order, columns_of, in_order
 from pyzsl._io.dataset import Dataset, made_with
-from pyzsl._io.names import match
+from pyzsl._io.names import match, normalised
 from pyzsl._io.reading import file_context, some
 from pyzsl._runtime.lazy import lazy
 from pyzsl.metrics.gzsl import Array
@@ -77,7 +78,7 @@ class Classes:
             saved = made_with(attributes.provenance).get("encoding")
             encoding = saved and Encoding.from_json(saved)
         elif _is_frame(attributes) and not _holds_numbers(attributes):
-            encoding, values = Encoding.fit(Cells.of_frame(attributes))
+            encoding, values = Encoding.fit(AttributeTable.of_frame(attributes))
             columns = encoding.names
         elif columns is None:
             columns = columns_of(attributes)
@@ -124,11 +125,15 @@ class Classes:
             )
         if self.names is None or not (is_text or self.by_name):
             return torch.from_numpy(convert.as_indices(name, array, len(self), "classes"))
-        row_of = {known: row for row, known in enumerate(self.names)}
-        try:
-            return torch.tensor([row_of[label] for label in array.tolist()], dtype=torch.int64)
-        except KeyError as error:
-            raise ValueError(f"{name} holds {error}, which is not the name of a class") from None
+        given, inverse = np.unique(array, return_inverse=True)
+        if is_text and self.is_named:
+            rows = match(given.astype(str).tolist(), [*map(str, self.names)], normalised)
+        else:
+            row_of = {known: row for row, known in enumerate(self.names)}
+            rows = np.array([row_of.get(label, -1) for label in given.tolist()], np.int64)
+        if odd := given[rows < 0].tolist():
+            raise ValueError(f"{name} holds {odd[0]!r}, which is not the name of a class")
+        return torch.from_numpy(rows[inverse])
 
     def labels(self, rows: Tensor | None = None) -> Array:
         """By default, of all classes. The row -1 has the label -1, or None among strings."""
@@ -197,12 +202,13 @@ class Classes:
                     raise ValueError(
                         "the model's attributes were not made from a table; give them as numbers"
                     )
-                table = Cells.read(Path(attributes))
+                wanted = [column.name for column in self.encoding.columns]
+                table = AttributeFile(Path(attributes)).table(wanted=wanted)
                 return self.extended(
                     self.encoding.encode(table), table.classes if names is None else names
                 )
         if _is_frame(attributes) and self.encoding is not None:
-            values = self.encoding.encode(Cells.of_frame(attributes))
+            values = self.encoding.encode(AttributeTable.of_frame(attributes))
         else:
             values = in_order("attributes", attributes, self.columns, others=False)
         matrix = as_matrix("attributes", values)

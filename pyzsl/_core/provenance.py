@@ -14,8 +14,8 @@ from pyzsl._core.inputs import digest, on_host
 from pyzsl._io.columns import columns_of, in_order, with_columns
 from pyzsl._io.convert import as_array
 from pyzsl._io.dataset import Dataset, columns_in, made_with
-from pyzsl._io.labelled import Labelled
 from pyzsl._io.leaks import fingerprints
+from pyzsl._io.samples import Samples
 
 
 class TrainingSet(NamedTuple):
@@ -23,6 +23,7 @@ class TrainingSet(NamedTuple):
 
     files: Mapping[str, Path] = {}  # as in `Dataset.files`
     sha256: str | None = None  # of the training features
+    options: Mapping[str, Any] = {}  # with which `load_dataset` read its tables
 
     def may_be(self, x: Tensor) -> bool:
         return self.sha256 is None or self.sha256 == digest(x)
@@ -30,7 +31,7 @@ class TrainingSet(NamedTuple):
 
 def training_columns(features: Any, x: Tensor, source: object) -> list[str] | None:
     """The features' names. A dataset that they come from names those of an array."""
-    if (columns := columns_of(features)) is None and isinstance(source, Dataset | Labelled):
+    if (columns := columns_of(features)) is None and isinstance(source, Dataset | Samples):
         return columns_in(source.provenance, x.numpy())
     return columns
 
@@ -72,14 +73,16 @@ class Provenance:
 
         After a transformation, as in a scikit-learn pipeline, they no longer are.
         """
-        if not isinstance(source, Dataset | Labelled):
+        if not isinstance(source, Dataset | Samples):
             return self
         noted = made_with(source.provenance)
         changes: dict[str, Any] = {n: noted[n] for n in ("backbone", "image_shape") if n in noted}
         if changes and not np.isin(fingerprints(x.numpy()), fingerprints(source.features)).all():
             return self
         if isinstance(source, Dataset) and np.array_equal(x.numpy(), source.train_features):
-            changes["trained_on"] = TrainingSet(source.files or {}, digest(x))
+            changes["trained_on"] = TrainingSet(
+                source.files or {}, digest(x), noted.get("read_with", {})
+            )
         return self.changed(**changes)
 
     def in_order(self, name: str, samples: Any) -> Any:
@@ -92,9 +95,10 @@ class Provenance:
     def as_json(self) -> dict[str, Any]:
         """The fields that are set, and the details beside them."""
         found = {name: value for name, value in vars(self).items() if value is not None}
-        files, sha256 = found.pop("trained_on")
+        files, sha256, options = found.pop("trained_on")
         if sha256 is not None:
-            found["trained_on"] = {"sha256": sha256, "files": {n: str(p) for n, p in files.items()}}
+            paths = {name: str(path) for name, path in files.items()}
+            found["trained_on"] = {"sha256": sha256, "files": paths, "options": dict(options)}
         details = found.pop("details")
         return {**found, **details}
 
@@ -104,5 +108,5 @@ class Provenance:
         own = {f.name: details.pop(f.name) for f in fields(cls) if f.name in details}
         if noted := own.get("trained_on"):
             files = {name: Path(path) for name, path in noted["files"].items()}
-            own["trained_on"] = TrainingSet(files, noted["sha256"])
+            own["trained_on"] = TrainingSet(files, noted["sha256"], noted.get("options", {}))
         return cls(**own, details=details)

@@ -36,6 +36,10 @@ class Extracted(NamedTuple):
     pictures: NDArray[np.uint8]
 
 
+# Part of the cache's key. It changes when `open_photo` comes to give other pixels.
+_READING = 2
+
+
 class _Cache:
     """Finished batches, each in a file of its own. Without a folder, nothing is kept."""
 
@@ -129,7 +133,7 @@ class Backbone:
 
     def extract(self, paths: Sequence[Path], cache: Path | None = None) -> Extracted:
         """Names and skips a broken file. What the folder `cache` holds is not computed again."""
-        key = sha256(repr(self.record).encode()).hexdigest()[:16]
+        key = sha256(repr([self.record, _READING]).encode()).hexdigest()[:16]
         done, stamps = _Cache(cache and cache / key), {path: _stamp(path) for path in paths}
         wanted = [path for path in paths if stamps[path] not in done.known]
         title = f"Reading {len(wanted)} photos" + f" of {len(paths)}" * (len(wanted) < len(paths))

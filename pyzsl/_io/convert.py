@@ -92,7 +92,7 @@ def as_matrix(
     first_row: int = 0,
 ) -> Floats:
     """C-contiguous float32. Errors give shapes and positions as they are before `transpose`."""
-    array = as_array(name, values)
+    array = without_unit_axes(as_array(name, values))
     if array.dtype.kind not in "biuf":
         hint = ". Complex data not supported" * (array.dtype.kind == "c")
         raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}{hint}")
@@ -100,8 +100,8 @@ def as_matrix(
         raise ValueError(f"{name} must be a non-empty matrix, got {_shape_of(array)}")
     with np.errstate(over="ignore", invalid="ignore"):
         matrix = array.astype(np.float32, order="F" if transpose else "C", copy=False)
-    bad = np.isinf(matrix) if allow_nan else ~np.isfinite(matrix)
-    if bad.any():
+    if np.isinf(matrix).any() if allow_nan else not np.isfinite(matrix).all():
+        bad = np.isinf(matrix) if allow_nan else ~np.isfinite(matrix)
         row, column = np.unravel_index(bad.argmax(), bad.shape)
         hint = "; NaN marks a missing value" * bool(np.isnan(value := array[row, column]))
         raise ValueError(
@@ -111,15 +111,32 @@ def as_matrix(
     return matrix.T if transpose else matrix
 
 
+def without_unit_axes(array: NDArray[Any]) -> NDArray[Any]:
+    """Pooled features may come as [N, D, 1, 1] or [N, 1, D]."""
+    is_pooled = array.ndim > 2 and array.size and sum(size > 1 for size in array.shape[1:]) <= 1
+    return array.reshape(len(array), -1) if is_pooled else array
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    """An image has at most 4 channels, and sides of at least 4."""
+    return len(shape) == 4 and (shape[3] < 4 <= shape[1] or shape[3] == 4 < shape[1])
+
+
+def as_images(array: NDArray[Any]) -> NDArray[Any]:
+    """[N, channels, height, width], from channels last or from grey images without channels."""
+    if has_channels_last(array.shape):
+        return array.transpose(0, 3, 1, 2)
+    return array[:, None] if array.ndim == 3 else array
+
+
 def as_samples(name: str, values: ArrayLike, *, first_row: int = 0) -> Floats:
-    """Finite vectors [N, D] or images [N, channels, height, width]. Grey ones may lack channels."""
-    array = as_array(name, values)
+    """Finite vectors [N, D] or images [N, channels, height, width]."""
+    array = as_images(without_unit_axes(as_array(name, values)))
     if not 2 <= array.ndim <= 4 or array.size == 0:
         raise ValueError(
             f"{name} must be vectors [N, D] or images [N, channels, height, width], and not "
             f"empty, got {_shape_of(array)}"
         )
-    array = array[:, None] if array.ndim == 3 else array
     return as_matrix(name, array.reshape(len(array), -1), first_row=first_row).reshape(array.shape)
 
 
@@ -129,7 +146,11 @@ def as_labels(name: str, values: Any, samples: int | None, *, least: int = 0) ->
     if samples is not None:
         check_length(name, len(array), samples, "samples")
     if array.dtype.kind in "SU":
-        return np.array(as_text(name, array, len(array), "samples"))
+        return (
+            array
+            if array.dtype.kind == "U"
+            else np.array(as_text(name, array, len(array), "samples"))
+        )
     if array.dtype.kind not in "biuf" or array.size == 0:
         raise ValueError(f"{name} must hold integers or names, got {array.size} of {array.dtype}")
     with np.errstate(invalid="ignore"):
@@ -207,7 +228,7 @@ def check_distinct(name: str, values: Iterable[str]) -> None:
 
 
 def check_no_leak(name: str, train: Indices, test: Indices, *, first: int = 0) -> None:
-    shared = np.intersect1d(train, test)
+    shared = np.sort(train[np.isin(train, test)])
     if shared.size:
         raise ValueError(
             f"{name} must share no sample with the test set, got {shared.size} in both "

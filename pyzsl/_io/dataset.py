@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pyzsl._io import convert
 from pyzsl._io.columns import check_order, columns_of, with_columns
 from pyzsl._io.convert import Floats, Indices
+from pyzsl._io.names import match, normalised
 from pyzsl._runtime.files import replacing
 
 FORMAT_VERSION = 1
@@ -193,12 +194,10 @@ def _labels(
         return convert.as_indices("labels", labels, classes, "rows of attributes")
     if class_names is None:
         raise ValueError("labels are names, so class_names must name each row of attributes")
-    rows = {name: row for row, name in enumerate(class_names)}
     names = convert.as_text("labels", labels, samples, "samples")
-    try:
-        return np.array([rows[name] for name in names], np.int64)
-    except KeyError as error:
-        raise ValueError(f"labels must be among class_names, got {error}") from None
+    if (rows := match(names, class_names, normalised)).min() < 0:
+        raise ValueError(f"labels must be among class_names, got {names[rows.argmin()]!r}")
+    return rows
 
 
 def split_rows(
@@ -206,7 +205,7 @@ def split_rows(
 ) -> tuple[Indices, Indices]:
     test = convert.as_rows("test", [] if test is None else test, samples)
     if train is None:
-        train = np.setdiff1d(np.arange(samples), test)
+        train = np.delete(np.arange(samples), test)
     train = convert.as_rows("train", train, samples)
     if train.size == 0:
         raise ValueError("train must hold at least one sample, got none")

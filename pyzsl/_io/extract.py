@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pyzsl._io.attribute_table import AttributeFile
 from pyzsl._io.backbone import Backbone
 from pyzsl._io.dataset import Dataset
-from pyzsl._io.described import Described
+from pyzsl._io.load import EncodedClasses
 from pyzsl._io.photos import folders_in, photos_by_class
 from pyzsl._io.reading import file_context, some
 from pyzsl._io.samples import Samples
@@ -43,8 +44,9 @@ def read_photos(
 def extract(
     images: Path,
     test: Path | None,
-    table: Described,
+    file: AttributeFile,
     backbone: str,
+    text_model: str,
     device: torch.device,
     cache: Path,
 ) -> Dataset:
@@ -53,8 +55,10 @@ def extract(
     sides = {folder: photos_by_class(folder) for folder in (images, test or inner) if folder}
     if test is not None and test.resolve() == images.resolve():
         raise ValueError(f"{test}: holds the training photos, which cannot be the test set too")
-    for folder, found in sides.items():
-        table.rows(list(found), f"the folders in {folder}")
+    names = [*dict.fromkeys(name for found in sides.values() for name in found)]
+    table = EncodedClasses(
+        file, names, f"the folders in {' and '.join(map(str, sides))}", text_model
+    )
     network, parts = Backbone(backbone, device), []
     for folder, found in sides.items():
         with file_context(folder):

@@ -1,111 +1,216 @@
-"""Features as a table: a row for each sample, perhaps with its name, label and split."""
+"""Features as a table: a row for each sample, perhaps with its name, its label and its side.
+
+What is known of the samples decides before any guess, and a guess that changes the data is told.
+"""
 
 import re
-from collections.abc import Sequence
-from itertools import chain, islice
-from math import nan
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pyzsl._io import cells
+from pyzsl._io.cells import are_classes, are_whole, counts, is_text, is_value, role_of
+from pyzsl._io.columns import only_numbered, places_of
 from pyzsl._io.convert import Floats, as_matrix
-from pyzsl._io.names import loose
-from pyzsl._io.numbers import as_number, counts, decimal_mark, is_missing, is_number
+from pyzsl._io.names import loose, match
 from pyzsl._io.reading import MAX_NUMBERS, some
-from pyzsl._io.table import Row, read_table
+from pyzsl._io.tables import Block, Rows, Table, TableOptions
+from pyzsl._runtime.warn import warn
 
-SAMPLE_COLUMNS = ("sample", "file name", "filename", "file", "path", "image", "photo", "name")
-LABEL_COLUMNS = ("label", "labels", "class", "class name", "category", "target")
-_ROLES = {
-    **dict.fromkeys((*SAMPLE_COLUMNS, "id"), "sample"),
-    **dict.fromkeys(LABEL_COLUMNS, "label"),
-    "split": "split",
-}
-# Row numbers and keys are no features. A label's number would even give the answer away.
-_IGNORED = re.compile(r"|index|unnamed: \d+|.+ (id|idx)")
-# The cells from which the decimal mark is told.
-_EXAMPLES = 20_000
+# So many numbers in a row, as 1, 2, 3 and so on, do not come by chance.
+_LONG_RUN = 8
+_BY_HEADER = "header=True or False, or --header or --no-header, settles it"
+_BY_COLUMNS = "columns=, or --columns, names the features"
+
+Head = dict[int, list[str]]  # the first cells of some columns, by number
+
+
+class Known(NamedTuple):
+    """What a trained model, an attribute table or a file of labels tells of the samples."""
+
+    shape: tuple[int, ...] | None = None
+    columns: Sequence[str] | None = None
+    classes: Collection[str] = ()
+    samples: int | None = None
 
 
 class FeatureTable(NamedTuple):
-    features: Floats  # with NaN for an empty cell
-    names: list[str] | None  # of the features
-    others: dict[str, list[str]]  # the columns "sample", "label" and "split"
+    features: Floats  # with NaN for a missing value
+    columns: list[str] | None
+    roles: dict[str, tuple[str, list[str]]]  # the header and cells of "sample", "label" and "split"
+    notes: list[str]  # on how it was read
 
 
-def _is_value(cell: str) -> bool:
-    return is_missing(cell) or is_number(cell) or cell.lower().lstrip("+-") == "inf"
-
-
-def _is_header(cells: list[str], wanted: Sequence[str]) -> bool:
-    """Columns may be named by numbers, as pandas and spectrometers do."""
-    # A row of small numbers may well hold most of the names 0, 1, 2.
-    if 2 * len(set(wanted) & set(cells)) > len(wanted) > 1 and not counts([*wanted]):
+def _has_header(first: list[str], head: Head, known: Known) -> bool | None:
+    """None for numbers that rise or fall, as a spectrometer's wavelengths do."""
+    texts = [n for n, own in head.items() if is_text(own)]
+    numbers = [cell for n, cell in enumerate(first) if n not in texts]
+    if not all(map(is_value, numbers)) or any(map(role_of, filter(None, first))):
         return True
-    values = [cell for cell in cells if cell and _is_value(cell)]
-    if any(loose(cell) in _ROLES for cell in cells) or not values:
+    if not first[0] and all(first[1:]) and (0 in texts or counts(head.get(0, []))):
+        return True  # pandas gives its index no name
+    if set(known.columns or [""]) <= set(first) - {""} and not only_numbered(numbers):
         return True
-    return all(map(str.isdecimal, values)) if not cells[0] else len(values) > 1 and counts(values)
+    if numbers[1:] and only_numbered(numbers := numbers[not first[0] :]):
+        fractions = not all(are_whole(own) for n, own in head.items() if n not in texts)
+        if not known.samples and (fractions or not first[0] or len(numbers) >= _LONG_RUN):
+            return True
+    steps = np.diff(np.array([cells.as_value(n, ".,"["," in n]) for n in numbers], float))
+    return None if len(steps) and ((steps > 0).all() or (steps < 0).all()) else False
 
 
-def _layout(first: list[str], wanted: Sequence[str]) -> tuple[list[int], dict[str, int]]:
-    """The columns of the features, and those that have a role."""
-    if not _is_header(first, wanted):
-        start = int(not _is_value(first[0]))
-        return [*range(start, len(first))], {"sample": 0} if start else {}
-    names, roles = [loose(name.lstrip("#")) for name in first], dict[str, int]()
-    used = set(map(loose, wanted))
-    for column, name in enumerate(names):
-        role = None if name in used else _ROLES.get(name)
-        if role and (other := roles.setdefault(role, column)) != column:
-            raise ValueError(
-                f"has two columns for the {role}, {first[other]!r} and {first[column]!r}"
-            )
-    if not names[0]:
-        roles.setdefault("sample", 0)
-    if not used or not used <= set(names):
-        used |= {name for name in names if name not in _ROLES and not _IGNORED.fullmatch(name)}
-    return [column for column, name in enumerate(names) if name in used], roles
+def _is_header(x: Floats, first: list[str], known: Known) -> bool:
+    """For a first row of `x` that rises or falls. It is a sample if it is like the others."""
+    if known.samples in (len(x), len(x) - 1):
+        return len(x) != known.samples
+    row, steps, rest = x[0], np.diff(x[0]), x[1:1000][np.isfinite(x[1:1000]).all(1)]
+    if not len(rest):
+        return False
+    is_far = np.abs(row - row.clip(rest.min(), rest.max())).max() > np.ptp(rest)
+    is_even = len(row) >= _LONG_RUN or (len(row) > 2 and np.allclose(steps, steps[0]))
+    if not (is_far or only_numbered(first) or (is_even and (np.diff(rest) * steps <= 0).any())):
+        return False
+    doubt = f"its first row, {some(first)}, could be a sample or a header"
+    if only_numbered(first) and known.columns == first:
+        return True
+    if not known.columns or only_numbered(first):
+        raise ValueError(f"{doubt}; {_BY_HEADER}")
+    warn(f"{doubt}. Those are not the model's columns, so it is read as a sample; {_BY_HEADER}")
+    return False
 
 
-def _values(row: Row, columns: list[int], mark: str) -> NDArray[np.float64]:
-    cells = [row.cells[column] for column in columns]
-    if mark == "." or "." not in "".join(cells):
-        try:
-            return np.array(cells if mark == "." else [c.replace(",", ".") for c in cells], float)
-        except ValueError:
-            pass  # the slow way knows more forms, and names the cell
-    values = [nan if is_missing(cell) else as_number(cell, mark) for cell in cells]
-    if None in values:
-        place = values.index(None)
-        raise ValueError(
-            f"line {row.line}, column {columns[place] + 1}: {cells[place]!r} is not a number; only "
-            "columns with the headers 'sample', 'label' and 'split' may hold text"
-        )
-    return np.array(values)
+def _why_no_feature(name: str | None, column: list[str]) -> tuple[str, bool] | None:
+    """The reason, and whether it is a guess."""
+    role = None if name is None else role_of(name)
+    is_whole = are_whole(cell for cell in column if not cells.is_missing(cell))
+    if counts(column) and (role == "key" or loose(name or "") == "id"):
+        return "row numbers", False
+    if role in ("sample", "label", "split") and (is_whole or loose(name or "") != "id"):
+        return f"a second column for the {role}", role == "label"
+    if is_text(column):
+        return "text", True
+    if role == "key" and is_whole and any(column):
+        return "a key, by its name and its whole numbers", True
+    is_named_so = re.fullmatch(r"x[.\d]*|no?\.?|row", loose(name or ""))  # R's is X
+    return (
+        ("row numbers", True)
+        if counts(column) and (is_named_so or len(column) >= _LONG_RUN)
+        else None
+    )
 
 
-def read_feature_table(path: Path, wanted: Sequence[str] = ()) -> FeatureTable:
-    """If the table has all the `wanted` columns, they are its features, whatever their names."""
-    first, rows, separator = read_table(path, limit=4 * MAX_NUMBERS, whole_rows=True)
-    columns, roles = _layout(first.cells, wanted)
-    names = [first.cells[column] for column in columns] if _is_header(first.cells, wanted) else None
-    rows = rows if names is not None else chain([first], rows)
-    head = list(islice(rows, 1 + _EXAMPLES // len(first.cells)))
-    if not head or not columns:
-        raise ValueError(f"holds no features; line {first.line} has {some(first.cells)}")
-    mark = decimal_mark((row.cells[column] for row in head for column in columns), separator)
-    values, others = list[Floats](), {role: list[str]() for role in roles}
-    for row in chain(head, rows):
-        values.append(
-            as_matrix(
-                "features", _values(row, columns, mark)[None], allow_nan=True, first_row=len(values)
-            )
-        )
-        for role, column in roles.items():
-            if not row.cells[column] and role != "label":
-                raise ValueError(f"line {row.line} has no {role}")
-            others[role].append(row.cells[column])
-    return FeatureTable(np.concatenate(values), names, others)
+def _chosen(wanted: Sequence[str | int], names: list[str]) -> list[int]:
+    """The columns of the option: by name, by number, or as "first:last"."""
+    places: list[int] = []
+    for own in map(str, [wanted] if isinstance(wanted, str) else wanted):
+        ends = [own] if own in names else own.split(":", 1)
+        found = [
+            int(end) if place < 0 and end.isdecimal() else place
+            for end, place in zip(ends, match(ends, names), strict=True)
+        ]
+        if not 0 <= found[0] <= found[-1] < len(names):
+            raise ValueError(f"columns names {own!r}, and the table has {some(names)}")
+        places += range(found[0], found[-1] + 1)
+    return [*dict.fromkeys(places)]
+
+
+def _label_column(names: list[str], spare: Head, known: Known) -> int | None:
+    """By its header, or else by holding the classes' names."""
+    fitting = [n for n, own in spare.items() if known.classes and are_classes(own, known.classes)]
+    named = [n for n in spare if role_of(names[n]) == "label"]
+    if not (named or known.samples):
+        named = [n for n in fitting if is_text(spare[n])]
+    named = [n for n in named if n in fitting] or named
+    # A number and a name for the same class are no contradiction.
+    if len({tuple(map(spare[n].index, spare[n])) for n in named}) > 1:
+        raise ValueError(f"has two columns for the label, {some(names[n] for n in named)}")
+    return min(named, key=lambda n: not is_text(spare[n]), default=None)
+
+
+def _roles(names: list[str], spare: Head, known: Known) -> dict[str, int]:
+    """Among the columns that are no features."""
+    label = _label_column(names, spare, known)
+    spare = {n: own for n, own in spare.items() if n != label}
+    splits = [
+        n
+        for n, own in spare.items()
+        if role_of(names[n]) == "split" or set(map(loose, own)) <= cells.SIDES.keys()
+    ]
+    if splits[1:]:
+        raise ValueError(f"has two columns for the split, {some(names[n] for n in splits)}")
+    samples = [n for n in spare if role_of(names[n]) == "sample"]
+    if 0 in spare and 0 not in splits and (not names[0] or (names[0] == "0" and is_text(spare[0]))):
+        samples.append(0)
+    sample = min(samples, key=lambda n: (not is_text(spare[n]), not all(spare[n])), default=None)
+    found = {"sample": sample, "label": label, "split": min(splits, default=None)}
+    return {role: place for role, place in found.items() if place is not None}
+
+
+def _converted(rows: Rows, numbers: list[int], texts: list[int], mark: str) -> Block:
+    x = np.empty((len(rows), len(numbers)))
+    for values, (line, row) in zip(x, rows.items(), strict=True):
+        if None in (found := [cells.as_value(row[n], mark) for n in numbers]):
+            place = numbers[found.index(None)]
+            cause = f"{row[place]!r} is not a number; {_BY_COLUMNS}"
+            raise ValueError(f"line {line}, column {place + 1}: {cause}")
+        values[:] = found
+    return x, [[row[n] for row in rows.values()] for n in texts]
+
+
+def read_feature_table(path: Path, known: Known, options: TableOptions) -> FeatureTable:
+    table = Table(path, head=True, limit=4 * MAX_NUMBERS)
+    first, *body = table.rows.values()
+    head = dict(enumerate(map(list, zip(*body, strict=True))))
+    if (header := table.is_parquet or options.header) is None:
+        header = _has_header(first, head, known)
+    if header is False or (header is None and not body):
+        head = dict(enumerate(map(list, zip(first, *body, strict=True))))
+    names = [n.lstrip("# ") or n for n in first] if header else [*map(str, range(len(first)))]
+
+    reasons = {n: _why_no_feature(names[n] if header else None, own) for n, own in head.items()}
+    places, given = [n for n, reason in reasons.items() if reason is None], None
+    if options.columns is not None:
+        places, given = _chosen(options.columns, names), ("not among the given columns", False)
+    elif header and known.columns and (match(known.columns, names) >= 0).all():
+        used, given = set(map(loose, known.columns)), ("not one of the model's", False)
+        places = [n for n, name in enumerate(names) if loose(name) in used]
+    elif not header and known.shape == (len(first),):
+        places = [*head]
+    if not (places and head):
+        raise ValueError(f"holds no features; line {table.line} has {some(first)}")
+    if header:
+        places_of("the table", [names[n] for n in places], known.columns, others=True)
+    spare = {n: head[n] for n in sorted(head.keys() - set(places))}
+    roles = _roles(names, spare, known)
+
+    def mark_of(columns: Iterable[list[str]]) -> str | None:
+        return cells.decimal_mark(columns, table.separator, options.decimal)
+
+    mark, others = mark_of(head[n][:1000] for n in places), [*roles.values()]
+    x, texts = np.empty((0, len(places)), np.float32), {role: list[str]() for role in roles}
+    for block in table.blocks(places, others, mark or ".", bool(header)):
+        if isinstance(block, dict):
+            mark = mark or mark_of([row[n] for row in block.values()] for n in places)
+            block = _converted(block, places, others, mark or ".")
+        if x.size + block[0].size > MAX_NUMBERS:
+            raise ValueError(f"holds over the limit of {MAX_NUMBERS} numbers")
+        if count := len(block[0]):
+            x.resize((len(x) + count, len(places)), refcheck=False)  # a join would need two
+            x[-count:] = as_matrix("features", block[0], allow_nan=True, first_row=len(x) - count)
+        for own, more in zip(texts.values(), block[1], strict=True):
+            own += more
+    if header is None and (header := _is_header(x, [first[n] for n in places], known)):
+        x, texts, names = x[1:], {role: own[1:] for role, own in texts.items()}, first
+
+    notes = [f"left out the title in line {line}" for line in table.titles]
+    notes += [f"line {table.line} is the {'header' if header else 'first sample'}"]
+    notes += [f"column {names[place]!r} holds the {role}" for role, place in roles.items()]
+    for place in sorted(spare.keys() - roles.values()):
+        reason, is_guess = given or reasons[place] or ("", False)
+        notes.append(f"left out column {names[place]!r}: {reason}")
+        if is_guess:
+            warn(f"{path}: {notes[-1]}; {_BY_COLUMNS}")
+    found = {role: (names[roles[role]], own) for role, own in texts.items()}
+    return FeatureTable(x, [names[n] for n in places] if header else None, found, notes)

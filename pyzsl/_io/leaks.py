@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyzsl._io.dataset import Dataset
-from pyzsl._io.labelled import Labelled
 from pyzsl._io.reading import some
+from pyzsl._io.samples import Samples
 from pyzsl._runtime.warn import warn
 
 Mask = NDArray[np.bool_]
@@ -93,10 +93,12 @@ def known_by(features: NDArray[Any], labels: NDArray[Any], pictures: NDArray[Any
 def known_from(features: NDArray[Any], labels: NDArray[Any], source: object) -> Known:
     """With their pictures, if `source` is a dataset that has some for these features."""
     known = {"features": Fingerprints.of(features, labels)}
-    if isinstance(source, Dataset | Labelled) and source.pictures is not None:
+    if isinstance(source, Dataset | Samples) and source.pictures is not None:
         rows = np.isin(fingerprints(source.features), known["features"].keys)
         if rows.any():
-            known["pictures"] = Fingerprints.of(source.pictures[rows], source.labels[rows])
+            known["pictures"] = Fingerprints.of(
+                source.pictures[rows], np.asarray(source.labels)[rows]
+            )
     return known
 
 

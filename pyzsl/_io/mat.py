@@ -1,9 +1,14 @@
 """Arrays from MATLAB's `.mat` files."""
 
+import faulthandler
+import os
+import pickle
+import resource
+import signal
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import scipy.io
@@ -16,13 +21,54 @@ _KIND = "a MATLAB .mat file"
 _HEADER_BYTES = 128
 _HDF5 = 2
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 def _version(path: Path, file: BinaryIO) -> int:
     is_plain_hdf5 = file.read(8) == b"\x89HDF\r\n\x1a\n"
     return _HDF5 if is_plain_hdf5 else scipy.io.matlab.matfile_version(path)[0]
 
 
-def variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
+def _apart(read: Callable[Concatenate[Path, P], T]) -> Callable[Concatenate[Path, P], T]:
+    """SciPy's and HDF5's parsers can crash on a damaged file, so they run in a forked child."""
+
+    def in_child(path: Path, /, *arguments: P.args, **options: P.kwargs) -> T:
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                faulthandler.disable()
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                with os.fdopen(writer, "wb") as pipe:
+                    pickle.dump(
+                        _outcome(lambda: read(path, *arguments, **options)), pipe, protocol=5
+                    )
+            finally:
+                os._exit(0)
+        os.close(writer)
+        try:
+            with os.fdopen(reader, "rb") as pipe:
+                result: T | Exception = pickle.load(pipe)
+        except (EOFError, pickle.UnpicklingError):
+            raise FileError(path, f"damaged or not {_KIND}: it crashed the parser") from None
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    return in_child
+
+
+def _outcome(call: Callable[[], T]) -> T | Exception:
+    try:
+        return call()
+    except Exception as error:
+        return error
+
+
+def _variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
     """Each variable's shape and MATLAB class, from the headers alone."""
     with parsing(path, _KIND) as file:
         major = _version(path, file)
@@ -41,11 +87,15 @@ def variables(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
             ) from error
 
 
+variables = _apart(_variables)
+
+
+@_apart
 def read_mat(
     path: Path, required: Collection[str], optional: Collection[str]
 ) -> dict[str, NDArray[Any]]:
     """The named variables. Text, in cells or padded rows, becomes an array of strings."""
-    declared = variables(path)
+    declared = _variables(path)
     found = select(path, declared, required, optional)
     for name in found.values():
         shape, kind = declared[name]

@@ -11,9 +11,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from pyzsl._io.reading import FileError, some
 from pyzsl._runtime.warn import warn
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
-# The last two cannot be read, and are listed so that they are named and not passed over.
-_SUFFIXES = ".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .heic .avif"
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
+_SUFFIXES = ".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .heic .heif .hif .avif"
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 # A backbone sees only the middle, and would first enlarge all of a thin strip.
 _MOST_ASPECT = 4
@@ -58,6 +57,9 @@ def photos_by_class(folder: Path) -> dict[str, list[Path]]:
 
 def open_photo(path: Path) -> Image.Image:
     """Upright and in RGB, with white behind what is transparent. Raises ValueError if broken."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
     try:
         if not path.is_file():
             raise OSError("not a file")
@@ -65,13 +67,16 @@ def open_photo(path: Path) -> Image.Image:
             stored.draft(None, (_DECODED_SIDE, _DECODED_SIDE))
             image = ImageOps.exif_transpose(stored)
         if image.mode.startswith(("I", "F")):
-            # Pillow would clip deep grey at 255, and so whiten nearly all of it.
-            values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
-            full = 65535 if image.mode.startswith("I;16") else values.max() or 1
-            image = Image.fromarray((255 / full * values).round().astype(np.uint8))
+            # Pillow would clip deep grey at 255. A scale from its own maximum would brighten it.
+            values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+            if not -white / 20 <= values.min() <= values.max() <= 1.05 * white:
+                raise ValueError(
+                    f"its values leave the range 0 to {white}; save it with 8 or 16 bits"
+                )
+            image = Image.fromarray((255 / white * values).clip(0, 255).round().astype(np.uint8))
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
         size = tuple(min(side, _MOST_ASPECT * min(image.size)) for side in image.size)
         image = image.convert("RGB")
         return image if size == image.size else ImageOps.fit(image, (size[0], size[1]))

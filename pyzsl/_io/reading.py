@@ -1,11 +1,18 @@
 """What the readers of every format share: finding files, size limits and one-line errors."""
 
+import bz2
 import difflib
+import gzip
+import lzma
 import math
+import re
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TextIO
+from zipfile import BadZipFile, ZipFile
 
 MAX_NUMBERS = 2**34
 # Of captions, attribute tables and lists, which become Python strings.
@@ -51,30 +58,47 @@ def parsing(path: Path, kind: str) -> Iterator[BinaryIO]:
             raise FileError(path, f"truncated, damaged or not {kind} ({error})") from error
 
 
-def text_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
+def _open_zip(path: Path, mode: str) -> Any:
+    with ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+        if len(names) != 1:
+            raise FileError(path, f"must hold one file, and holds {len(names)}")
+        return archive.open(names[0])
+
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
+
+
+@contextmanager
+def open_text(path: Path, limit: int = MAX_TEXT_BYTES) -> Iterator[TextIO]:
+    """As UTF-8, and unpacked if its name says that it is compressed."""
+
     if path.stat().st_size > limit:
         raise FileError(path, f"is over the limit of {limit} bytes")
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from file
-    except UnicodeDecodeError as error:
-        raise FileError(
-            path, 'is not UTF-8 text; in a spreadsheet, save it as "CSV UTF-8"'
-        ) from error
+        unpacked = _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+        with TextIOWrapper(unpacked, "utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeError as error:
+        cause = 'is not UTF-8 text; in a spreadsheet, save it as "CSV UTF-8"'
+        raise FileError(path, cause) from error
+    except (EOFError, OSError, BadZipFile, lzma.LZMAError, zlib.error) as error:
+        if getattr(error, "errno", None):  # the system's, and not an unpacker's
+            raise
+        raise FileError(path, f"truncated or damaged ({error})") from error
 
 
 def read_list(path: Path) -> list[str]:
     """The lines that are not empty."""
-    return [text for line in text_lines(path) if (text := line.strip())]
+    with open_text(path) as file:
+        return [text for line in file if (text := line.strip())]
 
 
 def files_in(folder: Path, *suffixes: str, stem: str | None = None) -> list[Path]:
     """The folder's files of some kinds, without hidden ones such as macOS's `._` companions."""
+    pattern = f"{stem or '[^.].*'}({'|'.join(map(re.escape, suffixes))})"
     return sorted(
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in suffixes and stem in (None, path.stem.lower())
-        if not path.name.startswith(".") and not path.is_dir()
+        p for p in folder.iterdir() if re.fullmatch(pattern, p.name.lower()) and not p.is_dir()
     )
 
 
@@ -115,7 +139,8 @@ def select(
     for name in required:
         if name not in found:
             raise FileError(path, f"has no {name!r}; it holds {', '.join(stored) or 'nothing'}")
-    absent = [name for name in optional if name not in found]
+    # Without names, the samples and the split are the same.
+    absent = [n for n in optional if n not in found and not n.endswith(("names", "files"))]
     for name in stored:
         if name.lower() not in wanted:
             for meant in difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.75):

@@ -1,6 +1,8 @@
-"""A file of features, with whatever names, labels and split it has."""
+"""The one loader: a file of samples, with whatever names, labels and split it has."""
 
+import logging
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,30 +10,37 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyzsl._io import convert
-from pyzsl._io import table as _table
+from pyzsl._io import cells, convert, tables
 from pyzsl._io.arrays import keys_of, map_npy, read_npz
+from pyzsl._io.binary import Part, dataset_parts, parts_in
+from pyzsl._io.cells import are_classes, role_of
 from pyzsl._io.columns import with_columns
-from pyzsl._io.convert import Floats
-from pyzsl._io.dataset import columns_in
-from pyzsl._io.feature_table import LABEL_COLUMNS, read_feature_table
+from pyzsl._io.convert import Indices
+from pyzsl._io.dataset import OPTIONAL_KEYS, as_pictures, columns_in, split_rows
+from pyzsl._io.feature_table import Known, read_feature_table
 from pyzsl._io.mat import read_mat
-from pyzsl._io.names import loose
-from pyzsl._io.numbers import NA_SPELLINGS, as_number, is_number
+from pyzsl._io.names import loose, match_paths
 from pyzsl._io.reading import FileError, file_context, file_named, files_in, read_list, some
-from pyzsl._io.xian import find_features, samples_of
+from pyzsl._io.tables import Table, TableOptions
+from pyzsl._io.xian import find_features, read_xian, samples_of
+from pyzsl._runtime.warn import warn
 
-PLAIN_SUFFIXES = (".npy", *_table.SUFFIXES)
+PLAIN_SUFFIXES = (".npy", *tables.SUFFIXES)
+_TEST_SHARE = 0.2
+
+File = str | os.PathLike[str]
 
 
 class Samples(NamedTuple):
-    features: NDArray[Any]  # [N, D], in which NaN is allowed
+    features: NDArray[Any]  # [N, D], in which NaN is allowed, or images
     names: Sequence[str] | range
     labels: NDArray[Any] | None = None  # names or numbers, not yet checked
     train: NDArray[Any] | None = None
     test: NDArray[Any] | None = None
     pictures: NDArray[np.uint8] | None = None
     columns: list[str] | None = None  # the features' names
+    provenance: str | None = None  # as in a `Dataset`
+    notes: Sequence[str] = ()  # on how a table was read
 
     def rows(self, rows: slice | NDArray[Any]) -> NDArray[Any]:
         """Their features, with the names by which a model matches the columns."""
@@ -41,7 +50,7 @@ class Samples(NamedTuple):
     def labelled(self) -> NDArray[Any]:
         if self.labels is None:
             raise ValueError("has no labels; give it a column 'label', or a file of them")
-        labels = convert.as_labels("labels", self.labels, len(self.features))
+        labels = convert.as_labels("labels", self.labels, len(self.features), least=-1)
         if labels.dtype.kind == "U" and "" in labels:
             raise ValueError(
                 f"has no label for sample {self.names[int((labels == '').argmax())]}; an empty "
@@ -49,12 +58,29 @@ class Samples(NamedTuple):
             )
         return labels
 
+    @property
+    def sides(self) -> tuple[Indices, Indices]:
+        return split_rows(self.train, self.test, len(self.features))
+
+    def split(self) -> "Samples":
+        """A fifth of the samples is for testing, and always the same fifth."""
+        order = np.random.RandomState(0).permutation(len(self.names))  # a stream that never changes
+        test, train = np.split(order, [round(_TEST_SHARE * len(order))])
+        return self._replace(train=np.sort(train), test=np.sort(test))
+
+    def tell(self, path: File) -> "Samples":
+        """Logs what was read, which the commands print."""
+        size = " x ".join(map(str, self.features.shape[1:]))
+        summary = f"{path}: read {len(self.features)} samples of {size} features"
+        logging.getLogger("pyzsl").info("; ".join([summary, *self.notes]))
+        return self
+
 
 def holds_features(folder: Path) -> bool:
     return bool(files_in(folder, ".mat", ".npz") or file_named(folder, "features", *PLAIN_SUFFIXES))
 
 
-def find_file(path: str | os.PathLike[str]) -> Path:
+def find_file(path: File) -> Path:
     """`path` itself or, for a dataset's folder, the file in it that holds the features."""
     path = Path(path)
     if not path.exists():
@@ -84,102 +110,194 @@ def is_dataset(path: Path) -> bool:
         return "attributes" in keys_of(file)
     if file.suffix.lower() == ".mat":
         return bool(file_named(file.parent, "att_splits", ".mat"))
-    return path.is_dir() and bool(file_named(path, "attributes", *_table.SUFFIXES))
+    return path.is_dir() and bool(file_named(path, "attributes", *tables.SUFFIXES))
 
 
-def _as_samples(array: NDArray[Any]) -> Floats:
-    return convert.as_matrix("features", array[None] if array.ndim == 1 else array, allow_nan=True)
+def _as_samples(array: NDArray[Any], known: Known, images: bool) -> NDArray[Any]:
+    """Of the values, only the first sample's are checked, since the array may lie on disk."""
+    shape = known.shape or ()
+    alone = array.ndim == 1 or (len(shape) > 1 and array.shape in (shape, shape[1:]))
+    array = convert.without_unit_axes(array[None] if alone else array)
+    if images and array.ndim > 2:
+        return convert.as_images(array)
+    convert.as_matrix("features", array[:1] if array.ndim == 2 else array, allow_nan=True)
+    return array
 
 
-def _from_npz(path: Path, labelled: bool) -> Samples:
-    wanted = ["sample_names", "provenance", *["labels", "class_names", "train", "test"] * labelled]
-    stored = read_npz(path, ["features"], wanted, allow_others=True)
-    features, names, labels = _as_samples(stored["features"]), None, stored.get("labels")
-    if "sample_names" in stored:
-        names = convert.as_text("sample_names", stored["sample_names"], len(features), "samples")
+def _from_npz(path: Path, known: Known, labelled: bool, images: bool, by_name: bool) -> Samples:
+    wanted = (
+        [*OPTIONAL_KEYS, "labels", "attributes"] if labelled else ["sample_names", "provenance"]
+    )
+    stored = read_npz(path, ["features"], wanted, allow_others=not (labelled and images))
+    x, get = _as_samples(stored["features"], known, images), stored.get
+    names, labels, pictures = get("sample_names"), get("labels"), get("pictures")
     if labels is not None:
-        labels = convert.named(convert.as_labels("labels", labels, None), stored.get("class_names"))
-    split = stored.get("train"), stored.get("test")
-    columns = columns_in(stored.get("provenance"), features)
-    return Samples(features, names or range(len(features)), labels, *split, columns=columns)
+        labels = convert.as_labels("labels", labels, None, least=-images)
+        labels = convert.named(labels, get("class_names") if by_name else None)
+    return Samples(
+        x,
+        range(len(x))
+        if names is None
+        else convert.as_text("sample_names", names, len(x), "samples"),
+        labels,
+        get("train"),
+        get("test"),
+        None if pictures is None else as_pictures(pictures, len(x)),
+        columns_in(get("provenance"), x),
+        str(stored["provenance"]) if "provenance" in stored else None,
+    )
 
 
-def _as_written(labels: list[str], classes: Collection[str]) -> NDArray[Any]:
-    """NumPy and pandas write whole numbers as floats. A missing label is empty."""
-    gaps = NA_SPELLINGS.union(["NaT"]).difference(classes)
-    labels = ["" if label in gaps else label for label in labels]
-    if all(is_number(label) and "." in label and "," not in label for label in labels):
-        numbers = [as_number(label, ".") or 0.0 for label in labels]
-        if all(number.is_integer() for number in numbers):
-            return np.array([str(int(number)) for number in numbers])
-    return np.array(labels)
+def _from_parts(path: Path, parts: list[Part], labelled: bool) -> Samples:
+    images, labels = zip(
+        *(p.labelled() if labelled else (p.images(), ()) for p in parts), strict=True
+    )
+    if len(shapes := {own.shape[1:] for own in images}) > 1:
+        raise FileError(path, f"holds images of several shapes: {sorted(shapes)}")
+    x = np.concatenate(images)
+    names = [
+        f"{p.path.name}:{n}" for p, own in zip(parts, images, strict=True) for n in range(len(own))
+    ]
+    is_test = np.repeat([part.is_test for part in parts], [*map(len, images)])
+    found = Samples(
+        x, names if parts[1:] else range(len(x)), np.concatenate(labels), ~is_test, is_test
+    )
+    return found.split() if is_test.all() or not is_test.any() else found
 
 
-def _from_table(
-    path: Path, labelled: bool, classes: Collection[str], wanted: Sequence[str]
-) -> Samples:
-    features, columns, others = read_feature_table(path, wanted)
-    train = test = None
-    if labelled and "split" in others:
-        sides = np.char.lower(others["split"])
-        if odd := set(sides.tolist()) - {"train", "test", "val"}:
-            raise ValueError(f"split must be train, test or val, not {some(sorted(odd))}")
-        train, test = np.flatnonzero(sides != "test"), np.flatnonzero(sides == "test")
-    labels = _as_written(others["label"], classes) if "label" in others else None
-    names = others.get("sample") or range(len(features))
-    return Samples(features, names, labels, train, test, columns=columns)
+def _test_rows(header: str, column: list[str]) -> NDArray[np.bool_]:
+    """From a column of sides, or one such as `is_train` of yes and no."""
+    sides = cells.SIDES
+    if flag := re.match("is ?(train|test)", loose(header)):
+        sides = {word: bool(value) == (flag[1] == "test") for word, value in cells.FLAGS.items()}
+    if odd := set(map(loose, column)) - sides.keys():
+        raise ValueError(f"{header} must be one of {some(sides)}, not {some(sorted(odd))}")
+    return np.array([sides[loose(cell)] for cell in column])
 
 
-def _read_labels(path: Path, count: int, classes: Collection[str]) -> NDArray[Any]:
-    with file_context(path):
-        if path.suffix.lower() == ".npy":
-            return convert.as_labels("labels", np.array(map_npy(path)), count)
-        if path.suffix.lower() not in (".txt", ".csv", ".tsv"):
-            raise ValueError("labels must be a .npy file, or text with one on each line")
-        lines = [line.strip('"') for line in read_list(path)]
-        has_header = lines and loose(lines[0]) in LABEL_COLUMNS
-        labels = _as_written(lines[1:] if has_header else lines, classes)
-        return convert.as_labels("labels", labels, count)
+def _from_table(path: Path, known: Known, labelled: bool, options: TableOptions) -> Samples:
+    x, columns, roles, notes = read_feature_table(path, known, options)
+    names = roles["sample"][1] if "sample" in roles else range(len(x))
+    if isinstance(names, list) and "" in names:
+        raise ValueError(f"has no name for sample {names.index('')} (counting from 0)")
+    labels = (
+        np.array(cells.as_labels(roles["label"][1], known.classes)) if "label" in roles else None
+    )
+    test = _test_rows(*roles["split"]) if labelled and "split" in roles else None
+    return Samples(
+        x, names, labels, None if test is None else ~test, test, None, columns, None, notes
+    )
 
 
-def read_samples(
-    path: str | os.PathLike[str],
+def _label_rows(path: Path, classes: Collection[str]) -> list[list[str]]:
+    """A class's name may hold a comma or a space, so a list is not split as a table is."""
+    if path.suffix.lower() not in (".xlsx", ".parquet"):
+        lines = [line.strip('"') for line in read_list(path)] or [""]
+        parts = [re.split(r'"?[,;|\s]+"?', line) for line in lines]
+        # Labels recur, and the samples that they are listed for do not.
+        is_keyed = all(own[1:] for own in parts[1:]) and len({own[0] for own in parts}) == len(
+            parts
+        )
+        has_columns = role_of(lines[0]) is None and "label" in map(role_of, parts[0])
+        if are_classes(lines[1:] or lines, classes) or not (is_keyed or has_columns):
+            return [[line] for line in lines]
+    return [*Table(path).rows.values()]
+
+
+def _read_labels(path: Path, classes: Collection[str]) -> tuple[Any, list[str] | None]:
+    """Also gives the samples that they are for, if the file has a column of those."""
+    if path.suffix.lower() == ".npy":
+        return convert.as_vector("labels", np.array(map_npy(path))), None
+    if not tables.is_table(path):
+        raise ValueError("labels must be a .npy file, a table, or text with one on each line")
+    first, *rows = _label_rows(path, classes)
+    roles = [*map(role_of, first)]
+    if first[2:] and "label" not in roles:
+        raise ValueError(f"has several columns, and none is named 'label': {some(first)}")
+    place = roles.index("label") if "label" in roles else len(first) - 1
+    key = roles.index("sample") if "sample" in roles else int(place == 0)
+    is_header = "label" in roles or (len(first) > 1 and roles[key] is not None)
+    if not is_header and are_classes([row[place] for row in rows], classes):
+        is_header = (
+            not are_classes([first[place]], classes) and first[place] not in cells.NA_SPELLINGS
+        )
+    rows = rows if is_header else [first, *rows]
+    labels = cells.as_labels([row[place] for row in rows], classes)
+    return labels, [row[key] for row in rows] if first[1:] else None
+
+
+def _labels_for(names: Sequence[str] | range, labels: Any, keys: list[str] | None) -> NDArray[Any]:
+    """By the samples' names if both files have some, and otherwise in order."""
+    if keys and not isinstance(names, range) and keys != [*names]:
+        rows = match_paths(names, keys)
+        if rows.min() >= 0:
+            return np.array(labels)[rows]
+        if cells.are_whole(keys) == cells.are_whole(names):
+            raise ValueError(f"has no single label for {some(np.array(names)[rows < 0].tolist())}")
+    if isinstance(labels, list) and len(labels) == len(names) + 1 and labels[0] in ("0", "x"):
+        warn(f"the first of the labels, {labels[0]!r}, is one too many, and is taken for a header")
+        labels = labels[1:]  # of pandas, or of R
+    return convert.as_labels("labels", labels, len(names))
+
+
+def load_samples(
+    path: File,
+    known: Known = Known(),
+    options: TableOptions = TableOptions(),
     *,
-    width: int | None = None,
     labelled: bool = False,
-    labels: str | os.PathLike[str] | None = None,
-    classes: Collection[str] = (),
-    columns: Sequence[str] | None = None,
+    labels: File | None = None,
+    splits: File | None = None,
+    images: bool = False,
+    by_name: bool = True,
 ) -> Samples:
-    """With `labelled`, also the labels and split. `labels` is a file that replaces the former.
+    """A `.npy` file stays on disk, in its own dtype.
 
-    A `.npy` file stays on disk in its own dtype, and of its values only the first row is checked.
-
-    `width` is the D that the caller expects. It only settles which way round a `.mat` file's
-    matrix lies when nothing in the file does. In text, a label such as NA is missing, unless it is
-    among the known `classes`. Given a model's `columns`, a table's other ones are not read.
+    Args:
+        labelled: whether the labels and the split are wanted. `labels` is a file of the former.
+        images: whether the samples may be images, as in open-set recognition. A `.mat` file then
+            takes its labels' names and its split from `splits`, as a dataset does.
+        by_name: whether numbers become the class names that the file has for them.
     """
-    folder, path = Path(path), find_file(path)
+    given = Path(path)
+    with file_context(given):
+        parts = [] if not images else dataset_parts(given) if labelled else parts_in(given)
+        if images and not parts and given.is_dir() and not holds_features(given):
+            raise ValueError("the folder itself holds no .mat, .npz, IDX or CIFAR .bin file")
+        path = given if parts else find_file(given)
+        suffix = path.suffix.lower()
+        if splits is not None and (parts or suffix != ".mat"):
+            raise ValueError("only the .mat layout takes a splits file")
+    beside = file_named(given, "labels", *PLAIN_SUFFIXES) if labelled and given.is_dir() else None
+    if file := Path(labels) if labels else beside:
+        with file_context(file):
+            listed = _read_labels(file, known.classes)
+        known = known._replace(samples=len(listed[0]))
     with file_context(path):
-        match path.suffix.lower():
-            case ".npy":
-                mapped = np.atleast_2d(map_npy(path))
-                _as_samples(mapped[:1] if mapped.ndim == 2 else mapped)
-                found = Samples(mapped, range(len(mapped)))
-            case ".npz":
-                found = _from_npz(path, labelled)
-            case ".mat":
-                stored = read_mat(path, ["features"], ["labels", "image_files"])
-                features, names = samples_of(stored, allow_nan=True, width=width)
-                found = Samples(features, names or range(len(features)), stored.get("labels"))
-            case suffix if suffix in _table.SUFFIXES:
-                found = _from_table(path, labelled, classes, columns or ())
-            case _:
-                raise ValueError(
-                    "samples must be a .npy, .npz or .mat file, a table or a dataset's folder"
-                )
-    if labelled and labels is None and found.labels is None and folder.is_dir():
-        labels = file_named(folder, "labels", *PLAIN_SUFFIXES)
-    if labels is None:
+        if parts:
+            found = _from_parts(path, parts, labelled)
+        elif tables.is_table(path):
+            found = _from_table(path, known, labelled, options)
+        elif suffix == ".npy":
+            x = _as_samples(map_npy(path), known, images)
+            found = Samples(x, range(len(x)))
+        elif suffix == ".npz":
+            found = _from_npz(path, known, labelled, images, by_name)
+        elif suffix == ".mat" and images and labelled:
+            data = read_xian(path, splits)
+            named = convert.named(data.labels, data.class_names if by_name else None)
+            found = Samples(data.features, range(len(named)), named, data.train, data.test)
+        elif suffix == ".mat":
+            stored = read_mat(path, ["features"], ["labels", "image_files"])
+            x, names = samples_of(
+                stored, allow_nan=True, width=min(known.shape or (), default=None)
+            )
+            found = Samples(x, names or range(len(x)), stored.get("labels"))
+        else:
+            raise ValueError(
+                "samples must be a .npy, .npz or .mat file, a table or a dataset's folder"
+            )
+    if file is None or (labels is None and found.labels is not None):
         return found
-    return found._replace(labels=_read_labels(Path(labels), len(found.features), classes))
+    with file_context(file):
+        return found._replace(labels=_labels_for(found.names, *listed))

@@ -1,7 +1,6 @@
 """The layout of Xian et al.: a features file beside a splits file, both numbered from 1."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyzsl._io import convert
+from pyzsl._io.attribute_table import numbered_list
 from pyzsl._io.convert import Floats, Indices
 from pyzsl._io.dataset import Dataset
 from pyzsl._io.mat import read_mat, variables
-from pyzsl._io.reading import FileError, file_context, file_named, files_in, read_list
+from pyzsl._io.reading import FileError, file_context, files_in
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -45,6 +45,8 @@ def read_xian(path: Path, splits: str | os.PathLike[str] | None) -> Dataset:
     with file_context(splits):
         attributes, class_names = _classes(split, int(labels.max()) + 1, path)
         train, test = _rows(split, labels)
+        # The list may be of another splits file's attributes, so it counts only if it fits.
+        names = numbered_list([splits.parent], "attribute_names") or []
         return Dataset(
             features=features,
             labels=labels,
@@ -53,18 +55,8 @@ def read_xian(path: Path, splits: str | os.PathLike[str] | None) -> Dataset:
             test=test,
             class_names=class_names,
             sample_names=sample_names,
-            attribute_names=_attribute_names(splits.parent, attributes.shape[1]),
+            attribute_names=names if len(names) == attributes.shape[1] else None,
         )
-
-
-def _attribute_names(folder: Path, count: int) -> list[str] | None:
-    """The file may describe another splits file's attributes, so it counts only if it fits."""
-    file = file_named(folder, "attribute_names", ".txt")
-    lines = read_list(file) if file else []
-    if len(lines) != count:
-        return None
-    names = [re.fullmatch(rf"{number}\s+(.+)", line) for number, line in enumerate(lines, 1)]
-    return [name[1] for name in names if name] if all(names) else lines
 
 
 def samples_of(

@@ -1,5 +1,6 @@
 """Progress bars, on standard error."""
 
+import logging
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -14,4 +15,6 @@ def track(
 ) -> Iterable[T]:
     if not show:
         return iterable
+    for handler in logging.getLogger("pyzsl").handlers:  # the commands hold theirs until now
+        handler.flush()
     return progress.track(iterable, description, total=total, console=Console(stderr=True))

@@ -1,8 +1,12 @@
 """The `pyzsl` command. Each command imports what it needs, so that `--help` is quick."""
 
+import logging
 import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
 from typing import Any
 
 import typer
@@ -36,8 +40,25 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     _say("warning", message)
 
 
+@contextmanager
+def _telling_what_is_read() -> Iterator[None]:
+    """Holds the readers' log until work begins or ends, so that a mistake gets just one line."""
+    log = logging.getLogger("pyzsl")
+    log.setLevel(logging.INFO)
+    log.addHandler(held := MemoryHandler(1000, target=logging.StreamHandler()))
+    try:
+        yield
+    except SystemExit as end:  # as every command ends
+        if not end.code:
+            held.flush()
+        raise
+    finally:
+        log.removeHandler(held)
+        held.setTarget(None)
+
+
 def main() -> None:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _telling_what_is_read():
         warnings.showwarning = _show_warning
         try:
             _app(prog_name="pyzsl")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, signature
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, get_origin
@@ -11,20 +11,13 @@ from typing import Annotated, Any, Literal, get_origin
 import typer
 
 import pyzsl
-from pyzsl.cli._options import (
-    DataArgument,
-    DeviceOption,
-    Kind,
-    ModelArgument,
-    ModelOutOption,
-    ResumeOption,
-)
+from pyzsl.cli import _options as common
 
 Command = Callable[..., Any]
 Values = dict[str, Any]  # of options, by name
 
 
-def _find_kinds() -> dict[str, Kind]:
+def _find_kinds() -> dict[str, common.Kind]:
     """By method. In reverse, so that the zero-shot models' options lead in `--help`."""
     names = sorted({m.name for m in iter_modules([str(Path(__file__).parent)])} - {"_commands"})
     modules = (import_module(f"{__package__}.{name}") for name in reversed(names))
@@ -41,14 +34,11 @@ def _options_of(function: Command) -> dict[str, Parameter]:
 
 
 def _with_every_kinds_options(command: Command) -> Command:
-    """typer reads a command's options from its signature."""
     options = {"context": signature(command).parameters["context"]} | _options_of(command)
     for kind in _KINDS.values():
         options |= _options_of(getattr(kind, command.__name__))
-    parameters = [own.replace(kind=Parameter.KEYWORD_ONLY) for own in options.values()]
-    vars(command)["__signature__"] = Signature(parameters)
-    command.__annotations__ = {name: own.annotation for name, own in options.items()}
-    return command
+    common.set_options(command, options.values())
+    return common.reads_tables(command)
 
 
 def _options_for(
@@ -68,13 +58,13 @@ def _options_for(
 @_with_every_kinds_options
 def train(
     context: typer.Context,
-    data: DataArgument,
-    out: ModelOutOption,
+    data: common.DataArgument,
+    out: common.ModelOutOption,
     method: Annotated[
         Literal[*_KINDS],  # type: ignore[valid-type]
         typer.Option(case_sensitive=False, help="The model to train."),
     ] = "gcm-cf",
-    resume: ResumeOption = False,
+    resume: common.ResumeOption = False,
     **options: Any,
 ) -> None:
     """Train a model on a dataset's training samples.
@@ -107,7 +97,10 @@ def _on_model(name: str, context: typer.Context, options: Values, **own: Any) ->
 
 @_with_every_kinds_options
 def evaluate(
-    context: typer.Context, folder: ModelArgument, device: DeviceOption = None, **options: Any
+    context: typer.Context,
+    folder: common.ModelArgument,
+    device: common.DeviceOption = None,
+    **options: Any,
 ) -> None:
     """Score a model on test samples, in percent. Without any, show its held-out scores."""
     _on_model("evaluate", context, options, folder=folder, device=device)
@@ -115,7 +108,10 @@ def evaluate(
 
 @_with_every_kinds_options
 def predict(
-    context: typer.Context, folder: ModelArgument, device: DeviceOption = None, **options: Any
+    context: typer.Context,
+    folder: common.ModelArgument,
+    device: common.DeviceOption = None,
+    **options: Any,
 ) -> None:
     """Label samples, and write a row for each."""
     _on_model("predict", context, options, folder=folder, device=device)

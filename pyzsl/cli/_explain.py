@@ -43,6 +43,7 @@ def _find_captions(data: Path, given: Path | None) -> Path:
 def train(
     method: str,
     data: common.DataArgument,
+    table: common.Table,
     out: common.ModelOutOption,
     preset: common.PresetOption = "fast",
     changes: common.SetOption = None,
@@ -72,7 +73,9 @@ def train(
     model = pyzsl.Explainer(variant=variant, preset=preset, seed=seed, epochs=epochs, device=device)
     model.settings, model.progress = common.settings_of(changes), True
     common.check_settings(model)
-    dataset = pyzsl.load_dataset(data, splits=splits, attributes=attributes, labels=labels)
+    dataset = pyzsl.load_dataset(
+        data, splits=splits, attributes=attributes, labels=labels, **table._asdict()
+    )
     captions = _find_captions(data, captions)
     everything = pyzsl.load_captions(captions, dataset)
     dataset = noting_files(with_caption_split(captions, dataset), captions=captions)
@@ -114,6 +117,7 @@ def _recognised(state: "State", data: "pyzsl.Dataset") -> "State":
 def evaluate(
     model: "pyzsl.Explainer",
     data: common.TestArgument,
+    table: common.Table,
     splits: common.SplitsOption = None,
     include_training: common.IncludeTrainingOption = False,
     as_json: common.JsonOption = False,
@@ -128,7 +132,10 @@ def evaluate(
 
     if meteor:
         check_meteor()
-    dataset, noted = pyzsl.load_dataset(data, splits=splits), model.state_.provenance.trained_on
+    dataset, noted = (
+        pyzsl.load_dataset(data, splits=splits, **table._asdict()),
+        model.state_.provenance.trained_on,
+    )
     if captions is None and noted.files.get("path") == data.resolve():
         captions = noted.files.get("captions")
     captions = _find_captions(data, captions)
@@ -185,9 +192,11 @@ def _open_pair(
     return model, other
 
 
+@common.reads_tables
 def explain(
     model: common.ModelArgument,
     samples: common.InputArgument,
+    table: common.Table,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write a table, in place of printing.")
     ] = None,
@@ -213,7 +222,7 @@ def explain(
     if out is not None:
         common.refuse("--out", json=as_json)
         predictions.check_table_name(out, samples, *own_files(reasoner.source, model))
-    found = read_input(reasoner.source, samples, backbone, device)
+    found = read_input(reasoner.source, samples, table, backbone, device)
     names, reasons = found.names, []
     with file_context(samples):
         for start in track(range(0, len(names), reasoner.pace), "Explaining"):
@@ -230,9 +239,11 @@ def explain(
         print(*map(predictions.as_paragraph, names, reasons), sep="\n\n")
 
 
+@common.reads_tables
 def report(
     model: common.ModelArgument,
     data: common.TestArgument,
+    table: common.Table,
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
     splits: common.SplitsOption = None,
     labels: common.LabelsOption = None,
@@ -256,7 +267,7 @@ def report(
     if loaded is None:
         raise ValueError(f"{model}: a report needs a zero-shot model, and this explainer has none")
     own, test = read_splits(
-        loaded.state_, data, splits, labels, train, backbone, device, include_training
+        loaded.state_, data, table, splits, labels, train, backbone, device, include_training
     )
     with file_context(data):
         write_report(out, loaded, other, own, test, title=f"{model} on {data}", baselines=baselines)

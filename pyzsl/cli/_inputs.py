@@ -9,10 +9,12 @@ from pyzsl._io.backbone import Backbone
 from pyzsl._io.captions import with_caption_split
 from pyzsl._io.dataset import Dataset, made_with
 from pyzsl._io.extract import path_name, read_photos, sides_of
+from pyzsl._io.feature_table import Known
 from pyzsl._io.load import load_dataset
 from pyzsl._io.photos import is_photo, photos_by_class, photos_in
 from pyzsl._io.reading import FileError, file_context
-from pyzsl._io.samples import Samples, holds_features, read_samples
+from pyzsl._io.samples import Samples, holds_features, load_samples
+from pyzsl._io.tables import TableOptions
 from pyzsl._runtime.device import resolve
 from pyzsl._runtime.warn import warn
 
@@ -42,18 +44,23 @@ def _backbone(state: State, path: Path, name: str | None, device: str | None) ->
     return Backbone.like(saved, name, resolve(device))
 
 
-def read_features(state: State, path: Path, **options: Any) -> Samples:
+def read_samples(state: State, path: Path, table: TableOptions, **options: Any) -> Samples:
+    """With all that the model knows of them. `options` are those of `load_samples`."""
+    shape, provenance, labels = state.fitted.input_shape, state.provenance, state.fitted.labels
+    classes = [*map(str, getattr(state.fitted.classes, "titles", labels))]
+    options.setdefault("images", len(shape) > 1)
+    found = load_samples(path, Known(shape, provenance.columns, classes), table, **options)
     with file_context(path):
-        width, columns = state.fitted.input_shape[0], state.provenance.columns
-        found = read_samples(path, width=width, columns=columns, **options)
-        state.provenance.in_order("the table", found.rows(slice(1)))  # before any progress is shown
-    return found
+        provenance.in_order("the table", found.rows(slice(1)))  # before any progress is shown
+    return found.tell(path)
 
 
-def read_input(state: State, path: Path, backbone: str | None, device: str | None) -> Samples:
+def read_input(
+    state: State, path: Path, table: TableOptions, backbone: str | None, device: str | None
+) -> Samples:
     """Photos are searched recursively, and go by their paths."""
-    if not has_photos(path):
-        return read_features(state, path)
+    if len(state.fitted.input_shape) > 1 or not has_photos(path):
+        return read_samples(state, path, table)
     network = _backbone(state, path, backbone, device)
     with file_context(path):
         paths, features, pictures = network.extract(list(photos_in(path)))
@@ -96,12 +103,12 @@ def as_in_training(state: State, data: Dataset) -> Dataset:
 
 def load_training_set(state: State, given: Path | None = None) -> Dataset | None:
     """Warns and gives None if it cannot be found, unless its place is `given`."""
-    paths = {"path": given} if given else dict(state.provenance.trained_on.files)
+    paths: dict[str, Any] = {"path": given} if given else dict(state.provenance.trained_on.files)
     paths.pop("captions", None)
     try:
         if "path" not in paths:
             raise ValueError("the model does not say where it lies")
-        data = as_in_training(state, load_dataset(**paths))
+        data = as_in_training(state, load_dataset(**paths, **state.provenance.trained_on.options))
         if not may_be_training_set(state, data):
             raise FileError(paths["path"], "is not the set that the model was trained on")
     except (OSError, ValueError) as error:

@@ -11,7 +11,7 @@ import pyzsl
 from pyzsl.cli import _options as common
 
 if TYPE_CHECKING:
-    from pyzsl._io.labelled import Labelled
+    from pyzsl._io.samples import Samples
 
 _KNOWN_SHARE = 0.6
 # Numbers that are predicted between two updates of the progress bar.
@@ -37,9 +37,16 @@ def _set_decision(model: "pyzsl.OpenSetRecognizer", rule: str | None, rate: floa
     model.decision()
 
 
+def _labelled(path: Path, table: common.Table, splits: Path | None) -> "Samples":
+    from pyzsl._io.samples import load_samples
+
+    return load_samples(path, options=table, labelled=True, splits=splits, images=True).tell(path)
+
+
 def train(
     method: str,
     data: common.DataArgument,
+    table: common.Table,
     out: common.ModelOutOption,
     splits: common.SplitsOption = None,
     seed: common.SeedOption = 0,
@@ -54,15 +61,14 @@ def train(
 ) -> "pyzsl.OpenSetRecognizer":
     import numpy as np
 
-    from pyzsl._io.labelled import read_labelled
     from pyzsl._io.reading import file_context
 
     common.refuse_torchrun(method)
     model = pyzsl.OpenSetRecognizer(seed=seed, epochs=epochs, progress=True, device=device)
     _set_decision(model, rule, false_rejection)
-    source = read_labelled(data, splits)
-    labels, rows = source.labels, source.train
+    source = _labelled(data, table, splits)
     with file_context(data):
+        labels, rows = source.labelled, source.sides[0]
         if known is not None:
             wanted, names = [name.strip() for name in known.split(",")], labels[rows].astype(str)
             if absent := set(wanted) - set(names.tolist()):
@@ -79,7 +85,11 @@ def _by_rule(model: "pyzsl.OpenSetRecognizer", result: dict[str, Any]) -> dict[s
 
 
 def _draw(
-    model: "pyzsl.OpenSetRecognizer", data: "Labelled", runs: list[dict[str, Any]], out: Path
+    model: "pyzsl.OpenSetRecognizer",
+    data: "Samples",
+    test: Any,
+    runs: list[dict[str, Any]],
+    out: Path,
 ) -> None:
     import numpy as np
 
@@ -89,13 +99,13 @@ def _draw(
         curves = {r: np.mean([t[r]["openness"] for t in tables], axis=0) for r in tables[0]}
         plot_openness(curves, out / "openness.png")
     if data.features.ndim == 4:
-        test = data.features[data.test], data.labels[data.test]
-        draw_open_set(model, *test, out / "counterfactuals.png")
+        draw_open_set(model, data.features[test], data.labelled[test], out / "counterfactuals.png")
 
 
 def evaluate(
     model: "pyzsl.OpenSetRecognizer",
     data: common.TestArgument,
+    table: common.Table,
     splits: common.SplitsOption = None,
     include_training: common.IncludeTrainingOption = False,
     as_json: common.JsonOption = False,
@@ -108,28 +118,28 @@ def evaluate(
 ) -> None:
     import numpy as np
 
-    from pyzsl._io.labelled import Labelled, read_labelled
     from pyzsl._io.reading import file_context
-    from pyzsl.cli._inputs import has_photos, read_test_photos
+    from pyzsl.cli._inputs import has_photos, read_samples, read_test_photos
     from pyzsl.report.tables import scores_table, show
 
     _set_decision(model, rule, false_rejection)
     if has_photos(data):
-        photos = read_test_photos(model.state_, data, backbone, device)
-        sides = np.arange(0), np.arange(len(photos.names))
-        source = Labelled(photos.features, photos.labelled, *sides, pictures=photos.pictures)
+        source = read_test_photos(model.state_, data, backbone, device)
+        train, test = np.arange(0), np.arange(len(source.names))
     else:
-        by_name, classes = model.classes_.dtype.kind != "i", model.classes_.astype(str).tolist()
-        columns = model.state_.provenance.columns
-        source = read_labelled(data, splits, by_name=by_name, classes=classes, columns=columns)
-    if include_training and not len(source.test):
-        source = source._replace(test=source.train)
+        options = {"labelled": True, "images": True, "by_name": model.classes_.dtype.kind != "i"}
+        train, test = (
+            source := read_samples(model.state_, data, table, splits=splits, **options)
+        ).sides
+    # As for a zero-shot model, samples with no split are all for testing.
+    is_split = source.train is not None or source.test is not None
+    test = train if not len(test) and (include_training or not is_split) else test
     with file_context(data):
-        if not len(source.test):
+        if not len(test):
             raise ValueError("the dataset has no test samples")
         result = model.evaluate_on(
             source,
-            source.test,
+            test,
             baselines=baselines,
             include_training=include_training,
             progress=True,
@@ -137,23 +147,23 @@ def evaluate(
     if as_json:
         print(json.dumps(result, indent=2))
     else:
-        count = len(source.test) - (result.get("left_out") or 0)
+        count = len(test) - (result.get("left_out") or 0)
         show(scores_table(_by_rule(model, result), f"Percent, on {count} test samples"))
     if out is not None:
-        _draw(model, source, [result], out)
+        _draw(model, source, test, [result], out)
 
 
 def predict(
     model: "pyzsl.OpenSetRecognizer",
     folder: common.ModelArgument,
     samples: common.InputArgument,
+    table: common.Table,
     out: common.TableOutOption,
     rule: _RuleOption = None,
     false_rejection: _RejectionOption = None,
     backbone: common.BackboneOption = None,
     device: common.DeviceOption = None,
 ) -> None:
-    from pyzsl._io.labelled import read_images
     from pyzsl._io.reading import file_context
     from pyzsl._runtime.progress import track
     from pyzsl.cli._inputs import own_files, read_input
@@ -163,15 +173,12 @@ def predict(
     _set_decision(model, rule, false_rejection)
     state, threshold, shape = model.state_, model.threshold_, model.state_.fitted.input_shape
     check_table_name(out, samples, *own_files(state, folder))
-    if len(shape) == 1:
-        found = read_input(state, samples, backbone, device)
-    else:
-        found = read_images(samples, shape)
+    found = read_input(state, samples, table, backbone, device)
     names, step = found.names, max(1, _BLOCK // prod(shape))
     classes = [as_text(label) for label in model.classes_.tolist()]
     with file_context(samples):
         nearest_classes(state, model.rule, found.rows(slice(1)))  # before any progress is shown
-    with table_file(out, "unknown_score", "nearest") as table, file_context(samples):
+    with table_file(out, "unknown_score", "nearest") as rows, file_context(samples):
         for start in track(range(0, len(names), step), "Predicting"):
             block = slice(start, start + step)
             answers = nearest_classes(state, model.rule, found.rows(block), start)
@@ -179,12 +186,14 @@ def predict(
                 names[block], *(t.tolist() for t in answers), strict=True
             ):
                 cells = [-1, False, ""] if score > threshold else [classes[best], True, f"{p:.6g}"]
-                table.writerow([as_text(name), *cells, f"{score:.6g}", classes[best]])
+                rows.writerow([as_text(name), *cells, f"{score:.6g}", classes[best]])
     print(f"Wrote {len(names)} predictions to {out}")
 
 
+@common.reads_tables
 def open_set(
     data: common.DataArgument,
+    table: common.Table,
     known: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="Known classes. By default, 60%.")
     ] = None,
@@ -200,15 +209,16 @@ def open_set(
     """Run the open-set protocol: train on random sets of known classes, and test on all."""
     import numpy as np
 
-    from pyzsl._io.labelled import read_labelled
     from pyzsl._io.reading import file_context
     from pyzsl.metrics.openset import NAMES
     from pyzsl.report.tables import mean_of, scores_table, show
 
     model = pyzsl.OpenSetRecognizer(seed=seed, epochs=epochs, progress=True, device=device)
     _set_decision(model, None, false_rejection)
-    source = read_labelled(data, splits)
-    samples, labels, rows, test, *_ = source = source if len(source.test) else source.split()
+    source = _labelled(data, table, splits)
+    with file_context(data):
+        source = source if len(source.sides[1]) else source.split()
+        samples, labels, (rows, test) = source.features, source.labelled, source.sides
     classes, rng = np.intersect1d(labels[rows], labels[test]), np.random.default_rng(seed)
     runs: list[dict[str, Any]] = []
     count = known or max(2, round(_KNOWN_SHARE * len(classes)))
@@ -234,12 +244,12 @@ def open_set(
     else:
         cells = {r: {n: [t[r][n] for t in tables] for n in NAMES} for r in tables[0]}
         over = f"mean and spread over {len(runs)} splits" if len(runs) > 1 else "one split"
-        table = scores_table(cells, f"Percent: {over} of {count} known classes")
+        scores = scores_table(cells, f"Percent: {over} of {count} known classes")
         if most := max(run.get("left_out", 0) for run in runs):
-            table.caption = f"Left out: up to {most} samples that a split's model was trained on"
-        show(table)
+            scores.caption = f"Left out: up to {most} samples that a split's model was trained on"
+        show(scores)
     if out is not None:
-        _draw(model, source, runs, out)
+        _draw(model, source, test, runs, out)
 
 
 KIND = common.Kind("an open-set model", ("open-set",), train, evaluate, predict)

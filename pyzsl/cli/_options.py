@@ -2,11 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
+
+if TYPE_CHECKING:
+    from pyzsl._io.tables import TableOptions
 
 
 class Kind(NamedTuple):
@@ -100,6 +105,8 @@ SetOption = Annotated[
 BaselinesOption = Annotated[
     bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes, or the other rules.")
 ]
+DecimalOption = Annotated[Literal[".", ","] | None, typer.Option(help="The tables' decimal mark.")]
+Table = Annotated["TableOptions", "from `reads_tables`"]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -136,3 +143,43 @@ def check_settings(model: Any) -> None:
 def refuse_torchrun(method: str) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError(f"--method {method} trains in one process; run it without torchrun")
+
+
+def _table_options(
+    header: Annotated[
+        bool | None,
+        typer.Option(help="Whether a table of features starts with its columns' names."),
+    ] = None,
+    columns: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B,C:F", help="A table's features: names or 0-based numbers, and ranges."
+        ),
+    ] = None,
+    decimal: DecimalOption = None,
+) -> "TableOptions":
+    from pyzsl._io.tables import TableOptions
+
+    return TableOptions(
+        header, None if columns is None else [*map(str.strip, columns.split(","))], decimal
+    )
+
+
+def set_options(command: Callable[..., Any], options: Iterable[Parameter]) -> None:
+    """typer reads a command's options from its signature."""
+    parameters = [own.replace(kind=Parameter.KEYWORD_ONLY) for own in options]
+    vars(command)["__signature__"] = Signature(parameters)
+    command.__annotations__ = {own.name: own.annotation for own in parameters}
+
+
+def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options of a table, which it gets as one: `table`."""
+    options = signature(_table_options).parameters
+
+    @wraps(command)
+    def bundling(**given: Any) -> None:
+        command(table=_table_options(*map(given.pop, options)), **given)
+
+    own = [p for p in signature(command).parameters.values() if p.name != "table"]
+    set_options(bundling, [*own, *options.values()])
+    return bundling

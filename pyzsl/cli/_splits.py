@@ -9,16 +9,12 @@ from pyzsl._io.dataset import Dataset, split_rows
 from pyzsl._io.load import load_dataset
 from pyzsl._io.reading import file_context
 from pyzsl._io.samples import Samples, is_dataset
+from pyzsl._io.tables import TableOptions
 from pyzsl._runtime.warn import warn
 from pyzsl.cli import _inputs
 from pyzsl.cli._inputs import State
 from pyzsl.cli._options import refuse
 from pyzsl.zeroshot import Split, check_unseen, recognise, without_leaks
-
-
-def _labelled(state: State, path: Path, labels: Path | None) -> Samples:
-    classes = [*map(str, state.fitted.classes.names or ())]
-    return _inputs.read_features(state, path, labelled=True, labels=labels, classes=classes)
 
 
 def _sides(state: State, source: Dataset | Samples) -> tuple[Split | None, Split | None]:
@@ -38,7 +34,16 @@ def _training_split(state: State, given: Path | None) -> Split | None:
         return None if data is None else Split.of(state, data, data.train)
     noted = state.provenance.trained_on
     with file_context(given):
-        train, test = _sides(state, _labelled(state, given, noted.files.get("labels")))
+        train, test = _sides(
+            state,
+            _inputs.read_samples(
+                state,
+                given,
+                TableOptions(**noted.options),
+                labelled=True,
+                labels=noted.files.get("labels"),
+            ),
+        )
         if (split := train or test) and not noted.may_be(split.x):
             raise ValueError("is not the set that the model was trained on")
     return split
@@ -56,6 +61,7 @@ def _is_training_set(state: State, split: Split) -> bool | None:
 def read_splits(
     state: State,
     path: Path,
+    table: TableOptions,
     splits: Path | None,
     labels: Path | None,
     train: Path | None,
@@ -69,9 +75,11 @@ def read_splits(
         refuse("photos", splits=splits, labels=labels)
         source = _inputs.read_test_photos(state, path, backbone, device)
     elif splits or (labels is None and is_dataset(path)):
-        source = _inputs.as_in_training(state, load_dataset(path, splits=splits, labels=labels))
+        source = _inputs.as_in_training(
+            state, load_dataset(path, splits=splits, labels=labels, **table._asdict())
+        )
     else:
-        source = _labelled(state, path, labels)
+        source = _inputs.read_samples(state, path, table, labelled=True, labels=labels)
     with file_context(path):
         if isinstance(source, Dataset):
             _inputs.check_backbone(state, source)

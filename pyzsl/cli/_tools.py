@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pyzsl.cli._options import DeviceOption, JsonOption, ModelArgument
+from pyzsl.cli._options import DecimalOption, DeviceOption, JsonOption, ModelArgument
 
 _PICTURED = 12
 _FILE, _CACHE = "dataset.npz", "cache"
@@ -180,17 +180,20 @@ def extract(
     text_model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Likewise, for descriptions of classes.")
     ] = None,
+    decimal: DecimalOption = None,
     device: DeviceOption = None,
 ) -> None:
     """Make a dataset from photos. After an interruption, the same command goes on."""
     import numpy as np
 
     from pyzsl._io.arrays import keys_of
-    from pyzsl._io.described import Described
+    from pyzsl._io.attribute_table import AttributeFile
+    from pyzsl._io.attributes import Encoding
+    from pyzsl._io.dataset import made_with
     from pyzsl._io.extract import extract as from_photos
     from pyzsl._io.leaks import warn_of_leaks
     from pyzsl._io.pretrained import BACKBONE, TEXT_MODEL
-    from pyzsl._io.reading import files_in, some
+    from pyzsl._io.reading import file_context, files_in, some
     from pyzsl._runtime.device import resolve
 
     if out.exists() and not out.is_dir():
@@ -200,11 +203,16 @@ def extract(
             raise FileExistsError(f"{file}: is another dataset; choose another folder")
     if any(out.resolve().is_relative_to(path.resolve()) for path in (images, test) if path):
         raise ValueError(f"{out}: lies among the photos, and would count as a class")
-    place, table = resolve(device), Described(attributes, text_model or TEXT_MODEL)
-    data = from_photos(images, test, table, backbone or BACKBONE, place, out / _CACHE)
+    with file_context(attributes):
+        place, table = resolve(device), AttributeFile(attributes, decimal)
+    data = from_photos(
+        images, test, table, backbone or BACKBONE, text_model or TEXT_MODEL, place, out / _CACHE
+    )
     data.save(out / _FILE)
     warn_of_leaks(out, data)
-    print(f"Attribute columns: {table.encoding.summary()}")
+    print(
+        f"Attribute columns: {Encoding.from_json(made_with(data.provenance)['encoding']).summary()}"
+    )
     if not data.seen.all():
         print(f"Unseen classes: {some(np.array(data.class_names)[~data.seen].tolist())}")
     print(f"Wrote {data} to {out}")

@@ -67,11 +67,12 @@ def _torchrun(device: str | None) -> Iterator[tuple["torch.device", int | None]]
         dist.destroy_process_group()
 
 
-def _unlabeled(data: Path, dataset: "pyzsl.Dataset", file: Path | None) -> Any:
+def _unlabeled(data: Path, dataset: "pyzsl.Dataset", file: Path | None, table: common.Table) -> Any:
     from pyzsl._io.columns import in_order
     from pyzsl._io.convert import as_matrix
+    from pyzsl._io.feature_table import Known
     from pyzsl._io.reading import file_context
-    from pyzsl._io.samples import read_samples
+    from pyzsl._io.samples import load_samples
 
     width = dataset.features.shape[1]
     if file is None:
@@ -80,7 +81,9 @@ def _unlabeled(data: Path, dataset: "pyzsl.Dataset", file: Path | None) -> Any:
             raise ValueError(f"{data}: has no test sample of an unseen class; give --unlabeled")
         return dataset.features[rows]
     with file_context(file):
-        given = read_samples(file, width=width, columns=dataset.columns).rows(slice(None))
+        given = (
+            load_samples(file, Known((width,), dataset.columns), table).tell(file).rows(slice(None))
+        )
         samples = as_matrix("features", in_order("the table", given, dataset.columns))
         if samples.shape[1] != width:
             raise ValueError(f"has {samples.shape[1]} features in a sample, and {data} has {width}")
@@ -105,6 +108,7 @@ def _show_training_scores(model: "ZeroShotModel") -> None:
 def train(
     method: str,
     data: common.DataArgument,
+    table: common.Table,
     out: common.ModelOutOption,
     preset: common.PresetOption = "fast",
     changes: common.SetOption = None,
@@ -135,9 +139,11 @@ def train(
     common.check_settings(model)
     with _torchrun(device) as (place, rank):
         model.progress, model.device, model.distributed = True, place, rank is not None
-        dataset = pyzsl.load_dataset(data, splits=splits, attributes=attributes, labels=labels)
+        dataset = pyzsl.load_dataset(
+            data, splits=splits, attributes=attributes, labels=labels, **table._asdict()
+        )
         warn_of_leaks(data, dataset)
-        extra = _unlabeled(data, dataset, unlabeled) if transductive or unlabeled else None
+        extra = _unlabeled(data, dataset, unlabeled, table) if transductive or unlabeled else None
         monitor = None
         if protocol == "published":
             rows = dataset.test[~overlap_of(dataset).met]
@@ -172,6 +178,7 @@ def evaluate(
     model: "ZeroShotModel",
     folder: common.ModelArgument,
     data: common.TestArgument,
+    table: common.Table,
     splits: common.SplitsOption = None,
     labels: common.LabelsOption = None,
     train: common.TrainOption = None,
@@ -191,7 +198,9 @@ def evaluate(
     mode = zeroshot.as_mode(agreement=agreement)
     _set_gate(model, folder, gate)
     state = model.state_
-    own, test = read_splits(state, data, splits, labels, train, backbone, device, include_training)
+    own, test = read_splits(
+        state, data, table, splits, labels, train, backbone, device, include_training
+    )
     if test is None:
         what = "held-out scores, and there are no test samples"
         common.refuse(what, gate=gate, agreement=agreement)
@@ -214,6 +223,7 @@ def predict(
     model: "ZeroShotModel",
     folder: common.ModelArgument,
     samples: common.InputArgument,
+    table: common.Table,
     out: common.TableOutOption,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Labels for each sample.")] = 1,
     precision: Annotated[
@@ -244,7 +254,7 @@ def predict(
         (predictor := state.fitted).check(mode)
     if top > len(predictor.classes):
         raise ValueError(f"--top is {top}, but {folder} has {len(predictor.classes)} classes")
-    found = read_input(state, samples, backbone, device)
+    found = read_input(state, samples, table, backbone, device)
     names = found.names
 
     def block(start: int, count: int) -> "torch.Tensor":

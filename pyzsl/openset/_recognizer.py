@@ -25,8 +25,8 @@ from pyzsl._core import (
 )
 from pyzsl._io import convert
 from pyzsl._io.dataset import Dataset
-from pyzsl._io.labelled import Labelled
 from pyzsl._io.leaks import fingerprints, known_by, rows_to_score
+from pyzsl._io.samples import Samples
 from pyzsl._runtime.device import Device, resolve
 from pyzsl._runtime.progress import track
 from pyzsl._runtime.warn import warn
@@ -215,7 +215,7 @@ class OpenSetRecognizer(BaseModel[_Fitted]):
         samples: Any,
         labels: Any,
         *,
-        dataset: Dataset | Labelled | None = None,
+        dataset: Dataset | Samples | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: bool = False,
     ) -> Self:
@@ -300,7 +300,8 @@ class OpenSetRecognizer(BaseModel[_Fitted]):
             redrawn = [
                 fitted.network.counterfactuals(p.to(fitted.device), wanted).cpu() for p in parts
             ]
-        return torch.cat(redrawn).numpy()
+        is_last = convert.has_channels_last(np.shape(samples))
+        return torch.cat(redrawn).movedim(2, -1 if is_last else 2).numpy()
 
     def evaluate(
         self,
@@ -339,10 +340,15 @@ class OpenSetRecognizer(BaseModel[_Fitted]):
         others = {"baselines": {r: scores(r) for r in RULES if r != own}} if baselines else {}
         return scores(own) | remarks | others
 
-    def evaluate_on(self, data: Dataset | Labelled, rows: Array, **options: Any) -> dict[str, Any]:
+    def evaluate_on(self, data: Dataset | Samples, rows: Array, **options: Any) -> dict[str, Any]:
         if options.pop("agreement", None) is not None:
             raise ValueError("agreement does not apply to an open-set model")
-        state, labels, train = self.state_, data.labels, data.train
+        state = self.state_
+        labels, train = (
+            (data.labels, data.train)
+            if isinstance(data, Dataset)
+            else (data.labelled, data.sides[0])
+        )
         if isinstance(data, Dataset) and state.fitted.classes.dtype.kind != "i":
             labels = convert.named(labels, data.class_names)
         pictures = [None if data.pictures is None else data.pictures[own] for own in (train, rows)]

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import scipy.io
 
+from pyzsl._io.samples import load_samples
+
 FEATURES = np.arange(14).reshape(7, 2) / 4
 LABELS = np.array([0, 0, 1, 1, 2, 2, 0])
 ATTRIBUTES = np.arange(12).reshape(3, 4) / 8
@@ -62,3 +64,8 @@ def refused(file, cause):
     assert "\n" not in message
     assert message.partition(": ")[0].endswith(file)
     caught.match(f": .*{cause}")
+
+
+def read_labelled(path):
+    found = load_samples(path, labelled=True, images=True)
+    return found._replace(labels=found.labelled)

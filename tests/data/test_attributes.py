@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyzsl._io.attributes import Cells, Encoding
-from pyzsl._io.numbers import as_number, decimal_mark
+from pyzsl._io.attribute_table import AttributeFile, AttributeTable
+from pyzsl._io.attributes import Encoding
+from pyzsl._io.cells import as_number, decimal_mark
 
 CLEAN = """\
 animal,weight,length,stripes,colour
@@ -24,7 +25,7 @@ SEMICOLONS = CLEAN.replace(",", ";").replace("; ", ", ")
 def read(path, text=None, encoding="utf-8"):
     if text is not None:
         path.write_bytes(text.encode(encoding))
-    cells = Cells.read(path)
+    cells = AttributeFile(path).table()
     return cells.classes, *Encoding.fit(cells)
 
 
@@ -64,7 +65,7 @@ def test_workbook_and_data_frame_give_them_too(tmp_path):
     book.save(tmp_path / "t.xlsx")
     with pytest.warns(UserWarning, match="only its first sheet, 'Sheet1'"):
         np.testing.assert_allclose(read(tmp_path / "t.xlsx")[2], VALUES, atol=1e-6)
-    np.testing.assert_allclose(Encoding.fit(Cells.of_frame(frame))[1], VALUES, atol=1e-6)
+    np.testing.assert_allclose(Encoding.fit(AttributeTable.of_frame(frame))[1], VALUES, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_mistakes_are_named(tmp_path, text, message):
 def test_typed_numbers_have_no_decimal_mark(tmp_path):
     frame = pd.DataFrame({"a": [1.125, 1, 2], "b": ["2,5 m", "2 m", "3 m"]}, list("xyz"))
     frame.to_excel(tmp_path / "t.xlsx")
-    for values in read(tmp_path / "t.xlsx")[2], Encoding.fit(Cells.of_frame(frame))[1]:
+    for values in read(tmp_path / "t.xlsx")[2], Encoding.fit(AttributeTable.of_frame(frame))[1]:
         assert values[0].tolist() == [0.125, 0.5]
 
 
@@ -122,17 +123,17 @@ def test_later_tables_get_the_first_encoding(tmp_path):
         "x;Colour;STRIPES;length;weight\ntiger;orange/black;y;3,4;275,5"
     )
     with pytest.warns(UserWarning, match="knows no 'orange' in 'colour'"):
-        values = saved.encode(Cells.read(tmp_path / "new.csv"))
+        values = saved.encode(AttributeFile(tmp_path / "new.csv").table())
     np.testing.assert_allclose(values, [[0.5, 2, 1, 1, 0, 0]], atol=1e-6)
     with pytest.raises(ValueError, match=r"'length', .* is in only one"):
-        saved.encode(Cells(["cat"], {"weight": ["4"]}))
+        saved.encode(AttributeTable(["cat"], {"weight": ["4"]}))
 
 
 @settings(max_examples=100, derandomize=True)
 @given(st.integers(-(10**9), 10**9), st.sampled_from([".,", ",.", ", ", ".'"]))
 def test_grouped_numbers_read_back(cents, marks):
     text = f"{cents / 100:,.2f}".translate(str.maketrans(".,", marks))
-    assert as_number(text, decimal_mark([text], ";")) == cents / 100
+    assert as_number(text, decimal_mark([[text]], ";")) == cents / 100
 
 
 @pytest.mark.slow
@@ -146,5 +147,5 @@ def test_descriptions_are_embedded_by_their_meaning(tmp_path):
     _, encoding, values = read(tmp_path / "t.csv", text)
     assert set(encoding.names) == {"about"}
     assert (values @ values.T - 2 * np.eye(4)).argmax(1).tolist() == [1, 0, 3, 2]
-    alone = Cells(["pony"], {"about": ["A small horse, kept for children to ride."]})
+    alone = AttributeTable(["pony"], {"about": ["A small horse, kept for children to ride."]})
     np.testing.assert_allclose(encoding.encode(alone)[0], values[1], atol=1e-5)

@@ -53,7 +53,11 @@ def test_name_that_fits_several_samples_or_none_is_reported(tmp_path):
         ("c.json", coco([3, 1, 3])[:-9], "truncated, damaged or not JSON"),
         ("c.json", "[" * 10**5, "not JSON"),
         ("c.json", "{}", "needs COCO's list 'annotations'"),
-        ("c.json", coco([0, 1, 2]), "image_id must be a sample's number from 1 to 3, got '0'"),
+        (
+            "c.json",
+            coco([0, 1, 2]),
+            "image_id must be a sample's name or its number from 1 to 3, got '0'",
+        ),
         ("c.json", '[{"image_id": 1, "caption": null}]', "caption of image 1 must be text"),
         ("c.csv", "a,b\n1,2", "needs the columns 'sample' and 'caption'"),
         ("c.csv", "sample,caption\nowl.jpg,an owl", "no caption for any sample .* 'owl.jpg'"),

@@ -4,7 +4,8 @@ import struct
 import numpy as np
 import pytest
 
-from pyzsl._io.labelled import read_images, read_labelled
+from pyzsl._io.samples import load_samples
+from tests.data.helpers import read_labelled
 
 IMAGES, LABELS = (
     np.arange(10 * 4 * 5, dtype=np.uint8).reshape(10, 4, 5),
@@ -26,7 +27,7 @@ def write_idx(folder, stem, images=IMAGES, labels=LABELS, name="{}-{}-idx{}-ubyt
 def test_idx_files_give_their_own_split(tmp_path, name):
     write_idx(tmp_path, "train", name=name)
     write_idx(tmp_path, "t10k", IMAGES[:3] + 1, LABELS[:3], name)
-    samples, labels, train, test, *_ = read_labelled(tmp_path)
+    (samples, _, labels, *_), (train, test) = (data := read_labelled(tmp_path)), data.sides
     np.testing.assert_array_equal(samples[train], IMAGES[:, None])
     np.testing.assert_array_equal(samples[test], IMAGES[:3, None] + 1)
     assert labels[test].tolist() == [0, 1, 2]
@@ -36,8 +37,8 @@ def test_one_file_with_its_gzipped_twin_is_split_four_to_one_and_always_alike(tm
     write_idx(tmp_path, "t10k")
     write_idx(tmp_path, "t10k", name="{}-{}-idx{}-ubyte.gz")
     data = read_labelled(tmp_path)
-    assert (len(data.train), data.test.tolist()) == (8, [2, 8])
-    assert len(read_images(tmp_path / "t10k-images-idx3-ubyte.gz", (1, 4, 5))[0]) == 10
+    assert (len(data.sides[0]), data.sides[1].tolist()) == (8, [2, 8])
+    assert len(load_samples(tmp_path / "t10k-images-idx3-ubyte.gz", images=True)[0]) == 10
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_cifar_records_are_a_label_and_three_planes(tmp_path, names, before):
     for name, rows in zip(names, ([0, 1, 2], [3, 4]), strict=True):
         records = (before + bytes([row + 1]) + images[row].tobytes() for row in rows)
         (tmp_path / f"{name}.bin").write_bytes(b"".join(records))
-    samples, labels, train, test, *_ = read_labelled(tmp_path)
+    (samples, _, labels, *_), (train, test) = (data := read_labelled(tmp_path)), data.sides
     np.testing.assert_array_equal(samples[[*train, *test]], images)
     assert labels[test].tolist() == [4, 5]
 
@@ -59,7 +60,7 @@ def test_datasets_in_one_folder_are_never_merged(tmp_path):
     with pytest.raises(ValueError, match="holds several datasets"):
         read_labelled(tmp_path)
     data = read_labelled(tmp_path / "digits-test-images-idx3-ubyte")
-    assert (len(data.train), len(data.test)) == (6, 2)
+    assert (len(data.sides[0]), len(data.sides[1])) == (6, 2)
 
 
 def test_an_npz_needs_no_attributes_and_may_hold_images(tmp_path):

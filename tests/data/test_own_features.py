@@ -10,7 +10,7 @@ import scipy.io
 
 from pyzsl import load_dataset
 from pyzsl._io.mat import read_mat
-from pyzsl._io.samples import read_samples
+from pyzsl._io.samples import load_samples
 
 X = np.array([[1.5, -2, 3e-5], [4, 5.25, 6], [7, 8, 9]], np.float32)
 LABELS = ["Snow_Owl", "tit", "Snow_Owl"]
@@ -80,18 +80,18 @@ def test_table_of_features(tmp_path, attributes, text):
 def test_bare_numbers_lose_no_row(tmp_path, separator):
     for header in ("", separator.join("abc")):
         np.savetxt(tmp_path / "x.csv", X, delimiter=separator, header=header)
-        np.testing.assert_array_equal(read_samples(tmp_path / "x.csv").features, X)
+        np.testing.assert_array_equal(load_samples(tmp_path / "x.csv").features, X)
 
 
 def test_first_row_with_gaps_is_no_title(tmp_path):
     (tmp_path / "x.csv").write_text("0.5,,\n1,2,3\n4,5,6\n")
-    assert read_samples(tmp_path / "x.csv").features[:, 0].tolist() == [0.5, 1, 4]
+    assert load_samples(tmp_path / "x.csv").features[:, 0].tolist() == [0.5, 1, 4]
 
 
 def test_whole_numbers_written_as_floats_are_labels(tmp_path):
     np.save(tmp_path / "x.npy", X)
     np.savetxt(tmp_path / "y.txt", [1, 10, 1])
-    found = read_samples(tmp_path / "x.npy", labels=tmp_path / "y.txt")
+    found = load_samples(tmp_path / "x.npy", labels=tmp_path / "y.txt")
     assert found.labelled.tolist() == ["1", "10", "1"]
 
 
@@ -121,9 +121,8 @@ def test_split_column(tmp_path, attributes):
         (TABLE.replace("5.25", "5,25"), "line 3 has more cells"),
         (TABLE.replace("5.25", ""), "must be finite"),
         (TABLE.replace("tit", ""), "no label for sample b"),
-        (TABLE.replace("f1", "class"), "two columns for the label"),
         (TABLE[:-5], "line 4 is cut off"),
-        (TABLE.replace("f1", "label"), "two columns for the label"),
+        ("class,label,f1\ntit,tit,1\ntit,wren,2\n", "two columns for the label"),
         ("label,f1\n", "holds no features"),
     ],
 )
@@ -154,9 +153,9 @@ def test_v73_file_that_is_cut_or_declares_too_much_is_refused(tmp_path):
     write_v73(path := tmp_path / "x.mat", features=X)
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(ValueError, match="truncated"):
-        read_samples(path)
+        load_samples(path)
     for shape, message in [((2**20, 2**20), "over the limit"), ((2**10, 2**10), "too short")]:
         with h5py.File(path, "w") as file:
             file.create_dataset("features", shape, "f4", chunks=True)
         with pytest.raises(ValueError, match=message):
-            read_samples(path)
+            load_samples(path)
