@@ -72,7 +72,10 @@ class AttributeFile:
         if not (counts(header[1:]) or role_of(header[0])) and _is_data(header, rows):
             raise ValueError(f"line {table.line} must name the columns, but holds {some(header)}")
         self._columns = [*zip(header, map(list, zip(*rows, strict=True)), strict=True)]
-        if nameless := [line for line, row in table.rows.items() if not row[0]][not header[0] :]:
+        key = next((n for n, name in enumerate(header) if role_of(name) == "label"), 0)
+        if nameless := [
+            line for line, row in table.rows.items() if not row[key] and row is not header
+        ]:
             raise ValueError(f"has no class name in line {some(nameless)}")
 
     def _keys(self) -> list[int]:

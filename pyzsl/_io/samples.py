@@ -198,7 +198,8 @@ def _label_rows(path: Path, classes: Collection[str]) -> list[list[str]]:
         is_keyed = all(own[1:] for own in parts[1:]) and len({own[0] for own in parts}) == len(
             parts
         )
-        has_columns = role_of(lines[0]) is None and "label" in map(role_of, parts[0])
+        headers = (own for own in parts[:10] if own[1:] and role_of(" ".join(own)) is None)
+        has_columns = any("label" in map(role_of, own) for own in headers)
         if are_classes(lines[1:] or lines, classes) or not (is_keyed or has_columns):
             return [[line] for line in lines]
     return [*Table(path).rows.values()]

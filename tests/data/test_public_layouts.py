@@ -90,7 +90,7 @@ def test_a_list_picks_its_classes_from_a_vocabulary(load):
         "class;hooves;white\nhorse;WAHR;F\npolar bear;FALSCH;T\n",
         ",animal,hooves,white\n7,horse,1,0\n3,polar bear,0,1\n",
         "ID,Name,hooves,white\n1,horse,y,n\n2,polar bear,n,y\n",
-        "hooves,white,class\ny,n,horse\nn,y,polar bear\n",
+        "hooves,white,class\nx,,horse\n,x,polar bear\n",
     ],
 )
 def test_ticks_flags_and_a_class_column_anywhere(load, text):

@@ -196,6 +196,7 @@ def test_spellings_of_a_split(read, name, cells):
         ",0\n7,snow owl\n2,tit\n5,snow owl\n",
         '"","x"\n"1","snow owl"\n"2","tit"\n"3","snow owl"\n',
         "label;file\ntit;b.jpg\nsnow owl;birds/c.jpg\nsnow owl;a.jpg\ntit;z.jpg\n",
+        "Birds\nof May\n\nfile,class\na.jpg,snow owl\nb.jpg,tit\nc.jpg,snow owl\n",
         "c.jpg\tsnow owl\nb.jpg\ttit\na.jpg\tsnow owl\n",
     ],
 )
