@@ -167,3 +167,10 @@ def test_leak_is_found_in_discrete_and_in_oversampled_data():
     for x in (rng.normal(size=(400, 2)), bits(rng, 400, 64, 0.3)[0]):
         known = Fingerprints.of(x[:200].repeat(3, 0), labels[:200].repeat(3))
         assert np.flatnonzero(known.met(x[199:])).tolist() == [0]
+
+
+def test_a_loaded_model_still_takes_equal_discrete_samples_for_chance(tmp_path):
+    rng = np.random.default_rng(0)
+    train, test = (bits(rng, count, 12, 0.1) for count in (400, 200))
+    fit("open-set", *train).save(tmp_path)
+    assert "left_out" not in pyzsl.load(tmp_path).evaluate(*test, baselines=False)

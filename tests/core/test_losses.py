@@ -88,3 +88,8 @@ def test_feedback_joins_the_hidden_layer_and_sends_no_gradient_to_the_decoder():
     assert_close(again, generator.fc2(first + term).sigmoid())
     again.sum().backward()
     assert decoder.fc1.weight.grad is None
+
+
+def test_a_latent_has_the_posteriors_mean_and_variance():
+    z = losses.sample_latent(torch.tensor(3.0), torch.tensor(log(4)), torch.tensor([-1.0, 0.5]))
+    assert z.tolist() == pytest.approx([1, 4])

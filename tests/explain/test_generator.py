@@ -5,11 +5,18 @@ import itertools
 import pytest
 import torch
 
+from pyzsl._core import Context
 from pyzsl.explain import _model
 from pyzsl.explain._config import Config
 from pyzsl.explain._model import SentenceClassifier, SentenceGenerator
-from pyzsl.explain._text import END, RARE, Vocabulary, for_cider
-from pyzsl.explain._training import reinforce, reward_terms, sentence_batches
+from pyzsl.explain._text import END, RARE, Corpus, Vocabulary, for_cider
+from pyzsl.explain._training import (
+    Task,
+    TrainingPipeline,
+    reinforce,
+    reward_terms,
+    sentence_batches,
+)
 from tests.tiers import every
 
 WORDS, LONGEST = (2, 3), 3
@@ -140,3 +147,25 @@ def test_rare_words_go_only_when_the_rest_covers_the_text():
     tokens = vocabulary.encode([["b", "a"], ["a"] * 9], 3)
     assert tokens.tolist() == [[RARE, 2, END, END], [2, 2, 2, END]]
     assert for_cider(tokens).lengths.tolist() == [3, 4]
+
+
+def test_dropout_keeps_the_mean_and_has_one_mask_for_a_sentence():
+    torch.manual_seed(0)
+    dropped = _model._dropped(torch.ones(100, 3, 100), 0.75)
+    assert dropped.unique().tolist() == [0, 4]
+    assert dropped.mean().item() == pytest.approx(1, abs=0.06)
+    assert (dropped == dropped[:, :1]).all()
+
+
+@torch.no_grad()
+def test_a_class_embedding_is_the_mean_state_over_words_and_not_padding(generator):
+    labels, points = torch.arange(len(ALL)) % 2, torch.randn(len(ALL), 2)
+    task = Task(points, labels, Corpus(ALL, torch.arange(len(ALL))), 4)
+    pipeline = TrainingPipeline(task, Config(), Context(0, torch.device("cpu")))
+    pipeline._description = generator
+    states = [
+        generator.hidden(row[None, : row.count_nonzero() + 1], generator.context(x, x[:, :0]))[0]
+        for row, x in zip(ALL, points.split(1), strict=True)
+    ]
+    means = torch.stack([own.mean(0) for own in states])
+    torch.testing.assert_close(pipeline.class_embeddings(), means.unflatten(0, (-1, 2)).mean(0))

@@ -4,13 +4,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.stats import entropy
 from torch.distributions import Normal, kl_divergence
 
 import pyzsl
 from pyzsl import OpenSetRecognizer
 from pyzsl._core import Trainer, checkpoint
 from pyzsl.openset import _scoring
-from pyzsl.openset._ladder import Gaussian
+from pyzsl.openset._ladder import Gaussian, Ladder
+from pyzsl.openset._vectors import Vectors
 from tests.openset import shapes
 from tests.openset.shapes import KNOWN
 from tests.synthetic import make_dataset
@@ -226,3 +228,24 @@ def test_a_rung_is_the_product_of_two_gaussians_with_their_divergence():
     torch.testing.assert_close(merged.mean, mean)
     normals = (Normal(g.mean, (g.log_var / 2).exp()) for g in (one, other))
     torch.testing.assert_close(one.divergence(other), kl_divergence(*normals).sum(1).mean())
+
+
+@torch.no_grad()
+def test_the_top_latent_is_drawn_to_its_own_classs_embedding():
+    torch.manual_seed(0)
+    x, labels = torch.rand(2, 1, 8, 8), torch.tensor([1, 1])
+    network = Ladder.fit(x, labels).eval()  # which leaves out the rungs' divergence
+    network.top.weight.zero_()
+    network.top.bias.zero_()
+    expected = network.embeddings[1].square().sum() / 2
+    torch.testing.assert_close(network.losses(x, labels)["kl"][1], expected)
+
+
+@torch.no_grad()
+def test_a_classifier_that_knows_nothing_has_the_loss_of_the_classes_shares():
+    x, labels = torch.randn(40, 3), (torch.arange(40) < 4).long()
+    network = Vectors.fit(x, labels)
+    for parameter in network.classifier.parameters():
+        parameter.zero_()
+    found = network.losses(network.prepare(x), labels)["classification"][1]
+    assert found.item() == pytest.approx(entropy([36, 4]))

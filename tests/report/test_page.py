@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import pyzsl
-from pyzsl.report._findings import PixelDecoder, Weak, worst_classes
+from pyzsl.explain import Reasoner
+from pyzsl.report._findings import Painter, PixelDecoder, Weak, cards, worst_classes
 from pyzsl.report.page import write_report
 from pyzsl.zeroshot._evaluate import Split
 from tests.synthetic import make_dataset
@@ -61,3 +62,25 @@ def test_pixel_decoder_draws_what_the_features_say():
     decoder = PixelDecoder(colours.repeat(1, 8), pictures, progress=False)
     drawn = decoder.draw(torch.tensor([[0.8, 0.2, 0.2], [0.2, 0.3, 0.8]]).repeat(1, 8))
     np.testing.assert_allclose(drawn.mean((1, 2)), [[204, 51, 51], [51, 77, 204]], atol=20)
+
+
+def test_a_card_has_the_verdict_the_gates_lead_and_the_nearest_redrawings(model):
+    state, part = model.state_, Split.of(model.state_, DATA, DATA.test)
+    part = part._replace(labels=part.labels.where(part.labels > 5, 23))
+    painter, out = Painter(state.fitted, None, None), model.gate(DATA.features)
+    labels = torch.tensor(out.label[DATA.test])
+    found = cards(state.fitted, part, labels, Reasoner(model, None, 2), painter)
+    assert ({card.right for card in found}, abs(model.margin_) > 0.1) == ({False, True}, True)
+    for card in found:
+        row = card.name
+        assert card.right == (out.label[row] == card.truth)
+        assert card.reason.log_odds == pytest.approx(out.log_odds[row] - model.margin_, abs=0.01)
+        assert card.redrawings[0].row in (out.seen_classes[row, 0], out.unseen_classes[row, 0])
+
+
+def test_markup_in_a_name_is_shown_as_text(tmp_path):
+    names = [f"<script>{row}" for row in range(24)]
+    model = pyzsl.GCMCF(epochs=1, settings={"calibrated": False})
+    model.fit(DATA.train_features, DATA.train_labels, DATA.attributes, class_names=names)
+    page = page_of(model, tmp_path, DATA.test[:0])
+    assert ("&lt;script&gt;" in page, "<script>" in page) == (True, False)

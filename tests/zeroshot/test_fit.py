@@ -17,7 +17,20 @@ def changed(data, **fields):
     return Dataset(**vars(data) | fields)
 
 
-def test_learns_unseen_classes_from_signed_features(model, data):
+def test_learns_unseen_classes_whose_look_depends_on_a_style():
+    # Half of the samples are negatives, so a class's mean says nothing, and the generator starts at
+    # chance. Only one that has learnt to redraw a class in the sample's style can do better.
+    rng, labels = np.random.default_rng(1), np.arange(400) % 40
+    attributes, style = rng.uniform(-1, 1, (40, 3)), rng.choice([-1, 1], (400, 1))
+    x = np.hstack([style * attributes[labels], style]) + 0.03 * rng.normal(size=(400, 4))
+    test = (labels % 4 == 0) | (np.arange(400) >= 320)
+    data = Dataset(features=x, labels=labels, attributes=attributes, test=test)
+    found = evaluate(quick_fit(data, epochs=30), data)
+    assert found["zsl_top1"] > 80 > 40 > found["baselines"]["kernel_ridge"]["zsl_top1"]
+    assert found["harmonic"] > 50
+
+
+def test_the_defaults_solve_a_linear_task_in_signed_features(model, data):
     found = evaluate(model, data, baselines=False)
     assert found["zsl_top1"] > 95
     assert found["harmonic"] > 85

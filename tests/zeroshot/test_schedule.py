@@ -5,6 +5,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from pyzsl._core import Context, Stage, one_cycle
+from pyzsl.zeroshot._batches import Batches
 from pyzsl.zeroshot._preprocessing import Preparer
 from pyzsl.zeroshot._presets import configs_of
 from pyzsl.zeroshot._task import Task
@@ -72,6 +73,36 @@ def test_adams_first_step_moves_each_network_by_its_own_rate():
     trainer.step()
     moves = [(weights(trainer)[n] - before[n]).abs().max().item() for n in ("encoder", "generator")]
     assert moves == pytest.approx([1e-3, 1e-2], rel=1e-3)
+
+
+def test_rates_follow_one_cycle_only_if_asked():
+    for cycle, expected in (True, [one_cycle(n / 8) for n in (1, 3, 5, 7)]), (False, [1] * 4):
+        trainer, shares = trainer_of(one_cycle=cycle), []
+        for _ in range(trainer.steps):
+            trainer.step()
+            shares.append(trainer._optimizer.param_groups[0]["lr"] / 1e-4)
+        assert shares == pytest.approx(expected)
+
+
+def test_all_networks_but_the_encoder_have_the_low_momentum_of_a_gan():
+    groups = trainer_of()._optimizer.param_groups
+    expected = dict.fromkeys(ALL | {"feedback"}, (0.5, 0.999)) | {"encoder": (0.9, 0.999)}
+    assert {group["name"]: group["betas"] for group in groups} == expected
+
+
+def test_each_critic_turn_has_a_new_batch(monkeypatch):
+    trainer, numbers, draw = trainer_of(), [], Batches.__getitem__
+    monkeypatch.setattr(Batches, "__getitem__", lambda b, n: (numbers.append(n), draw(b, n))[1])
+    trainer.step()
+    trainer.step()
+    assert numbers == list(range(10))
+
+
+@pytest.mark.parametrize(("adaptive", "weight"), [(False, 10), (True, 10 / 1.1)])
+def test_a_step_adapts_the_penalty_weight_only_if_asked(adaptive, weight):
+    trainer = trainer_of(adaptive_penalty=adaptive)
+    trainer.step()  # the critic starts nearly flat, so its penalty is just below 1
+    assert trainer.objective.penalty_weights["critic"] == pytest.approx(weight)
 
 
 @pytest.mark.parametrize(("penalty", "weight"), [(1.06, 11), (1.02, 10), (1.0, 10 / 1.1)])
