@@ -109,6 +109,7 @@ def test_missing_attribute_is_no_word_and_no_number():
             fit("gcm-cf", attributes=pd.DataFrame(ATTRIBUTES).assign(size=column))
 
 
+@pytest.mark.slow
 def test_string_none_in_a_frame_is_a_word():
     table = TABLE.assign(wings=["None", "long"] * 6)
     classes = fit("gcm-cf", attributes=table).state_.fitted.classes

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 import pyzsl
 from tests.models import TRAIN
 from tests.synthetic import make_dataset
-from tests.tiers import every
 
 SMALL = ["--preset", "CUB", "--epochs", "3", "--set", "hidden_size=16", "--set", "Synthetic=40"]
 
@@ -34,7 +33,8 @@ def assert_same(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("method", every(2, ["tf-vaegan", "gcm-cf"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["tf-vaegan", "gcm-cf"])
 def test_the_published_protocol_is_labelled_and_picks_nothing(run, data, tmp_path, method):
     command = "train", data, "--method", method, *SMALL, "--set", "classifier_epochs=4", "--out"
     assert "chosen on test data" not in run(*command, tmp_path / "plain")[1]

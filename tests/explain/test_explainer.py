@@ -11,7 +11,6 @@ import pyzsl
 from pyzsl import Explainer
 from pyzsl._core import Trainer, checkpoint
 from tests.explain.birds import ATTRIBUTES, COLOURS, KINDS, NAMES, POSES, SMALL, birds, share_with
-from tests.tiers import every
 
 TRAIN, TEST = birds(240), birds(120, seed=1)
 QUICK = SMALL | {"least_steps": 4}
@@ -143,9 +142,8 @@ def test_it_answers_in_the_labels_that_it_was_given(labels):
     assert model.explain(TRAIN.x[:0]) == []
 
 
-@pytest.mark.parametrize(
-    "kind", every(5, ["scikit-learn", "binary", "sparse", "torch", "zero-shot"])
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["scikit-learn", "binary", "sparse", "torch", "zero-shot"])
 def test_given_classifier_labels_the_samples_and_is_saved(kind, tmp_path):
     labels = TRAIN.labels % 2 if kind == "binary" else TRAIN.labels
     wrong = (labels + 1) % (labels.max() + 1)

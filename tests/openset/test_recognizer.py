@@ -67,7 +67,8 @@ def test_a_score_does_not_depend_on_the_other_samples(case):
     assert model.predict(1e30 * (x[:2].astype(float) + 1)).tolist() == [-1, -1]
 
 
-@pytest.mark.parametrize("task", every(2, TASKS))
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
 def test_rounding_does_not_move_the_score_of_a_training_sample(task):
     x, labels = TASKS[task][0]
     x, labels = x.astype(np.float32), np.r_[KNOWN, labels[1:]]  # a class of one is its own mean
@@ -106,7 +107,8 @@ def test_bad_samples_are_named(case):
         model.predict(spoiled)
 
 
-@pytest.mark.parametrize("rate", every(2, [0.02, 0.3]))
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [0.02, 0.3])
 def test_new_known_samples_are_rejected_at_the_rate_asked_for(rate):
     x, labels = shapes.vectors(16000)
     model = OpenSetRecognizer(epochs=1, false_rejection=rate).fit(x[:12000], labels[:12000])
@@ -183,7 +185,7 @@ def test_few_samples_give_a_warning():
         (np.ones((4, 3)), [0, 1], "one entry for each of the 4 samples"),
         (np.ones((4, 3)), ["a", "b", np.nan, "a"], "labels has no value at row 2"),
         (np.ones(4), [0, 1, 0, 1], "must be vectors"),
-        (np.ones((4, 32, 32, 3)), [0, 1, 0, 1], r"must be \[N, channels, height, width\]"),
+        (np.ones((4, 8, 8, 8)), [0, 1, 0, 1], r"must be \[N, channels, height, width\]"),
         (np.full((4, 3), np.inf), [0, 1, 0, 1], "must be finite"),
     ],
 )

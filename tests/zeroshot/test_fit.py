@@ -5,7 +5,6 @@ import torch
 from pyzsl import GCMCF, Dataset, evaluate
 from pyzsl.zeroshot._task import Task, make_folds
 from tests.synthetic import make_dataset
-from tests.tiers import every
 
 
 def quick_fit(data, **options):
@@ -42,21 +41,19 @@ def test_shuffled_attributes_teach_nothing(data):
     assert evaluate(quick_fit(shuffled), shuffled, baselines=False)["zsl_top1"] < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
-    every(
-        8,
-        [
-            lambda d: {"features": d.features * 1e-25},
-            lambda d: {"features": d.features * 1e25},
-            lambda d: {"features": d.features + 1000},
-            lambda d: {"features": d.features * np.logspace(-4, 4, 20)},
-            lambda d: {"features": np.pad(d.features, ((0, 0), (0, 3)))},
-            lambda d: {"features": np.tile(d.features, 120)},
-            lambda d: {"features": d.attributes[d.labels]},
-            lambda d: {"attributes": d.attributes * np.logspace(-3, 3, 5)},
-        ],
-    ),
+    [
+        lambda d: {"features": d.features * 1e-25},
+        lambda d: {"features": d.features * 1e25},
+        lambda d: {"features": d.features + 1000},
+        lambda d: {"features": d.features * np.logspace(-4, 4, 20)},
+        lambda d: {"features": np.pad(d.features, ((0, 0), (0, 3)))},
+        lambda d: {"features": np.tile(d.features, 120)},
+        lambda d: {"features": d.attributes[d.labels]},
+        lambda d: {"attributes": d.attributes * np.logspace(-3, 3, 5)},
+    ],
     ids=["tiny", "huge", "offset", "units", "constant", "wide", "noiseless", "attribute units"],
 )
 def test_preprocessing_adapts_to_the_data(data, fields):
@@ -86,6 +83,7 @@ def test_takes_tensors_and_leaves_them_unchanged(data):
     np.testing.assert_array_equal(model.predict(x), quick_fit(data).predict(data.train_features))
 
 
+@pytest.mark.slow
 def test_without_unseen_classes_it_is_a_classifier_until_some_are_added(data):
     rows = np.flatnonzero(data.seen)
     labels = np.searchsorted(rows, data.train_labels)

@@ -62,7 +62,8 @@ def fast(data):
     return fit(TFVAEGAN(epochs=1), data)
 
 
-@pytest.mark.parametrize("method", every(8, RELATIVES))
+@pytest.mark.slow
+@pytest.mark.parametrize("method", RELATIVES)
 def test_each_relative_learns_from_the_papers_start(corners, method):
     epochs = 30 if RELATIVES[method].get("feedback") != "none" else 60
     model = fit(TFVAEGAN(method=method, preset="cub", epochs=epochs, settings=SMALL), corners)

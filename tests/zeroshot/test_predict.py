@@ -102,6 +102,7 @@ def test_no_samples_give_empty_results(model, data):
     assert model.counterfactuals(x, [1, 2]).shape == (0, 2, 20)
 
 
+@pytest.mark.slow
 def test_names_go_in_and_come_out(named, data, frame):
     by_row = GCMCF(epochs=1).fit(data.train_features, data.train_labels, frame)
     assert named.classes_.tolist() == frame.index.tolist()
