@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from pyzsl._io.cells import (
     are_classes,
     are_whole,
     as_cell,
+    as_list,
     counts,
     is_number,
     is_text,
@@ -23,6 +24,7 @@ from pyzsl._io.columns import columns_of
 from pyzsl._io.names import loose
 from pyzsl._io.reading import MAX_NUMBERS, file_named, open_text, read_list, some
 from pyzsl._io.tables import Table
+from pyzsl._runtime.warn import warn
 
 # Cells of so many words read as sentences.
 TEXT_WORDS = 4
@@ -31,18 +33,29 @@ _PLAIN_NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 Columns = list[tuple[str, Any]]  # each one's header, and its cells or an array of its numbers
 
 
+def _unlisted(name: str, cells: Any) -> Any:
+    """A list of words, as pandas writes it, becomes one as people do."""
+    if isinstance(cells, np.ndarray) or not all(cell[:1] in "[({" for cell in cells):
+        return cells
+    if any(re.fullmatch(r"\[\s*-?\d[-+\d\s.,e]*\]", cell) for cell in cells):
+        raise ValueError(f"{name!r} holds lists of numbers; give each number a column of its own")
+    lists = zip(cells, map(as_list, cells), strict=True)
+    return [cell if words is None else "; ".join(words) or "none" for cell, words in lists]
+
+
 class AttributeTable(NamedTuple):
     classes: list[str]
     columns: dict[str, Any]
     separator: str = ""  # of its file, if that is text
     decimal: str | None = None  # the mark, if it was given
+    left_out: Sequence[str] = ()  # a note on each such column
 
     @classmethod
     def of(cls, classes: Sequence[str], columns: Columns, *form: Any) -> "AttributeTable":
         for what, names in [("class", classes), ("column", [loose(name) for name, _ in columns])]:
             if twice := [name for name, count in Counter(names).items() if count > 1]:
                 raise ValueError(f"names the {what} {some(twice)} more than once")
-        return cls([*classes], dict(columns), *form)
+        return cls([*classes], {name: _unlisted(name, own) for name, own in columns}, *form)
 
     @classmethod
     def of_frame(cls, frame: Any) -> "AttributeTable":
@@ -57,9 +70,9 @@ class AttributeFile:
 
     def __init__(self, path: Path, decimal: str | None = None) -> None:
         self.path, self._form = path, (" ", decimal)
-        is_bare = path.name.lower().removesuffix(".gz").endswith((".txt", ".vec"))
+        is_bare = re.search(r"\.(txt|vec|tsv)(\.\w+)?$", path.name.lower())
         if columns := is_bare and _bare_numbers(path):
-            self._columns = columns
+            self._columns, self._lines = columns, []
             return
         table = Table(path)
         (header, *rows), self._form = table.rows.values(), (table.separator, decimal)
@@ -72,11 +85,7 @@ class AttributeFile:
         if not (counts(header[1:]) or role_of(header[0])) and _is_data(header, rows):
             raise ValueError(f"line {table.line} must name the columns, but holds {some(header)}")
         self._columns = [*zip(header, map(list, zip(*rows, strict=True)), strict=True)]
-        key = next((n for n, name in enumerate(header) if role_of(name) == "label"), 0)
-        if nameless := [
-            line for line, row in table.rows.items() if not row[key] and row is not header
-        ]:
-            raise ValueError(f"has no class name in line {some(nameless)}")
+        self._lines = [*table.rows][1:]
 
     def _keys(self) -> list[int]:
         """The columns that could name the classes: the first, and those of distinct words."""
@@ -90,22 +99,32 @@ class AttributeFile:
     def table(self, labels: Collection[str] = (), wanted: Collection[str] = ()) -> AttributeTable:
         """`wanted` are the attributes of a trained model, to which these classes are added."""
         columns, kept = self._columns, set(map(loose, wanted))
-        keys = [n for n in self._keys() if not n or loose(columns[n][0]) not in kept]
+        keys = [n for n in self._keys() if loose(columns[n][0]) not in kept] or [0]
         # Whole numbers before the names number the rows, unless they are the labels.
-        usual = keys[1] if keys[1:] and are_whole(columns[0][1]) else 0
+        usual = keys[bool(keys[1:]) and are_whole(columns[keys[0]][1])]
         key = next((n for n in (usual, *keys) if are_classes(labels, columns[n][1])), usual)
 
-        def is_attribute(place: int, name: str, cells: Any) -> bool:
-            if place == key or loose(name) in kept or not isinstance(cells, list):
-                return place != key
-            if counts(cells) and (not place or role_of(name)):
-                return False
-            return role_of(name) not in (("sample", "label", "key") if place in keys else ())
+        if nameless := [
+            n for n, name in zip(self._lines, columns[key][1], strict=False) if not name
+        ]:
+            raise ValueError(f"has no class name in line {some(nameless)}")
 
-        others = [own for place, own in enumerate(columns) if is_attribute(place, *own)]
+        def is_key(place: int, name: str, cells: Any) -> bool:
+            """Another name or number for each class."""
+            if loose(name) in {*kept, "category", "target"} or not isinstance(cells, list):
+                return False
+            is_distinct = place in keys or (are_whole(cells) and len({*cells}) == len(cells))
+            return (is_distinct and role_of(name) is not None) or (not place and counts(cells))
+
+        spare = [n for n, own in enumerate(columns) if n != key and is_key(n, *own)]
+        others = [own for n, own in enumerate(columns) if n != key and n not in spare]
         if not others:
             raise ValueError("has no attribute, but only the classes' names and numbers")
-        return AttributeTable.of(columns[key][1], others, *self._form)
+        notes = [f"left out column {columns[n][0]!r}: another name for each class" for n in spare]
+        for (name, cells), note in zip((columns[n] for n in spare), notes, strict=True):
+            if re.fullmatch(".+ (idx?|key)", loose(name)) and not counts(cells):
+                warn(f"{self.path}: {note}; rename it if it is an attribute")
+        return AttributeTable.of(columns[key][1], others, *self._form, notes)
 
 
 def _is_data(header: list[str], rows: list[list[str]]) -> bool:
@@ -122,35 +141,59 @@ def _is_data(header: list[str], rows: list[list[str]]) -> bool:
     return len(alike) > 1 and 2 * sum(alike) > len(alike)
 
 
-def numbered_list(folders: Sequence[Path], *stems: str) -> list[str] | None:
+def numbered_list(
+    folders: Sequence[Path], *stems: str, but: Path | None = None
+) -> list[str] | None:
     """The first such .txt file, without the numbers 1, 2, 3 that may start its lines."""
     for file in filter(None, (file_named(f, stem, ".txt") for f in folders for stem in stems)):
+        if file == but:
+            continue
         lines = read_list(file)
         names = [re.fullmatch(rf"{number}\s+(.+)", line) for number, line in enumerate(lines, 1)]
         return [name[1] for name in names if name] if all(names) else lines
     return None
 
 
+def _numbers(line: str) -> tuple[str, list[str]]:
+    """What a line starts with, and the numbers that end it."""
+    parts = line.split()
+    count = len([*takewhile(_PLAIN_NUMBER.fullmatch, reversed(parts))])
+    return " ".join(parts[: len(parts) - count]), parts[len(parts) - count :]
+
+
+def _count_up(first: list[str], below: list[str]) -> bool:
+    """As numbered columns do, or wavelengths above fractions."""
+    rises = (np.diff(np.array(first, float)) > 0).all()
+    return bool(first[1:]) and (counts(first) or (bool(rises) and not are_whole(below)))
+
+
 def _bare_numbers(path: Path) -> Columns | None:
     """AwA2's and CUB's matrix, or the vectors of GloVe or word2vec. None for any other text."""
     with open_text(path, 4 * MAX_NUMBERS) as file:
         lines: Iterator[str] = filter(str.strip, file)
-        head = [line.split() for line in islice(lines, 2)] or [[""]]
-        if head[1:] and head[0][1:] == [str(len(head[1]) - 1)] and not is_number(head[1][0]):
-            head = head[1:] if are_whole(head[0]) else head  # word2vec starts with its counts
-        name, *numbers = head[0]
-        if not numbers or role_of(name) or not all(map(_PLAIN_NUMBER.fullmatch, numbers)):
-            return None
-        lines = chain(map(" ".join, head), lines)
-        if all(_PLAIN_NUMBER.fullmatch(row[0]) for row in head):
+        head = [*islice(lines, 3)] or ["?"]
+        size = head[0].split()
+        if head[1:] and are_whole(size) and size[1:] == [str(len(_numbers(head[1])[1]))]:
+            head = head[1:] if not is_number(head[1].split()[0]) else head  # word2vec's counts
+        (name, numbers), *others = map(_numbers, head[:2])
+        lines = chain(head, lines)
+        if not name and numbers[1:] and not any(own for own, _ in others):
             return _matrix(path, np.loadtxt(lines, ndmin=2))
-        if counts(numbers) and numbers[1:]:  # a header
+        is_header = role_of(name) or (
+            are_whole(numbers)
+            and (" " in name or _count_up(numbers, [n for _, own in others for n in own]))
+        )
+        if not numbers or is_header or not all(own for _, own in others):
             return None
         classes = numbered_list([path.parent], "classes")
         words = {word for name in classes or () for word in _spellings(name)}
         # A word may hold a space or a quotation mark, so these lines are no table.
-        parts = (line.rsplit(None, len(numbers)) for line in lines)
-        vectors = [(w, np.array(own, float)) for w, *own in parts if not words or w in words]
+        parts = (line.encode().strip().rsplit(None, len(numbers)) for line in lines)
+        vectors = [
+            (w.decode(), np.array(own, float))
+            for w, *own in parts
+            if not words or w.decode() in words
+        ]
     if odd := [word for word, vector in vectors if len(vector) != len(numbers)]:
         raise ValueError(f"is cut off, or has too few numbers for {some(odd)}")
     if classes:
@@ -163,12 +206,12 @@ def _bare_numbers(path: Path) -> Columns | None:
 def _spellings(name: str) -> list[str]:
     """The whole name, as it is and as vocabularies join it, then its words."""
     words = loose(re.sub(r"^\d+\.", "", name)).split()
-    return [name, "_".join(words), *words]
+    return [name, "_".join(name.split()), "_".join(words), *words]
 
 
 def _vector_of(name: str, vectors: dict[str, Any]) -> Any:
-    as_it_is, joined, *words = _spellings(name)
-    words = [whole for whole in (as_it_is, joined) if whole in vectors][:1] or words
+    spellings = _spellings(name)
+    words = [whole for whole in spellings[:3] if whole in vectors][:1] or spellings[3:]
     if absent := [word for word in words if word not in vectors]:
         raise ValueError(f"has no vector for {some(absent)}, of the class {name!r} in classes.txt")
     return np.mean([vectors[word] for word in words], axis=0)
@@ -183,7 +226,10 @@ def _matrix(path: Path, values: Any) -> Columns:
             f"has no header or names, so it needs a classes.txt beside it with a line for each of "
             f"its {len(values)} rows, and there are {len(classes)}"
         )
-    names = numbered_list(folders, "predicates", "attribute_names", "attributes") or []
+    names = (
+        numbered_list(folders, "predicates", "attribute_names", "attributes", but=path.resolve())
+        or []
+    )
     if len(names) != values.shape[1]:
         names = [f"attribute {n}" for n in range(1, values.shape[1] + 1)]
     numbers = [*map(str, range(1, len(classes) + 1))]

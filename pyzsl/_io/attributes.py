@@ -19,7 +19,8 @@ from pyzsl._io.pretrained import TEXT_MODEL, Pooling, embed_texts, located, pool
 from pyzsl._io.reading import some
 from pyzsl._runtime.warn import warn
 
-_TICKS, _BLANKS = ("x", "\u00d7", "+", "*", "✓", "✔", "✅"), ("", "-", "\u2013")
+_CROSSES, _BLANKS = {"x", "\u00d7"}, {"", "-", "\u2013", "\u2014"}
+_TICKS = {"+", "*", "●", "•"} | {word for word, value in FLAGS.items() if value} - {"1"}
 _TEXT_NAMES = ("description", "text", "definition")
 _MOST_WORDS = 10_000
 
@@ -37,7 +38,16 @@ def _words(cell: str) -> list[str]:
     return [word for part in re.split("[,;|/]", cell) if (word := loose(part).rstrip("."))]
 
 
-Kind = Literal["number", "flag", "tick", "words", "text"]
+Kind = Literal["number", "flag", "tick", "tick or cross", "words", "text"]
+
+
+def _shown_mark(table: AttributeTable) -> str | None:
+    """The decimal mark, by a cell such as 0.5 or 0,05 that can be neither a list nor thousands."""
+    cells = (
+        cell for own in table.columns.values() if isinstance(own, list | tuple) for cell in own
+    )
+    found = (re.fullmatch(r"-?\d+(?:(\.)\d\d?|(,)0\d)", c) for c in cells if type(c) is str)
+    return next((own[1] or own[2] for own in found if own), None)
 
 
 def _are_lists(cells: list[str], table: AttributeTable) -> bool:
@@ -64,10 +74,12 @@ def _kind(name: str, table: AttributeTable) -> Kind:
     cells, alone = table.columns[name], len(table.columns) == 1
     if isinstance(cells, np.ndarray):
         return "number"
-    if all(loose(cell) in FLAGS for cell in cells):
+    if (marks := {*map(loose, cells)}) <= FLAGS.keys():
         return "flag"
-    if all(loose(cell) in _TICKS + _BLANKS for cell in cells):
+    if marks - {""} and (marks - _BLANKS <= _TICKS or marks - _BLANKS <= _CROSSES):
         return "tick"
+    if marks <= _TICKS | _CROSSES:
+        return "tick or cross"
     if _are_lists(_complete(table, name), table):
         return "words"
     if 2 * sum(split_unit(cell) is not None for cell in cells) > len(cells):
@@ -75,6 +87,8 @@ def _kind(name: str, table: AttributeTable) -> Kind:
     uses = Counter(word for cell in cells for word in set(_words(cell)))
     unique = sum(count == 1 for count in uses.values())
     wordy = fmean(len(cell.split()) for cell in cells) >= TEXT_WORDS
+    if all(word.isdecimal() for word in uses) and any(map(re.compile("[;|]").search, cells)):
+        return "words"
     if 2 * unique > uses.total() and (wordy or alone or loose(name) in _TEXT_NAMES):
         return "text"
     if 2 * sum(loose(cell) in FLAGS or cell[0].isdigit() for cell in cells) >= len(cells):
@@ -130,6 +144,7 @@ class Column:
         cells = table.columns[self.name] if self.kind == "tick" else _complete(table, self.name)
         if self.kind != "words":
             flags = FLAGS | dict.fromkeys(_TICKS, 1.0) | dict.fromkeys(_BLANKS, 0.0)
+            flags |= dict.fromkeys(_CROSSES, float(self.kind != "tick or cross"))
             for name, cell in zip(table.classes, cells, strict=True):
                 if loose(cell) not in flags:
                     raise ValueError(f"{self.name!r} of {name!r} must be yes or no, not {cell!r}")
@@ -151,11 +166,13 @@ class Encoding:
     text_model: str = TEXT_MODEL
     pooling: Pooling = "declared"
     cased: bool = True  # format 1 kept units in lower case
+    decimal: str | None = None  # the mark, if it was given
 
     @classmethod
     def fit(cls, table: AttributeTable, text_model: str = TEXT_MODEL) -> tuple["Encoding", Floats]:
         """Also gives the table's attributes. Numbers run from 0 to 1 in it."""
-        kinds = {name: _kind(name, table) for name in table.columns}
+        shown = table._replace(decimal=table.decimal or _shown_mark(table))
+        kinds = {name: _kind(name, shown) for name in table.columns}
         units = {n: _usual_unit(table.columns[n]) for n, kind in kinds.items() if kind == "number"}
         numbers, columns = _numbers(table, units), []
         for name, kind in kinds.items():
@@ -171,7 +188,7 @@ class Encoding:
             elif kind == "text":
                 details = {"width": embed_texts(cells[:1], text_model).shape[1]}
             columns.append(Column(name, kind, **details))
-        encoding = cls(tuple(columns), located(text_model))
+        encoding = cls(tuple(columns), located(text_model), decimal=table.decimal)
         attributes = encoding.encode(table)
         check_told_apart(attributes, table.classes)
         return encoding, attributes
@@ -194,7 +211,7 @@ class Encoding:
         if len(order) != len(own):
             raise ValueError(f"attributes has {len(order)} columns but the model's had {len(own)}")
         cells = {name: table.columns[other] for name, other in zip(own, order, strict=True)}
-        table = table._replace(columns=cells)
+        table = table._replace(columns=cells, decimal=table.decimal or self.decimal)
         numbers = _numbers(
             table, {c.name: c.unit for c in self.columns if c.kind == "number"}, self.cased
         )
@@ -213,6 +230,7 @@ class Encoding:
             "number": "numbers",
             "flag": "yes and no",
             "tick": "ticks",
+            "tick or cross": "ticks",
             "words": "words",
             "text": "text",
         }
@@ -225,7 +243,8 @@ class Encoding:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoding":
         columns = tuple(Column(**column) for column in saved["columns"])
-        return cls(columns, saved["text_model"], pooling_of(saved), saved.get("cased", False))
+        form = saved.get("cased", False), saved.get("decimal")
+        return cls(columns, saved["text_model"], pooling_of(saved), *form)
 
 
 def check_told_apart(attributes: Floats, classes: Sequence[object]) -> None:

@@ -1,49 +1,59 @@
 """Captions, in the layouts of COCO, Karpathy and Flickr or as a table, matched to samples."""
 
-import ast
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pyzsl._io import tables
-from pyzsl._io.cells import is_missing, role_of
+from pyzsl._io.cells import as_list, is_missing, role_of
 from pyzsl._io.convert import Indices
 from pyzsl._io.dataset import Dataset
-from pyzsl._io.names import loose, match, match_paths
+from pyzsl._io.names import loose, match, match_samples, shortened, stem
 from pyzsl._io.reading import FileError, file_context, file_named, open_text, read_list, some
 from pyzsl._runtime.warn import warn
 
 SUFFIXES = (".json", *tables.SUFFIXES)
-_CAPTION_COLUMN = re.compile(r"(caption|sentence|description|text|comment)s? ?\d*")
+# The second kind counts only where a table has none of the first.
+_CAPTION_COLUMNS = (r"(caption|sentence|text)s? ?\d*", r"(description|comment)s? ?\d*")
+
+
+def _last_number(name: str) -> str:
+    return re.sub(r"^.*?0*(\d+)$", r"\1", stem(name))
 
 
 def _rows_by_id(ids: Sequence[str], data: Dataset, name: str, first: int) -> Indices:
-    """By the samples' names or, if those are no numbers or there are none, from `first` by row."""
-    if (known := data.sample_names) is not None:
-        # COCO's id 139 stands for the file 000000000139.jpg.
-        stems = [re.sub(r"^0+(?=\d+$)", "", PurePath(own).stem) for own in known]
-        repeated = Counter(stems)
-        by_stem = match(ids, [stem if repeated[stem] == 1 else "/" for stem in stems])
-        rows = np.where((rows := match_paths(ids, known)) < 0, by_stem, rows)
-        is_numbered = all(map(str.isdecimal, stems)) and len(repeated) == len(stems)
-        if is_numbered or not all(map(str.isdecimal, ids)):
-            return rows
-    for text in ids:
-        if not (text.isdecimal() and first <= int(text) < len(data.labels) + first):
-            raise ValueError(
-                f"{name} must be a sample's name or its number from {first} to "
-                f"{len(data.labels) + first - 1}, got {text!r}"
-                + "; the dataset has no sample names"
-                * (known is None)
-            )
-    return np.array([int(text) - first for text in ids], np.int64)
+    """By the samples' names or, for numbers that match none, from `first` by row."""
+    known, count = data.sample_names or (), len(data.labels)
+    named = match_samples(ids, known)
+    odd = [text for text in ids if not (text.isdecimal() and first <= int(text) < count + first)]
+    if known and ((named >= 0).all() or (odd and not all(map(str.isdecimal, ids)))):
+        return named
+    numbered = np.where(named < 0, match(ids, shortened(known, _last_number)), named)
+    # A few numbers may end names by chance, so most ids or most samples must match.
+    if odd and ((named >= 0).any() or 2 * len({*numbered} - {-1}) > min(count, len({*ids}))):
+        return numbered
+    if odd:
+        raise ValueError(
+            f"{name} must be a sample's name or its number from {first} to {count + first - 1}, "
+            f"got {odd[0]!r}" + "; the dataset has no sample names" * (not known)
+        )
+    rows = np.array([int(text) - first for text in ids], np.int64)
+    if ((named >= 0).any() or (numbered >= 0).all()) and (numbered != rows).any():
+        raise ValueError(
+            f"{name} could be each sample's row, from {first}, or the number in its name, such as "
+            f"{known[numbered.max()]!r}; write the samples' whole names"
+        )
+    return rows
+
+
+def _name_any(ids: Sequence[str], data: Dataset) -> bool:
+    return bool((match_samples(ids, data.sample_names or []) >= 0).any())
 
 
 def _from_json(path: Path, data: Dataset) -> tuple[Sequence[str], Indices, list[str]]:
@@ -58,9 +68,8 @@ def _from_json(path: Path, data: Dataset) -> tuple[Sequence[str], Indices, list[
         if images and "annotations" not in content:  # Karpathy's
             pairs = [(i["filename"], own["raw"]) for i in images for own in i["sentences"]]
         else:
-            named = {
-                i["id"]: i["file_name"] for i in images if "file_name" in i and data.sample_names
-            }
+            named = {i["id"]: i["file_name"] for i in images if "file_name" in i}
+            named = named if _name_any([*map(str, named.values())], data) else {}
             pairs = [
                 (named.get(n["image_id"], n["image_id"]), n["caption"])
                 for n in content["annotations"]
@@ -78,14 +87,8 @@ def _from_json(path: Path, data: Dataset) -> tuple[Sequence[str], Indices, list[
 
 
 def _sentences(cell: str) -> list[str]:
-    """pandas writes a list as Python does, and an array likewise but without commas."""
-    if not re.fullmatch(r"\[\s*(['\"].*['\"])?\s*\]|\((['\"]).*['\"],?\)", cell, re.DOTALL):
-        return [] if is_missing(cell) else [cell]
-    strings = re.findall(r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\"", cell)
-    try:
-        return [ast.literal_eval(string) for string in strings]
-    except SyntaxError:
-        raise ValueError(f"has a list of captions that is not well formed: {cell!r}") from None
+    listed = as_list(cell)
+    return [cell] * (not is_missing(cell)) if listed is None else listed
 
 
 def _from_table(path: Path, data: Dataset) -> tuple[Sequence[str], Indices, list[str]]:
@@ -96,13 +99,20 @@ def _from_table(path: Path, data: Dataset) -> tuple[Sequence[str], Indices, list
             ["sample", "caption"],
             [[r[0].rpartition("#")[0], r[1]] for r in (header, *rows)],
         )
-    columns = [n for n, name in enumerate(header) if _CAPTION_COLUMN.fullmatch(loose(name))]
+    kinds = (
+        [n for n, name in enumerate(header) if re.fullmatch(form, loose(name))]
+        for form in _CAPTION_COLUMNS
+    )
+    columns = next(filter(None, kinds), [])
     keys = [n for n, name in enumerate(header) if role_of(name) == "sample"]
+    keys = keys or [0] * (not header[0] and _name_any([row[0] for row in rows], data))
     if not (keys and columns):
         raise ValueError(
             f"needs the columns 'sample' and 'caption', and line {table.line} has {some(header)}"
         )
-    key = min(keys, key=lambda n: (loose(header[n]) == "id", loose(header[n]).endswith("id")))
+    keys.sort(key=lambda n: (loose(header[n]) == "id", loose(header[n]).endswith("id")))
+    keys = [n for n in keys if loose(header[n]) != "id"] or keys  # that may be the caption's own
+    key = next((n for n in keys if _name_any([row[n] for row in rows], data)), keys[0])
     pairs = [(row[key], own) for row in rows for n in columns for own in _sentences(row[n])]
     ids, first = [name for name, _ in pairs], int(loose(header[key]) == "image id")
     return ids, _rows_by_id(ids, data, repr(header[key]), first), [own for _, own in pairs]

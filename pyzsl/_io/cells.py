@@ -1,5 +1,6 @@
 """A table's cells as people write them: numbers with any mark, grouping or unit, and yes and no."""
 
+import ast
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -19,7 +20,9 @@ _PATTERNS = {
     )
     for mark, other in (".,", ",.")
 }
-_WITH_UNIT = re.compile(r"([$€£¥]?)\s*(.*?\d[.,]?)\s*([^\d\s.,][^\d]{0,15}[23]?)?")
+_WITH_UNIT = re.compile(r"([$€£¥]?)\s*(.*?\d[.,]?)\s*([^\d\s.,][^\d]{0,15}(?:(?<=[^\W\d])[23])?)?")
+# Case tells mega from milli, molar from metres, siemens from seconds and bytes from bits.
+_CASED_UNIT = re.compile(r"[mMpP](Wh?|[VAJNΩ]|Hz|Pa|eV)|[mnµμu][MS]|M[mg]|[kKMGT]B")
 # What `pandas.read_csv` takes for a missing value.
 NA_SPELLINGS = frozenset(
     {"", "NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "None", "NULL", "null"}
@@ -27,20 +30,22 @@ NA_SPELLINGS = frozenset(
 )
 # And how else people, pandas and spreadsheets mark one.
 _MISSING = re.compile(r"\?|NaT|(?i:nan|n/a|<na>|#n/a|#[a-z/0]+[!?])")
-_YES = "yes y true t 1 present ja oui wahr vrai ✓ ✔"
-_NO = "no n false f 0 absent nein non falsch faux ✗ ✘"
+_YES = "yes y true t 1 present ja oui wahr vrai ✓ ✔ ✔\ufe0f ✅ ☑ ☑\ufe0f"
+_NO = "no n false f 0 absent nein non falsch faux ✗ ✘ ❌ ☐"
 FLAGS = dict.fromkeys(_YES.split(), 1.0) | dict.fromkeys(_NO.split(), 0.0)
 # Whether each word of a split means testing. Models hold out their own samples, so "val" does not.
-_TRAIN = "train val training trainval valid validation dev"
-_TEST = "test testing test_seen test_unseen"
+_TRAIN = "train val training trainval valid validation dev restval"
+_TEST = "test testing test_seen test_unseen eval holdout"
 SIDES = dict.fromkeys(_TRAIN.split(), False) | dict.fromkeys(map(loose, _TEST.split()), True)
+SIDE_FLAG = r"(?:i[sn] ?)?(train|test)\w*( \w+)?"  # a header above yes and no
 # What a header says of its column. A key, such as a label's number, is no feature.
 _ROLES = {
     "sample": r"(sample|file|image|img|photo) ?(file ?)?(name|path|file|id)?|path|name|id",
     "label": r"labels?|class( ?name)?|category|target",
     "split": r"split|is ?(train|test)\w*( \w+)?",
-    "key": r"|.+ (id|idx|key)|(row|class|label|target|category) ?(id|index|no|num|number|code)"
-    r"|index|idx|#|unnamed: [\d.]+|level \d+|\.\.\.\d+",
+    "key": r"|.+ (id|idx|key)|(row|class|label|target|category) ?"
+    r"(id|index|no|nr|num|number|code|encoded)|index|idx|#"
+    r"|unnamed: [\d.]+|(index )?level \d+|\.\.\.\d+",
 }
 
 
@@ -73,8 +78,16 @@ def is_text(cells: Sequence[str]) -> bool:
     return not all(map(is_missing, cells)) and all(is_missing(c) or not is_value(c) for c in cells)
 
 
+def are_flags(cells: Sequence[str]) -> bool:
+    return bool(cells) and all(loose(cell) in FLAGS for cell in cells)
+
+
+def words_of(header: str) -> str:
+    return loose(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-zA-Z])[.-](?=[a-zA-Z])", " ", header))
+
+
 def role_of(header: str) -> str | None:
-    words = loose(re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-zA-Z])[.-](?=[a-zA-Z])", " ", header))
+    words = words_of(header)
     return next((role for role, form in _ROLES.items() if re.fullmatch(form, words)), None)
 
 
@@ -129,11 +142,25 @@ def split_unit(text: str) -> tuple[str, str] | None:
     found = _WITH_UNIT.fullmatch(text) if len(text) < 100 else None
     if found is None or not is_number(found[2]):
         return None
-    # Case tells mega from milli, peta from pico, and bytes from bits.
     unit = found[1] + (found[3] or "")
-    return found[2], re.sub(
-        r"^[MP](?=.)|(?<=.)B$|(.)", lambda m: (m[1] or "").casefold() or m[0], unit
-    )
+    return found[2], unit if _CASED_UNIT.match(unit) and not unit[
+        3:4
+    ].isalpha() else unit.casefold()
+
+
+_STRING = r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\""
+_ENTRY = rf"(?:np\.str_\()?(?:{_STRING})\)?|nan|None|null"
+_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_ENTRY}),?\s*)*[\])}}]", re.DOTALL)
+
+
+def as_list(cell: str) -> list[str] | None:
+    """The strings of a list, tuple, set or array, as pandas writes one. None for other text."""
+    if not _LIST.fullmatch(cell):
+        return None
+    try:
+        return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
+    except SyntaxError:
+        raise ValueError(f"has a list that is not well formed: {cell!r}") from None
 
 
 def decimal_mark(

@@ -41,6 +41,7 @@ class EncodedClasses:
                 n for n, row in zip(labels, match(labels, table.classes), strict=True) if row < 0
             ]:
                 raise ValueError(f"has no row for {some(odd)}, among {source}")
+            self.left_out = table.left_out
             self.encoding, attributes = Encoding.fit(table, text_model)
         # Sorted, so that the order of the rows changes nothing.
         rows = sorted((loose(name), name, row) for row, name in enumerate(table.classes))
@@ -98,6 +99,8 @@ def load_dataset(
         ValueError: a file is wrong or ambiguous. The message names the file and the cause.
     """
     choice("decimal", decimal or ".", (".", ","))
+    if not (columns is None or isinstance(columns, str)):
+        columns = [*map(str, columns)]
     options, file = TableOptions(header, columns, decimal), find_file(path)
     is_plain, table = file.name.lower().endswith(PLAIN_SUFFIXES), attributes
     if table is None and is_plain and Path(path).is_dir():
@@ -127,7 +130,7 @@ def _joined(path: File, table: Path, labels: File | None, options: TableOptions)
     described_by = (
         f"{table} has {len(classes.names)} classes, and columns: {classes.encoding.summary()}"
     )
-    samples._replace(notes=[*samples.notes, described_by]).tell(path)
+    samples._replace(notes=[*samples.notes, described_by, *classes.left_out]).tell(path)
     return data
 
 

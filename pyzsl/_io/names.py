@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import PurePath
 
 import numpy as np
 
@@ -36,7 +38,7 @@ def match_paths(names: Sequence[str], known: Sequence[str]) -> Indices:
     """-1 for no match. Paths may start anywhere, if their ends tell the samples apart."""
     parts = [[name.replace("\\", "/").split("/") for name in side] for side in (names, known)]
     rows = match(names, known)
-    for depth in (3, 2, 1):
+    for depth in (3, 2, 1) if len(names) and len(known) else ():
         ours, theirs = (["/".join(own[-depth:]) for own in side] for side in parts)
         distinct, first, counts = np.unique(theirs, return_index=True, return_counts=True)
         found = np.append(np.where(counts == 1, first, -1), -1)[match(ours, distinct.tolist())]
@@ -44,4 +46,25 @@ def match_paths(names: Sequence[str], known: Sequence[str]) -> Indices:
             # One path must be the end of the other.
             if min(len(parts[0][place]), len(parts[1][found[place]])) <= depth:
                 rows[place] = found[place]
+    return rows
+
+
+def stem(name: str) -> str:
+    """COCO's id 139 stands for the file 000000000139.jpg."""
+    return re.sub(r"^0+(?=\d+$)", "", PurePath(name).stem)
+
+
+def shortened(names: Sequence[str], form: Callable[[str], str]) -> list[str]:
+    """Names that `form` would make alike stay as they are."""
+    short = {name: form(name) for name in {*names}}
+    uses = Counter(short.values())
+    return [short[name] if uses[short[name]] == 1 else name for name in names]
+
+
+def match_samples(names: Sequence[str], known: Sequence[str]) -> Indices:
+    """As `match_paths`, and one side may have only the files' stems."""
+    rows = match_paths(names, known)
+    if (rows < 0).any():
+        rows = np.where(rows < 0, match(names, shortened(known, stem)), rows)
+        rows = np.where(rows < 0, match(shortened(names, stem), known), rows)
     return rows

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,17 +13,16 @@ from numpy.typing import NDArray
 from pyzsl._io import cells, convert, tables
 from pyzsl._io.arrays import keys_of, map_npy, read_npz
 from pyzsl._io.binary import Part, dataset_parts, parts_in
-from pyzsl._io.cells import are_classes, role_of
 from pyzsl._io.columns import with_columns
 from pyzsl._io.convert import Indices
 from pyzsl._io.dataset import OPTIONAL_KEYS, as_pictures, columns_in, split_rows
 from pyzsl._io.feature_table import Known, read_feature_table
+from pyzsl._io.labels import read_labels
 from pyzsl._io.mat import read_mat
-from pyzsl._io.names import loose, match_paths
-from pyzsl._io.reading import FileError, file_context, file_named, files_in, read_list, some
-from pyzsl._io.tables import Table, TableOptions
+from pyzsl._io.names import loose
+from pyzsl._io.reading import FileError, file_context, file_named, files_in, some
+from pyzsl._io.tables import TableOptions
 from pyzsl._io.xian import find_features, read_xian, samples_of
-from pyzsl._runtime.warn import warn
 
 PLAIN_SUFFIXES = (".npy", *tables.SUFFIXES)
 _TEST_SHARE = 0.2
@@ -117,6 +116,7 @@ def _as_samples(array: NDArray[Any], known: Known, images: bool) -> NDArray[Any]
     """Of the values, only the first sample's are checked, since the array may lie on disk."""
     shape = known.shape or ()
     alone = array.ndim == 1 or (len(shape) > 1 and array.shape in (shape, shape[1:]))
+    alone |= array.ndim > 2 and array.shape[:1] == shape == (array.size,)
     array = convert.without_unit_axes(array[None] if alone else array)
     if images and array.ndim > 2:
         return convert.as_images(array)
@@ -168,7 +168,9 @@ def _from_parts(path: Path, parts: list[Part], labelled: bool) -> Samples:
 def _test_rows(header: str, column: list[str]) -> NDArray[np.bool_]:
     """From a column of sides, or one such as `is_train` of yes and no."""
     sides = cells.SIDES
-    if flag := re.match("is ?(train|test)", loose(header)):
+    if not {*map(loose, column)} <= sides.keys() and (
+        flag := re.match(cells.SIDE_FLAG, cells.words_of(header))
+    ):
         sides = {word: bool(value) == (flag[1] == "test") for word, value in cells.FLAGS.items()}
     if odd := set(map(loose, column)) - sides.keys():
         raise ValueError(f"{header} must be one of {some(sides)}, not {some(sorted(odd))}")
@@ -176,7 +178,7 @@ def _test_rows(header: str, column: list[str]) -> NDArray[np.bool_]:
 
 
 def _from_table(path: Path, known: Known, labelled: bool, options: TableOptions) -> Samples:
-    x, columns, roles, notes = read_feature_table(path, known, options)
+    x, columns, roles, notes = read_feature_table(path, known, options, labelled)
     names = roles["sample"][1] if "sample" in roles else range(len(x))
     if isinstance(names, list) and "" in names:
         raise ValueError(f"has no name for sample {names.index('')} (counting from 0)")
@@ -189,56 +191,12 @@ def _from_table(path: Path, known: Known, labelled: bool, options: TableOptions)
     )
 
 
-def _label_rows(path: Path, classes: Collection[str]) -> list[list[str]]:
-    """A class's name may hold a comma or a space, so a list is not split as a table is."""
-    if path.suffix.lower() not in (".xlsx", ".parquet"):
-        lines = [line.strip('"') for line in read_list(path)] or [""]
-        parts = [re.split(r'"?[,;|\s]+"?', line) for line in lines]
-        # Labels recur, and the samples that they are listed for do not.
-        is_keyed = all(own[1:] for own in parts[1:]) and len({own[0] for own in parts}) == len(
-            parts
-        )
-        headers = (own for own in parts[:10] if own[1:] and role_of(" ".join(own)) is None)
-        has_columns = any("label" in map(role_of, own) for own in headers)
-        if are_classes(lines[1:] or lines, classes) or not (is_keyed or has_columns):
-            return [[line] for line in lines]
-    return [*Table(path).rows.values()]
-
-
-def _read_labels(path: Path, classes: Collection[str]) -> tuple[Any, list[str] | None]:
-    """Also gives the samples that they are for, if the file has a column of those."""
-    if path.suffix.lower() == ".npy":
-        return convert.as_vector("labels", np.array(map_npy(path))), None
-    if not tables.is_table(path):
-        raise ValueError("labels must be a .npy file, a table, or text with one on each line")
-    first, *rows = _label_rows(path, classes)
-    roles = [*map(role_of, first)]
-    if first[2:] and "label" not in roles:
-        raise ValueError(f"has several columns, and none is named 'label': {some(first)}")
-    place = roles.index("label") if "label" in roles else len(first) - 1
-    key = roles.index("sample") if "sample" in roles else int(place == 0)
-    is_header = "label" in roles or (len(first) > 1 and roles[key] is not None)
-    if not is_header and are_classes([row[place] for row in rows], classes):
-        is_header = (
-            not are_classes([first[place]], classes) and first[place] not in cells.NA_SPELLINGS
-        )
-    rows = rows if is_header else [first, *rows]
-    labels = cells.as_labels([row[place] for row in rows], classes)
-    return labels, [row[key] for row in rows] if first[1:] else None
-
-
-def _labels_for(names: Sequence[str] | range, labels: Any, keys: list[str] | None) -> NDArray[Any]:
-    """By the samples' names if both files have some, and otherwise in order."""
-    if keys and not isinstance(names, range) and keys != [*names]:
-        rows = match_paths(names, keys)
-        if rows.min() >= 0:
-            return np.array(labels)[rows]
-        if cells.are_whole(keys) == cells.are_whole(names):
-            raise ValueError(f"has no single label for {some(np.array(names)[rows < 0].tolist())}")
-    if isinstance(labels, list) and len(labels) == len(names) + 1 and labels[0] in ("0", "x"):
-        warn(f"the first of the labels, {labels[0]!r}, is one too many, and is taken for a header")
-        labels = labels[1:]  # of pandas, or of R
-    return convert.as_labels("labels", labels, len(names))
+def _check_labels_are_no_feature(path: Path, samples: Samples) -> None:
+    x, labels = samples.features[:1000], np.asarray(samples.labels)[:1000].astype(str)
+    if samples.columns and cells.are_whole(labels) and len({*labels}) > 1 and len(x) >= 8:
+        for place in np.flatnonzero((x == labels.astype(float)[:, None]).all(0)):
+            cause = f"column {samples.columns[place]!r} repeats the labels"
+            raise FileError(path, f"{cause}; columns=, or --columns, names the features")
 
 
 def load_samples(
@@ -272,8 +230,10 @@ def load_samples(
     beside = file_named(given, "labels", *PLAIN_SUFFIXES) if labelled and given.is_dir() else None
     if file := Path(labels) if labels else beside:
         with file_context(file):
-            listed = _read_labels(file, known.classes)
-        known = known._replace(samples=len(listed[0]))
+            listed = read_labels(file, known.classes)
+        known = known._replace(
+            samples=len(listed.labels), or_one_less=listed.may_have_header, keys=[*listed.keys]
+        )
     with file_context(path):
         if parts:
             found = _from_parts(path, parts, labelled)
@@ -301,4 +261,13 @@ def load_samples(
     if file is None or (labels is None and found.labels is not None):
         return found
     with file_context(file):
-        return found._replace(labels=_labels_for(found.names, *listed))
+        rows = listed.rows_for(found.names)
+        if listed.split and found.test is None:
+            test = _test_rows(*listed.split)[rows]
+            found = found._replace(train=~test, test=test)
+        found = found._replace(
+            labels=convert.as_labels("labels", np.array(listed.labels)[rows], None)
+        )
+    if found.columns and options.columns is None:
+        _check_labels_are_no_feature(path, found)
+    return found

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import StringIO
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -15,7 +15,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from pyzsl._io.cells import NA_SPELLINGS, are_whole, as_cell, counts, is_text, is_value
+from pyzsl._io.cells import (
+    NA_SPELLINGS,
+    are_whole,
+    as_cell,
+    counts,
+    is_number,
+    is_text,
+    is_value,
+    role_of,
+)
 from pyzsl._io.reading import MAX_TEXT_BYTES, FileError, open_text, parsing
 from pyzsl._runtime.warn import warn
 
@@ -46,7 +55,7 @@ class TableOptions(NamedTuple):
 
 
 def is_table(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES)
+    return path.name.lower().endswith((*SUFFIXES, ".token"))  # Flickr30k's captions
 
 
 def _filled(rows: Iterable[tuple[int, Iterable[object]]]) -> Iterator[tuple[int, list[str]]]:
@@ -79,17 +88,31 @@ def _sheet_rows(path: Path) -> Rows:
     return next(iter(sheets.values()), {})
 
 
+def _entries(vectors: Any) -> list[Any]:
+    """A column for each place in the vectors. A missing one has every entry missing."""
+    rows = vectors.to_numpy(zero_copy_only=False)
+    gap = np.full(max(len(row) for row in [(), *rows] if row is not None), np.nan)
+    return [*map(pa.array, np.stack([gap if row is None else row for row in rows]).T)]
+
+
 def _parquet_batches(path: Path) -> Iterator[Any]:
     """As they would be in text: pandas' index comes first, and a vector takes many columns."""
     import pyarrow.parquet as pq
 
     with parsing(path, "a Parquet file") as file:
-        for batch in pq.ParquetFile(file).iter_batches(_PARQUET_ROWS):
+        schema = (parquet := pq.ParquetFile(file)).schema_arrow
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        entries = {own.name: getattr(own.type, "value_type", pa.null()) for own in schema}
+        # Lists of whole numbers, such as tokens or boxes, are features only if nothing else is.
+        has_floats = any(map(pa.types.is_floating, [*schema.types, *entries.values()]))
+        is_vector = pa.types.is_floating if has_floats else pa.types.is_integer
+        for batch in parquet.iter_batches(_PARQUET_ROWS):
             columns: list[tuple[str, Any]] = []
             for name, own in zip(batch.schema.names, batch.columns, strict=True):
-                if pa.types.is_floating(getattr(own.type, "value_type", pa.null())):
-                    entries = np.stack(own.to_numpy(zero_copy_only=False)).T
-                    columns += [(f"{name} {n}", pa.array(entry)) for n, entry in enumerate(entries)]
+                if is_vector(entries[name]):
+                    columns += [(f"{name} {n}", entry) for n, entry in enumerate(_entries(own))]
+                elif name in index and pa.types.is_integer(own.type) and not role_of(name):
+                    columns += [(f"{name} key", own)]
                 else:
                     columns += [("" if name == "__index_level_0__" else name, own)]
             names, arrays = zip(*sorted(columns, key=lambda own: bool(own[0])), strict=True)
@@ -99,6 +122,13 @@ def _parquet_batches(path: Path) -> Iterator[Any]:
 def _batch_rows(batch: Any, line: int) -> Rows:
     rows = zip(*(column.to_pylist() for column in batch.columns), strict=True)
     return {n: [*map(as_cell, row)] for n, row in enumerate(rows, line)}
+
+
+def _comments(rows: list[list[str]], separator: str) -> int:
+    """Lines that start with #. NumPy's header does too, and has a name for each column."""
+    marked = [*takewhile(lambda row: row[0].startswith("#"), rows[:-1])]
+    widths = [len(row) - (separator == " " and row[0] == "#") for row in marked]
+    return [*widths, width := len(rows[len(marked)])].index(width)
 
 
 def _titles(rows: list[list[str]]) -> int:
@@ -111,6 +141,8 @@ def _titles(rows: list[list[str]]) -> int:
         for place, (row, count) in enumerate(zip(rows, filled, strict=True))
         if any(row[last:]) or (count > 1 and 2 * count >= usual)
     )
+    if rows[full + 2 :] and len(rows[full]) < last and not any(map(is_value, rows[full + 1])):
+        full += any(map(is_number, rows[full + 2]))  # a title with a comma in it
     # Above other numbers, a whole row with a few is a sample with gaps.
     while full and len(row := rows[full - 1]) > last and all(map(is_value, row + rows[full][1:])):
         full -= 1
@@ -126,6 +158,7 @@ class Table:
     def __init__(self, path: Path, *, head: bool = False, limit: int = MAX_TEXT_BYTES) -> None:
         self._path, self._head, self._limit, self._quoted = path, head, limit, True
         self.separator, self.is_parquet = "", path.suffix.lower() == ".parquet"
+        self._starts_quoted = False
         if not is_table(path):
             raise ValueError("a table's name must end in .csv, .tsv, .txt, .xlsx or .parquet")
         if self.is_parquet:
@@ -139,7 +172,10 @@ class Table:
             rows = self._text_rows()
         if not rows:
             raise ValueError("the table is empty")
-        lines = [*rows][0 if self.is_parquet else _titles([*islice(rows.values(), _HEAD)]) :]
+        lines = [*rows][
+            0 if self.is_parquet else _comments([*islice(rows.values(), _HEAD)], self.separator) :
+        ]
+        lines = lines[0 if self.is_parquet else _titles([rows[line] for line in lines[:_HEAD]]) :]
         self.titles, self.line = [*rows][: -len(lines)], lines[0]
         first, others = rows[self.line], [rows[line] for line in lines[1:_HEAD]]
         if self.separator == " " and first[0] == "#":  # NumPy's header
@@ -147,7 +183,8 @@ class Table:
         # R's header has no cell for the rows' names. A stray comma in each row would look the same.
         if others and all(len(row) == len(first) + 1 and row[-1] for row in others):
             names = [row[0] for row in others]
-            if counts(names) or (self.separator.isspace() and (is_text(names) or are_whole(names))):
+            is_delimited = self.separator.isspace() or self._starts_quoted
+            if counts(names) or (is_delimited and (is_text(names) or are_whole(names))):
                 first.insert(0, "")
         filled = {n for line in lines for n, cell in enumerate(rows[line][: len(first)]) if cell}
         self._places, self._width = sorted(filled), len(rows[lines[-1]])
@@ -173,6 +210,7 @@ class Table:
     def _text_rows(self) -> Rows:
         with open_text(self._path, self._limit) as file:
             lines = [*islice(file, _HEAD)]
+            self._starts_quoted = all(line.startswith('"') for line in lines[:2])
             self.separator, rows = _separator([*filter(str.strip, lines)]), Rows()
             try:
                 for line, cells in self._tokenised(chain(lines, file), 1):
@@ -200,12 +238,13 @@ class Table:
         return rows
 
     def blocks(
-        self, numbers: list[int], texts: list[int], mark: str, header: bool
+        self, numbers: list[int], texts: list[int], mark: str | None, header: bool
     ) -> Iterator[Block | Rows]:
         """The rows, some at a time.
 
         Arrow is fast but strict. What it cannot read, such as grouped digits or a mistake, comes as
-        `Rows`. So does a row without a number, which may be an empty one.
+        `Rows`. So does a row without a number, which may be an empty one, and any fraction
+        of a table that has shown no decimal mark.
         """
 
         def converted(batch: Any) -> Block | None:
@@ -229,6 +268,7 @@ class Table:
             kinds = dict.fromkeys(map(str, range(self._width)), pa.null())
             kinds |= {str(place): pa.string() for place in self._places}
             kinds |= {str(self._places[n]): pa.float64() for n in numbers}
+            mark = mark or ("." if self.separator in ", " else "~")
             gaps = NA_SPELLINGS - {""} if self.separator == " " else NA_SPELLINGS
             options = (
                 pa.csv.ReadOptions(column_names=[*kinds], block_size=1 << 30, use_threads=False),

@@ -110,7 +110,7 @@ def test_later_class_may_have_no_tick_but_needs_its_numbers(load, tmp_path):
 
 
 def test_mega_is_not_milli_but_a_released_model_still_takes_its_own_unit(load, tmp_path):
-    with pytest.raises(ValueError, match="must be a number in mw like the others, not '3 MW'"):
+    with pytest.raises(ValueError, match="must be a number in mW like the others, not '3 MW'"):
         load({"a.csv": "class,power\nhorse,5 mW\npolar bear,3 MW\n"})
     assert load({"a.csv": "class,mass\nhorse,5 KG\npolar bear,3 kg\n"}).attributes.sum() == 1
     released = {"columns": [{"name": "power", "kind": "number", "unit": "mw"}], "text_model": ""}
@@ -241,3 +241,95 @@ def test_any_damaged_byte_of_a_mat_files_tags_gives_its_array_or_a_message(tmp_p
         except ValueError as error:
             outcomes.append(str(error).partition(":")[0])
     assert set(outcomes) == {(3, 3), str(path)}
+
+
+def column(*cells, name="v"):
+    classes = pd.Index(SCALED, name="animal")
+    return {"a.csv": pd.DataFrame({name: cells, "kg": [3, 1, 2]}, classes).to_csv()}
+
+
+def encoding_of(data):
+    return Encoding.from_json(json.loads(data.provenance)["encoding"])
+
+
+@pytest.mark.parametrize(
+    ("yes", "no"),
+    [("✓", "x"), ("✓", "\u00d7"), ("✔\ufe0f", ""), ("✅", "❌"), ("Y", ""), ("x", "-")],
+)
+def test_a_cross_beside_ticks_is_no_tick_now_or_later(load, tmp_path, yes, no):
+    data = load(column(yes, no, yes, name="target"))
+    assert data.attributes[:, 0].tolist() == [1, 0, 1]
+    (path := tmp_path / "new.csv").write_text(f"target,kg,animal\n{no},2,okapi\n", "utf-8")
+    table = AttributeFile(path).table(wanted=["target", "kg"])
+    assert (table.classes, encoding_of(data).encode(table).tolist()) == (["okapi"], [[0, 0.5]])
+
+
+@pytest.mark.parametrize(
+    ("cells", "names"),
+    [
+        (["1;2", "2;3", "1;3"], ["v: 1", "v: 2", "v: 3"]),
+        ([["black", "white"], ["white"], ["black"]], ["v: black", "v: white"]),
+        (["5 Months", "3 months", "4 MONTHS"], ["v"]),
+    ],
+)
+def test_columns_are_read_as_they_are_meant(load, cells, names):
+    assert [*load(column(*cells)).attribute_names] == [*names, "kg"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["", "", ""], "has no value"),
+        (["5 mM", "3 mm", "4 mM"], "in mM like the others"),
+        ([[0.5, 1], [0.25, 1], [1, 2]], "lists of numbers"),
+    ],
+)
+def test_columns_that_would_be_misread_are_refused(load, cells, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(column(*cells))
+
+
+def test_keys_are_no_attributes_but_a_category_is(load):
+    with pytest.warns(UserWarning, match="left out column 'class_id'"):
+        assert load(column(7, 3, 9, name="class_id")).attribute_names == ("kg",)
+    assert len(load(column("a b", "b, c", "c", name="category")).attribute_names) == 4
+
+
+def test_decimal_mark_is_shown_by_another_column_or_remembered(load, tmp_path):
+    data = load({"a.tsv": "class\tv\tw\nhorse\t1,5\t0,05\npolar bear\t2,7\t0,10\n"})
+    assert data.attribute_names == ("v", "w")
+    data = load({"a.csv": "class;kg\nhorse;1,000\npolar bear;3,000\n"}, decimal=",")
+    (path := tmp_path / "new.csv").write_text("class;kg\nokapi;2,000\n")
+    assert encoding_of(data).encode(AttributeFile(path).table()).tolist() == [[0.5]]
+
+
+def test_ordinary_text_table_is_no_list_of_word_vectors(load):
+    table = "horse\t0.5\t0.25\npolar bear\t0.25\t0.5\n"
+    assert load({"a.txt": "Table 1\nclass\ta\tb\n" + table}).attribute_names == ("a", "b")
+    with pytest.raises(ValueError, match="must name the columns"):
+        load({"a.txt": "species\t400\t410\n" + table})
+    vectors = "polar bear\t0.25\t0.5\n\u00a0\t0.1\t0.1\nhorse\t0.5\t0.25\n"
+    assert len(load({"a.tsv": vectors}).class_names) == 3
+
+
+@pytest.mark.parametrize(
+    ("names", "text", "said"),
+    [
+        (["2", "0", "1b"], "sample,caption\n2,a\n0,b\n", [["a"], ["b"], []]),
+        (["v_0139.jpg", "v_0007.jpg"], "image_id,caption\n7,a\n139,b\n", [["b"], ["a"]]),
+        (["3", "1"], "image_id,file_name,caption\n1,x.jpg,a\n3,y.jpg,b\n", [["b"], ["a"]]),
+        (["p", "q"], ",caption,comment\nq,a,checked\np,b,checked\n", [["b"], ["a"]]),
+        (["p", "q"], "file,caption\np,\"[np.str_('a'), nan]\"\nq,{'b'}\n", [["a"], ["b"]]),
+        (["im_2.jpg", "im_1.jpg"], "image_id,caption\n1,a\n2,b\n", None),
+        (["1.jpg", "2.jpg"], "sample,caption\n0,a\n1,b\n", None),
+    ],
+)
+def test_captions_reach_their_own_samples_or_are_refused(tmp_path, names, text, said):
+    (path := tmp_path / "c.csv").write_text(text)
+    x = np.eye(len(names))
+    data = pyzsl.Dataset(features=x, labels=[0] * len(x), attributes=x, sample_names=names)
+    if said:
+        assert pyzsl.load_captions(path, data) == said
+    else:
+        with pytest.raises(ValueError, match="write the samples' whole names"):
+            pyzsl.load_captions(path, data)

@@ -286,3 +286,98 @@ def test_a_quoted_cell_may_span_lines_and_blocks_but_a_stray_mark_loses_no_row(r
     assert read("\n".join(["sample,a", *rows])).names[-1] == "line 249\nand another"
     with pytest.raises(ValueError, match="line 502 is cut off, or has a stray quotation mark"):
         read("\n".join(["sample,a", *rows, '"p,1', "q,2"]))
+
+
+ROWS = "0.5,0.25\n0.75,0.5\n0.25,0.125\n"
+
+
+@pytest.mark.parametrize(
+    ("key", "names", "labels"),
+    [
+        ("file", "a.jpg b.jpg c.jpg", "id,file,label\n1,c.jpg,NA\n2,b.jpg,tit\n3,a.jpg,tit\n"),
+        ("file", "101.jpg 7.jpg 9.jpg", "id,label\n9,NA\n7,tit\n101,tit\n"),
+        ("file", "a.jpg b.jpg c.jpg", ",file,species\n0,c.jpg,NA\n1,b.jpg,tit\n2,a.jpg,tit\n"),
+        ("file", "2.jpg 1.jpg 0.jpg", ",label\n0,tit\n1,tit\n2,NA\n"),
+        ("specimen", "p q r", "specimen,label\nr,NA\nq,tit\np,tit\n"),
+        ("patient_id", "7 7 4", "patient_id,label\n4,NA\n7,tit\n"),
+    ],
+)
+def test_labels_go_by_whichever_key_both_files_have(read, key, names, labels):
+    text = f"{key},x\n" + "".join(f"{name},0.5\n" for name in names.split())
+    assert read(text, Known(classes=CLASSES), labels).labelled.tolist() == ["tit", "tit", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "cause"),
+    [
+        ("a,b\n" + ROWS, ",label\n2,tit\n0,tit\n1,NA\n", "row numbers are shuffled"),
+        ("id,x\n7,0.5\n8,0.5\n", "id,label\n7,tit\n7,NA\n8,tit\n", "no single label"),
+        ("400,410\n" + ROWS, "0\n0\n1\n1\n", "could be a sample or a header"),
+        ("a,b\n" + ROWS, "titt\ntit\ntit\n", "'titt' is no class"),
+        ("x,y\n" + "0.5,1\n0.25,2\n" * 4, "1\n2\n" * 4, "column 'y' repeats the labels"),
+        ("a;b\n" + "1;300\n" * 250 + "1;1.250\n", None, "three decimals or a thousands"),
+    ],
+)
+def test_what_would_mislabel_or_change_samples_is_refused(read, text, labels, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(text, Known(classes=CLASSES), labels)
+
+
+def test_pandas_own_headers_in_both_files_do_not_cancel_out(read):
+    with pytest.warns(UserWarning, match="one too many"):
+        found = read("0,1\n" + ROWS, labels="0\n0\n1\n1\n", warnings=None)
+    assert (found.features[:, 0].tolist(), [*found.labels]) == ([0.5, 0.75, 0.25], [*"011"])
+
+
+@pytest.mark.parametrize(
+    "top", ["650,17", "# made by me\n# model: a, b, c\na,b", "# a,b", "Lab\n# of May\na,b"]
+)
+def test_what_stands_above_the_samples_is_no_sample(read, top):
+    assert read(f"{top}\n{ROWS}", labels="tit\n" * 3).features[:, 0].tolist() == [0.5, 0.75, 0.25]
+
+
+def test_title_may_hold_the_separator(read):
+    assert read("Lab, May\na,b,c,d\n1,5,3,4\n2,1,3,4\n").columns == [*"abcd"]
+
+
+@pytest.mark.parametrize("name", ["X", "S.No", "pk", "image_index", "label_encoded", "patientid"])
+def test_shuffled_serial_numbers_are_no_feature(read, name):
+    text = f"{name},a\n" + "".join(f"{n * 7 % 11},0.5\n" for n in range(1, 11))
+    with pytest.warns(UserWarning, match="a key"):
+        assert read(text, warnings=None).columns == ["a"]
+
+
+def test_shuffled_index_is_no_feature(read, tmp_path):
+    frame = pd.DataFrame([[0.5, 0.25]] * 3, pd.Index([7, 2, 5]))
+    assert read(frame.to_csv(), labels="tit\n" * 3).features.shape == (3, 2)
+    frame.rename(columns=str).rename_axis("specimen").to_parquet(tmp_path / "x.parquet")
+    with pytest.warns(UserWarning, match="specimen"):
+        assert load_samples(tmp_path / "x.parquet").features.shape == (3, 2)
+
+
+def test_split_comes_from_a_flag_or_from_the_labels(read):
+    with pytest.warns(UserWarning, match="taken for the split"):
+        assert [*read("a,train\n0.5,True\n0.5,False\n", warnings=None).test] == [False, True]
+    labels = "file,label,split\nb,tit,holdout\na,tit,restval\n"
+    assert [*read("file,x\na,5\nb,1\n", labels=labels).test] == [False, True]
+
+
+def test_measurements_and_answers_are_features_whatever_their_header(read):
+    found = read("path,is_training_load,smokes,test\n0.5,1.5,yes,2\n0.25,2.5,no,7\n")
+    assert found.features.tolist() == [[0.5, 1.5, 1, 2], [0.25, 2.5, 0, 7]]
+
+
+@pytest.mark.parametrize(
+    "text", ["a.jpg,5,1\n", "a,b,split,is_train,id\n5,1,test,no,\n", '"a","b"\n"n",5,1\n']
+)
+def test_prediction_needs_only_the_models_columns(tmp_path, text):
+    (tmp_path / "x.csv").write_text(text)
+    assert load_samples(tmp_path / "x.csv", Known((2,), [*"ab"])).features.tolist() == [[5, 1]]
+
+
+@pytest.mark.parametrize("columns", [pd.Index(["b"]), range(1, 2), np.array([1])])
+def test_columns_may_be_any_sequence(tmp_path, columns):
+    (tmp_path / "x.csv").write_text("a,b,label\n1,5,tit\n")
+    (tmp_path / "a.csv").write_text("class,kg\ntit,1\nowl,2\n")
+    data = load_dataset(tmp_path / "x.csv", attributes=tmp_path / "a.csv", columns=columns)
+    assert data.features.tolist() == [[5]]
