@@ -56,7 +56,7 @@ def test_defaults_reach_the_targets_on_cub(real_data):
     model = GCMCF().fit(data.train_features, data.train_labels, data.attributes)
     found = evaluate(model, data, baselines=False)
     assert found["zsl_top1"] >= 71
-    assert found["harmonic"] >= 64
+    assert found["harmonic"] >= 64  # a generator that does not train gives 62.6
 
     labels, probability = model.predict_top(data.test_features, 1, return_probability=True)
     assert probability.mean() == pytest.approx((labels[:, 0] == data.test_labels).mean(), abs=0.1)
