@@ -38,6 +38,8 @@ def draw(model, data):
             image = model.counterfactuals(x, model.classes_[[label]]).reshape(GLYPH_SHAPE)
             frame = (RIGHT if label == truth else WRONG) if label == out.label[0] else None
             tile(axes, image, f"as {data.class_names[label]}", frame)
+    for axes in grid.flat:
+        axes.xaxis.labelpad = 6  # or a frame would hide the accents
     for axes, title in zip(grid[:, 0], ROWS, strict=True):
         axes.set_ylabel(title)
     return figure
