@@ -85,6 +85,7 @@ def train(
     if model is not None:
         model.save(out)
         (out / Checkpoint.FILE).unlink(missing_ok=True)
+        _KINDS[method].summarise(model)
         print(f"Saved the model in {out}")
 
 

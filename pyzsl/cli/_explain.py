@@ -54,8 +54,9 @@ def train(
     epochs: common.EpochsOption = None,
     captions: _CaptionsOption = None,
     variant: Annotated[
-        _Variant, typer.Option(case_sensitive=False, help="Explainer: its kind.")
-    ] = "explanation",
+        _Variant | None,
+        typer.Option(case_sensitive=False, help="Explainer: its kind. By default, explanation."),
+    ] = None,
     classifier: Annotated[
         Path | None,
         typer.Option(metavar="MODEL", help="Explainer: a zero-shot model, in place of a new one."),
@@ -70,6 +71,7 @@ def train(
     from pyzsl.zeroshot import ZeroShotModel
 
     common.refuse_torchrun(method)
+    variant = variant or "explanation"
     model = pyzsl.Explainer(variant=variant, preset=preset, seed=seed, epochs=epochs, device=device)
     model.settings, model.progress = common.settings_of(changes), True
     common.check_settings(model)
@@ -95,9 +97,12 @@ def train(
             checkpoint=out,
             resume=resume,
         )
+    return model
+
+
+def _summarise(model: "pyzsl.Explainer") -> None:
     if (accuracy := model.state_.provenance.details["classifier_accuracy"])["percent"] is not None:
         print("The classifier's accuracy is {percent:.1f}%, on {measured_on}".format_map(accuracy))
-    return model
 
 
 def _recognised(state: "State", data: "pyzsl.Dataset") -> "State":
@@ -274,4 +279,4 @@ def report(
     print(f"Wrote {out}")
 
 
-KIND = common.Kind("an explainer", ("explainer",), train, evaluate, predict)
+KIND = common.Kind("an explainer", ("explainer",), train, evaluate, predict, _summarise)

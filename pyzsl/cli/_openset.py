@@ -75,9 +75,12 @@ def train(
                 raise ValueError(f"--known names {min(absent)!r}, which has no training sample")
             rows = rows[np.isin(names, wanted)]
         model.fit(source.rows(rows), labels[rows], dataset=source, checkpoint=out, resume=resume)
+    return model
+
+
+def _summarise(model: "pyzsl.OpenSetRecognizer") -> None:
     held_out = model.state_.provenance.details["held_out"]
     print("Accuracy on {samples} held-out samples: {accuracy:.1f}%".format_map(held_out))
-    return model
 
 
 def _by_rule(model: "pyzsl.OpenSetRecognizer", result: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -252,4 +255,4 @@ def open_set(
         _draw(model, source, test, runs, out)
 
 
-KIND = common.Kind("an open-set model", ("open-set",), train, evaluate, predict)
+KIND = common.Kind("an open-set model", ("open-set",), train, evaluate, predict, _summarise)

@@ -25,6 +25,7 @@ class Kind(NamedTuple):
     train: Callable[..., Any]  # gets the method; returns the model, if this process is to save it
     evaluate: Callable[..., None]  # these two get the model
     predict: Callable[..., None]
+    summarise: Callable[[Any], None] = lambda model: None  # prints, once the model is saved
 
 
 DeviceOption = Annotated[

@@ -160,10 +160,7 @@ def train(
                 checkpoint=out,
                 resume=resume,
             )
-    if rank:
-        return None
-    _show_training_scores(model)
-    return model
+    return None if rank else model
 
 
 def _set_gate(model: "ZeroShotModel", folder: Path, gate: str | None) -> None:
@@ -284,4 +281,4 @@ def predict(
     print(f"Wrote {len(names)} predictions to {out}")
 
 
-KIND = common.Kind("a zero-shot model", _METHODS, train, evaluate, predict)
+KIND = common.Kind("a zero-shot model", _METHODS, train, evaluate, predict, _show_training_scores)

@@ -110,6 +110,7 @@ def test_folder_of_captions_brings_its_split_and_learned_embeddings(run, files, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["--variant", "explanation"], "--variant does not apply to --method gcm-cf"),
         (["--captions", "c.json"], "--captions does not apply to --method gcm-cf"),
         (["--method", "explainer", "--preset", "sun"], "preset must be one of 'fast', 'cub'"),
         (["--method", "explainer", "--set", "draws=many"], "draws must be an integer"),
