@@ -72,7 +72,7 @@ def untrained(shape, count):
     _, classes, hidden, features = parse_shape(shape)
     x, z = torch.rand(count + KNOWN, features), torch.randn(count + KNOWN, 16)
     return Task(
-        f"Untrained weights (H {hidden}, D {features}), and samples that have nothing to do with "
+        f"Untrained weights (hidden {hidden}, D {features}), and samples that are unrelated to "
         f"the {classes:,} classes, so that next to nothing can be pruned.",
         Generator(16, 64, features, hidden_size=hidden), torch.randn(classes, 64),
         torch.rand(classes) < 0.5, *split(x, z, count),
@@ -86,7 +86,7 @@ if __name__ == "__main__":
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model")
     source.add_argument("--vae", nargs=2, metavar=("NAME", "OUT"), help=", ".join(vaes.MODELS))
-    source.add_argument("--random", metavar="SHAPE", help="cub, hangul, embed or B,C,H,D")
+    source.add_argument("--random", metavar="SHAPE", help="cub, hangul, embed or B,C,hidden,D")
     parser.add_argument("--data")
     parser.add_argument("--samples", type=int, default=TESTED, help="to report on")
     parser.add_argument("--rounds", type=int, help="9, or 3 for a VAE")

@@ -50,7 +50,14 @@ def milliseconds(call, rounds=5):
 
 def sweep(_):
     table = Table(
-        "C", "B", "ops ms", "ns a pair", "MiB", "module ms", "shortlist ms", title="H 128, D 64"
+        "C",
+        "B",
+        "ops ms",
+        "ns a pair",
+        "MiB",
+        "module ms",
+        "shortlist ms",
+        title="hidden 128, D 64",
     )
     for classes in COUNTS:
         world = World(classes)
@@ -75,7 +82,7 @@ def wide(_):
     call = clock.seconds(lambda: gates.pop()(*batch))
     peak = memory.peak_extra(lambda: world.gate()(*batch))
     print(
-        f"C 500,000, A 64, H 4096, D 128: start-up {start_up:.2f} s, one sample {call:.1f} s, "
+        f"C 500,000, A 64, hidden 4096, D 128: start-up {start_up:.2f} s, one sample {call:.1f} s, "
         f"peak memory of building and calling {peak / 2**20:.0f} MiB"
     )
 

@@ -96,9 +96,9 @@ def generator(
 ) -> None:
     tensor("x", x, "B, D")
     others = [
-        ("sample_hidden", sample_hidden, "B, H"),
-        ("class_hidden", class_hidden, "C, H"),
-        ("weight", weight, "D, H"),
+        ("sample_hidden", sample_hidden, "B, hidden"),
+        ("class_hidden", class_hidden, "C, hidden"),
+        ("weight", weight, "D, hidden"),
     ]
     for name, value, axes in others if bias is None else [*others, ("bias", bias, "D")]:
         tensor(name, value, axes)

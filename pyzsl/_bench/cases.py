@@ -11,7 +11,7 @@ from pyzsl._bench import memory
 
 
 class Shape(NamedTuple):
-    """(B, C, H, D)."""
+    """(B, C, hidden, D)."""
 
     samples: int
     classes: int
@@ -122,7 +122,7 @@ def parse_shape(text: str, device: torch.device = CPU) -> Shape:
     sizes = re.split(r"\s*[,x]\s*|\s+", name)
     if len(sizes) != 4 or not all(size.isdecimal() for size in sizes):
         raise ValueError(
-            f"shape must be {', '.join(SHAPES)} or four whole numbers B,C,H,D "
+            f"shape must be {', '.join(SHAPES)} or four whole numbers B,C,hidden,D "
             f"(samples, classes, hidden width, features); got {text!r}"
         )
     return Shape(*map(int, sizes))

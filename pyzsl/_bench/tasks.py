@@ -149,7 +149,7 @@ def composed() -> Task:
     accuracy = (task.gate()(*tested.part(some)).label == labels[some]).double().mean()
     description = (
         f"{count:,} made-up classes of three parts each, and samples with style and noise. A "
-        f"two-layer generator (H {_HIDDEN}, D {_FEATURES}) has just been trained on the "
+        f"two-layer generator (hidden {_HIDDEN}, D {_FEATURES}) has just been trained on the "
         f"{int(seen.sum()):,} seen classes, and the exact gate labels {accuracy:.0%} rightly. "
         "A real generator may need longer shortlists than this one."
     )

@@ -182,9 +182,11 @@ def _from_table(path: Path, known: Known, labelled: bool, options: TableOptions)
     names = roles["sample"][1] if "sample" in roles else range(len(x))
     if isinstance(names, list) and "" in names:
         raise ValueError(f"has no name for sample {names.index('')} (counting from 0)")
-    labels = (
-        np.array(cells.as_labels(roles["label"][1], known.classes)) if "label" in roles else None
-    )
+    labels = None
+    if "label" in roles:  # they recur, so each distinct one is converted once
+        places = {cell: place for place, cell in enumerate({*roles["label"][1]})}
+        labels = np.array(cells.as_labels(places, known.classes))
+        labels = labels[np.fromiter(map(places.__getitem__, roles["label"][1]), np.int64)]
     test = _test_rows(*roles["split"]) if labelled and "split" in roles else None
     return Samples(
         x, names, labels, None if test is None else ~test, test, None, columns, None, notes

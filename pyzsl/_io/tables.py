@@ -3,9 +3,11 @@
 import csv
 import re
 import zipfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from io import StringIO
 from itertools import chain, islice, takewhile
 from pathlib import Path
@@ -36,6 +38,7 @@ _SEPARATORS = "\t;|,"
 _HEAD, _LEAST_HEAD, _HEAD_CELLS = 200, 16, 20_000
 # What is converted at a time: characters of text, and rows of Parquet.
 _BLOCK, _PARQUET_ROWS = 1 << 23, 1024
+_THREADS = 2
 
 Rows = dict[int, list[str]]  # by the line on which they start
 # Some columns as an array of numbers, and the cells of some others.
@@ -269,7 +272,10 @@ class Table:
             kinds |= {str(place): pa.string() for place in self._places}
             kinds |= {str(self._places[n]): pa.float64() for n in numbers}
             mark = mark or ("." if self.separator in ", " else "~")
-            gaps = NA_SPELLINGS - {""} if self.separator == " " else NA_SPELLINGS
+            # Spellings that start as numbers do would slow every cell down.
+            gaps = [own for own in NA_SPELLINGS if own[:1] not in "-1"] + [""] * (
+                self.separator != " "
+            )
             options = (
                 pa.csv.ReadOptions(column_names=[*kinds], block_size=1 << 30, use_threads=False),
                 pa.csv.ParseOptions(delimiter=self.separator, quote_char=self._quoted and '"'),
@@ -284,8 +290,10 @@ class Table:
 
             with open_text(self._path, self._limit) as file:
                 next(islice(file, line - 1, line - 1), None)
-                for text in _pieces(file, self._quoted):
-                    yield _unless_invalid(parsed, text) or self._aligned(
+                for text, block in _ahead(
+                    partial(_unless_invalid, parsed), _pieces(file, self._quoted)
+                ):
+                    yield block or self._aligned(
                         dict(self._tokenised(StringIO(text, newline=""), line))
                     )
                     line += _lines(text)
@@ -298,11 +306,22 @@ def _lines(text: str) -> int:
 def _pieces(file: TextIO, quoted: bool) -> Iterator[str]:
     """Each ends with a line, and outside quotation marks."""
     while text := file.read(_BLOCK) + file.readline():
-        more, is_open = [], quoted and text.count('"') % 2
+        more, is_open = [], quoted and '"' in text and text.count('"') % 2
         while is_open and (line := file.readline()):
             more.append(line)
             is_open = not line.count('"') % 2
         yield "".join([text, *more])
+
+
+def _ahead(convert: Callable[[str], Any], texts: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Each with its result, which threads compute while the next are read."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        started = ((text, pool.submit(convert, text)) for text in texts)
+        waiting = deque(islice(started, _THREADS))
+        while waiting:
+            waiting.extend(islice(started, 1))
+            text, result = waiting.popleft()
+            yield text, result.result()
 
 
 def _cells(column: Any) -> list[str]:

@@ -32,7 +32,7 @@ def bench(
         typer.Option(
             "--shape",
             metavar="SHAPE",
-            help="cub, hangul, embed, or B,C,H,D: samples, classes, hidden width, features. "
+            help="cub, hangul, embed, or B,C,hidden,D: samples, classes, hidden width, features. "
             "Repeatable.",
         ),
     ] = None,
@@ -146,7 +146,7 @@ def demo(
     ratios = speedup(shape, place)
     print(
         f"The fused gate ran {ratios['chunked']:.1f}x as fast as hand-chunked PyTorch and "
-        f"{ratios['eager']:.1f}x as fast as eager PyTorch, at (B, C, H, D) = {shape}."
+        f"{ratios['eager']:.1f}x as fast as eager PyTorch, at (B, C, hidden, D) = {shape}."
     )
 
     rng, is_seen = np.random.default_rng(0), data.seen[data.test_labels]

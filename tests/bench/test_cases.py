@@ -13,7 +13,7 @@ def test_sizes_take_commas_crosses_or_spaces(text):
     "text", ["", "cubs", "2,3,4", "2,3,4,5,6", "2,-3,4,5", "2,,4,5", "1.5,2,3,4"]
 )
 def test_malformed_shape_is_refused(text):
-    with pytest.raises(ValueError, match="B,C,H,D"):
+    with pytest.raises(ValueError, match="B,C,hidden,D"):
         plan([text])
 
 
