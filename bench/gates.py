@@ -40,7 +40,7 @@ def trained(model, data, count):
     networks, classes, calibration = predictor.model, predictor.classes, predictor.calibration
     rows = dataset.test[torch.randperm(len(dataset.test))[: count + KNOWN].numpy()]
     return Task(
-        f"{model} on {data}.", networks.generator, networks.describe(classes.attributes),
+        f"{model} on {data}.", networks.generator, networks.encode_classes(classes.attributes),
         classes.seen, *split(*networks.encode(torch.from_numpy(dataset.features[rows])), count),
         calibration.scale, calibration.margin,
     )  # fmt: skip

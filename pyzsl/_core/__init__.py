@@ -6,7 +6,16 @@ from pyzsl._core.checkpoint import Checkpoint, StageResult
 from pyzsl._core.class_encoders import ClassEmbedding, UnitAttributes
 from pyzsl._core.classes import Classes, Name
 from pyzsl._core.distributed import ProcessGroup
-from pyzsl._core.inputs import as_matrix, as_tensor, digest, full_precision, on_host, plain_torch
+from pyzsl._core.encoders import Encoders, Sizes
+from pyzsl._core.inputs import (
+    as_matrix,
+    as_samples,
+    as_tensor,
+    digest,
+    full_precision,
+    on_host,
+    plain_torch,
+)
 from pyzsl._core.model_selection import ClassKFold, class_folds, harmonic_score, hold_out
 from pyzsl._core.provenance import Provenance, training_columns
 from pyzsl._core.random import BatchSampler, as_seed, seeded

@@ -70,6 +70,15 @@ class ModelState(Generic[Fitted]):
     def features(self, values: Any, *, allow_nan: bool = True, first_row: int = 0) -> Tensor:
         """[N, D], checked and in the columns' order. `first_row` places a block, for errors."""
         values, (width,) = self.provenance.in_order("features", values), self.fitted.input_shape
+        if (own := self.provenance.images) is not None:
+            values, shape = convert.flattened("features", on_host(values))
+            if shape is None and values.shape == own[1:] and own[0] == 1:
+                raise ValueError("features is one image; give a batch of them, as image[None]")
+            if shape not in (None, own):
+                raise ValueError(
+                    f"features holds images of {' x '.join(map(str, shape))}, but the model was "
+                    f"trained on {' x '.join(map(str, own))}: channels, height and width"
+                )
         if getattr(values, "shape", None) == (0, width):
             return torch.empty(0, width, dtype=torch.float32)
         x = as_matrix("features", values, allow_nan=allow_nan, first_row=first_row)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._core.inputs import as_matrix, on_host
+from pyzsl._core.encoders import Encoders
+from pyzsl._core.inputs import as_tensor, on_host
 from pyzsl._core.storage import Saved
 from pyzsl._io import convert
 from pyzsl._io.attribute_table import AttributeFile, AttributeTable
@@ -18,8 +19,10 @@ from pyzsl._io.attributes import Encoding
 from pyzsl._io.columns import check_order, columns_of, in_order
 from pyzsl._io.dataset import Dataset, made_with
 from pyzsl._io.names import match, normalised
+from pyzsl._io.parts import Parts, described
 from pyzsl._io.reading import file_context, some
 from pyzsl._runtime.lazy import lazy
+from pyzsl._runtime.warn import warn
 from pyzsl.metrics.gzsl import Array
 
 Name = str | int
@@ -35,17 +38,20 @@ def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
 
 
 def _is_frame(values: Any) -> bool:
-    return hasattr(values, "columns") and hasattr(values, "index")
+    return hasattr(values, "columns") and hasattr(values, "index") and not isinstance(values, tuple)
 
 
 def _holds_numbers(frame: Any) -> bool:
-    return convert.as_array("attributes", frame).dtype.kind in "biuf"
+    has_lists = any(
+        isinstance(cell, list | tuple | np.ndarray) for cell in frame.iloc[:1].to_numpy().flat
+    )
+    return not has_lists and convert.as_array("attributes", frame).dtype.kind in "biuf"
 
 
 def _names_of(attributes: Any, names: Any, argument: str, count: int) -> tuple[Name, ...] | None:
     if names is not None:
         given = _as_names(argument, names, count)
-        check_order(argument, given, attributes, "index")
+        check_order(argument, given, attributes if _is_frame(attributes) else None, "index")
         return given
     if not _is_frame(attributes):
         return None
@@ -62,27 +68,32 @@ class Classes:
     columns: tuple[str, ...] | None  # the attributes' names
     by_name: bool  # whether labels are names, and not row numbers
     encoding: Encoding | None = None  # if the attributes were made from a table
+    parts: Parts | None = None
+    # Once parts have been read, `attributes` are learned embeddings, and these are the user's.
+    given: Tensor | None = None
 
     @classmethod
     def read(
         cls, attributes: Any, labels: Any, names: Any, samples: int, columns: Any = None
     ) -> tuple["Classes", Tensor]:
         """The classes of a training set, and each sample's row. `attributes` may be a `Dataset`."""
-        values, encoding = attributes, None
+        values, encoding, parts = attributes, None, None
         if isinstance(attributes, Dataset):
             values, names, columns = (
                 attributes.attributes,
                 attributes.class_names,
                 attributes.attribute_names,
             )
+            parts = attributes.parts
             saved = made_with(attributes.provenance).get("encoding")
             encoding = saved and Encoding.from_json(saved)
         elif _is_frame(attributes) and not _holds_numbers(attributes):
-            encoding, values = Encoding.fit(AttributeTable.of_frame(attributes))
-            columns = encoding.names
+            encoding, values = Encoding.fit(table := AttributeTable.of_frame(attributes))
+            columns, parts = encoding.names, encoding.parts(table)
         elif columns is None:
             columns = columns_of(attributes)
-        matrix = as_matrix("attributes", values).clone()
+        array, parts = described(on_host(values), parts)
+        matrix = as_tensor(array).clone()
         if columns is not None:
             columns = convert.as_text("attribute_names", columns, matrix.shape[1], "attributes")
             check_order("attribute_names", columns, attributes, "columns")
@@ -90,7 +101,7 @@ class Classes:
         labels = convert.as_complete("labels", on_host(labels))
         by_name = names is not None and (labels.dtype.kind in "SU" or isinstance(names[0], int))
         seen = torch.zeros(len(matrix), dtype=torch.bool)
-        classes = cls(matrix, seen, names, columns, by_name, encoding)
+        classes = cls(matrix, seen, names, columns, by_name, encoding, parts)
         rows = classes.rows("labels", labels, samples)
         seen[rows] = True
         return classes, rows
@@ -166,7 +177,7 @@ class Classes:
         if data.class_names is not None and self.names is not None:
             return self.rows_by_title(np.array(data.class_names)[data.labels[samples]])
         if self.encoding is not None and not np.array_equal(
-            data.attributes, self.attributes[: len(data.attributes)].numpy()
+            data.attributes, self.described[: len(data.attributes)].numpy()
         ):
             raise ValueError("the dataset has no class names, and the model's classes go by name")
         if data.labels.max() >= len(self):
@@ -194,35 +205,65 @@ class Classes:
         labels, known = ([*map(str, own.labels())] for own in (self, other))
         return torch.from_numpy(match(labels, known))
 
-    def extended(self, attributes: Any, names: Sequence[Name] | None) -> "Classes":
-        """With more unseen classes at the end. A table is encoded as the first one was."""
+    @property
+    def described(self) -> Tensor:
+        """The attributes that the user gave."""
+        return self.attributes if self.given is None else self.given
+
+    def embedded(self, encoders: Encoders | None) -> "Classes":
+        """Classes of parts get their embeddings as attributes."""
+        if self.parts is None or encoders is None:
+            return self
+        if unknown := encoders.unknown(self.parts):
+            strange = {*unknown}
+            count = sum(not strange.isdisjoint(own) for own in self.parts)
+            warn(
+                f"no training class has the parts {some(unknown)}, which are all read as one "
+                f"unknown part; {count} of {len(self)} classes have such a part"
+            )
+        embeddings = encoders.embeddings(self.attributes, self.parts)
+        return replace(self, attributes=embeddings, given=self.attributes)
+
+    def _new_values(self, attributes: Any) -> tuple[Any, Any]:
+        """The attributes and the parts of more classes. A table is encoded as the first one was."""
+        if _is_frame(attributes) and self.encoding is not None:
+            attributes = AttributeTable.of_frame(attributes)
+        if isinstance(attributes, AttributeTable) and self.encoding is not None:
+            return self.encoding.encode(attributes), self.encoding.parts(attributes)
+        return on_host(in_order("attributes", attributes, self.columns, others=False)), None
+
+    def extended(
+        self, attributes: Any, names: Sequence[Name] | None, encoders: Encoders | None = None
+    ) -> "Classes":
+        """With more unseen classes at the end. `encoders` read their parts."""
         if isinstance(attributes, str | os.PathLike):
             with file_context(Path(attributes)):
                 if self.encoding is None:
                     raise ValueError(
-                        "the model's attributes were not made from a table; give them as numbers"
+                        "the model's attributes were not made from a table; give them as "
+                        + ("lists of parts" if self.parts else "numbers")
                     )
                 wanted = [column.name for column in self.encoding.columns]
                 table = AttributeFile(Path(attributes)).table(wanted=wanted)
-                return self.extended(
-                    self.encoding.encode(table), table.classes if names is None else names
-                )
-        if _is_frame(attributes) and self.encoding is not None:
-            values = self.encoding.encode(AttributeTable.of_frame(attributes))
-        else:
-            values = in_order("attributes", attributes, self.columns, others=False)
-        matrix = as_matrix("attributes", values)
-        if matrix.shape[1] != self.attributes.shape[1]:
+                return self.extended(table, table.classes if names is None else names, encoders)
+        array, parts = described(*self._new_values(attributes))
+        if (parts is None) != (self.parts is None):
+            kind = "a list of parts" if self.parts else "a row of numbers"
+            raise ValueError(f"attributes must have {kind} for each class, as in training")
+        if array.shape[1] != self.described.shape[1]:
             raise ValueError(
-                f"attributes has {matrix.shape[1]} columns but the model was trained with "
-                f"{self.attributes.shape[1]}"
+                f"attributes has {array.shape[1]} columns but the model was trained with "
+                f"{self.described.shape[1]}"
             )
-        new = _names_of(attributes, names, "names", len(matrix))
+        names = self._joined_names(_names_of(attributes, names, "names", len(array)), len(array))
+        new = replace(self, attributes=as_tensor(array), parts=parts).embedded(encoders)
         return replace(
             self,
-            attributes=torch.cat([self.attributes, matrix]),
-            seen=torch.cat([self.seen, self.seen.new_zeros(len(matrix))]),
-            names=self._joined_names(new, len(matrix)),
+            attributes=torch.cat([self.attributes, new.attributes]),
+            seen=torch.cat([self.seen, self.seen.new_zeros(len(array))]),
+            names=names,
+            parts=self.parts and parts and self.parts + parts,
+            given=None if self.given is None else torch.cat([self.given, new.described]),
         )
 
     def _joined_names(self, new: tuple[Name, ...] | None, count: int) -> tuple[Name, ...] | None:
@@ -239,9 +280,16 @@ class Classes:
         return _as_names("names", [*old, *added], len(self) + count)
 
     def saved(self) -> Saved:
-        config = {"by_name": self.by_name, "columns": self.columns, "names": self.names}
+        config: dict[str, Any] = {
+            "by_name": self.by_name,
+            "columns": self.columns,
+            "names": self.names,
+        }
+        tensors = {"attributes": self.attributes, "seen": self.seen}
+        if self.given is not None:
+            config["parts"], tensors["given"] = self.parts, self.given
         encoding = {} if self.encoding is None else {"encoding": self.encoding.as_json()}
-        return {"attributes": self.attributes, "seen": self.seen}, {"classes": config | encoding}
+        return tensors, {"classes": config | encoding}
 
     @classmethod
     def restore(cls, tensors: dict[str, Tensor], config: dict[str, Any]) -> "Classes":
@@ -255,4 +303,6 @@ class Classes:
             columns and tuple(columns),
             saved["by_name"],
             encoding and Encoding.from_json(encoding),
+            saved.get("parts") and tuple(map(tuple, saved["parts"])),
+            tensors.pop("given", None),
         )

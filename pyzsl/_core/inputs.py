@@ -45,6 +45,14 @@ def as_matrix(name: str, values: Any, *, allow_nan: bool = False, first_row: int
     return as_tensor(array)
 
 
+def as_samples(
+    name: str, values: Any, *, allow_nan: bool = False, first_row: int = 0
+) -> tuple[Tensor, tuple[int, ...] | None]:
+    """[N, D], and [channels, height, width] if they were images."""
+    array, shape = convert.flattened(name, on_host(values))
+    return as_matrix(name, array, allow_nan=allow_nan, first_row=first_row), shape
+
+
 def digest(*tensors: Tensor | None) -> str:
     total = hashlib.sha256()
     for tensor in tensors:

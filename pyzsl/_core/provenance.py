@@ -62,6 +62,11 @@ class Provenance:
         versions = {"pyzsl": pyzsl.__version__, "torch": torch.__version__, "numpy": np.__version__}
         return cls(method, parameters, versions, digest(*data), columns)
 
+    @property
+    def images(self) -> tuple[int, ...] | None:
+        """Channels, height and width, if the features are pixels."""
+        return None if self.image_shape is None else (1, *self.image_shape)[-3:]
+
     def changed(self, **changes: Any) -> Self:
         """Sets fields by name. Any other name is one of the `details`."""
         own = {name: changes.pop(name, value) for name, value in vars(self).items()}

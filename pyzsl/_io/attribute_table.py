@@ -22,6 +22,7 @@ from pyzsl._io.cells import (
 )
 from pyzsl._io.columns import columns_of
 from pyzsl._io.names import loose
+from pyzsl._io.parts import are_parts
 from pyzsl._io.reading import MAX_NUMBERS, file_named, open_text, read_list, some
 from pyzsl._io.tables import Table
 from pyzsl._runtime.warn import warn
@@ -35,12 +36,13 @@ Columns = list[tuple[str, Any]]  # each one's header, and its cells or an array 
 
 def _unlisted(name: str, cells: Any) -> Any:
     """A list of words, as pandas writes it, becomes one as people do."""
-    if isinstance(cells, np.ndarray) or not all(cell[:1] in "[({" for cell in cells):
+    if isinstance(cells, np.ndarray) or not all(cell.startswith(("[", "(", "{")) for cell in cells):
         return cells
     if any(re.fullmatch(r"\[\s*-?\d[-+\d\s.,e]*\]", cell) for cell in cells):
         raise ValueError(f"{name!r} holds lists of numbers; give each number a column of its own")
-    lists = zip(cells, map(as_list, cells), strict=True)
-    return [cell if words is None else "; ".join(words) or "none" for cell, words in lists]
+    lists = [[cell] if (own := as_list(cell)) is None else own for cell in cells]
+    spaced = [" ".join(word.replace(" ", "_") for word in own) for own in lists]
+    return spaced if are_parts(name, spaced) else ["; ".join(own) or "none" for own in lists]
 
 
 class AttributeTable(NamedTuple):

@@ -15,6 +15,7 @@ from pyzsl._io.cells import FLAGS, as_number, decimal_mark, is_missing, split_un
 from pyzsl._io.columns import places_of
 from pyzsl._io.convert import Floats, as_matrix
 from pyzsl._io.names import loose
+from pyzsl._io.parts import Parts, are_parts, split_cells
 from pyzsl._io.pretrained import TEXT_MODEL, Pooling, embed_texts, located, pooling_of
 from pyzsl._io.reading import some
 from pyzsl._runtime.warn import warn
@@ -38,7 +39,7 @@ def _words(cell: str) -> list[str]:
     return [word for part in re.split("[,;|/]", cell) if (word := loose(part).rstrip("."))]
 
 
-Kind = Literal["number", "flag", "tick", "tick or cross", "words", "text"]
+Kind = Literal["number", "flag", "tick", "tick or cross", "words", "text", "parts"]
 
 
 def _shown_mark(table: AttributeTable) -> str | None:
@@ -74,6 +75,8 @@ def _kind(name: str, table: AttributeTable) -> Kind:
     cells, alone = table.columns[name], len(table.columns) == 1
     if isinstance(cells, np.ndarray):
         return "number"
+    if are_parts(name, cells):
+        return "parts"
     if (marks := {*map(loose, cells)}) <= FLAGS.keys():
         return "flag"
     if marks - {""} and (marks - _BLANKS <= _TICKS or marks - _BLANKS <= _CROSSES):
@@ -133,7 +136,7 @@ def _usual_unit(cells: Any) -> str:
 class Column:
     name: str
     kind: Kind
-    unit: str = ""
+    unit: str = ""  # or, of parts, what stands between them
     low: float = 0.0
     span: float = 1.0
     words: Sequence[str] = ()
@@ -174,6 +177,8 @@ class Encoding:
         shown = table._replace(decimal=table.decimal or _shown_mark(table))
         kinds = {name: _kind(name, shown) for name in table.columns}
         units = {n: _usual_unit(table.columns[n]) for n, kind in kinds.items() if kind == "number"}
+        if (sequences := [name for name, kind in kinds.items() if kind == "parts"])[1:]:
+            raise ValueError(f"may have one column of parts, and has {some(sequences)}")
         numbers, columns = _numbers(table, units), []
         for name, kind in kinds.items():
             cells, details = table.columns[name], dict[str, Any]()
@@ -187,10 +192,12 @@ class Encoding:
                 details = {"words": words, "width": len(words)}
             elif kind == "text":
                 details = {"width": embed_texts(cells[:1], text_model).shape[1]}
+            elif kind == "parts":
+                details = {"unit": " " * any(" " in cell for cell in cells), "width": 0}
             columns.append(Column(name, kind, **details))
         encoding = cls(tuple(columns), located(text_model), decimal=table.decimal)
         attributes = encoding.encode(table)
-        check_told_apart(attributes, table.classes)
+        check_told_apart(attributes, table.classes, encoding.parts(table))
         return encoding, attributes
 
     @property
@@ -203,7 +210,7 @@ class Encoding:
             or [column.name] * column.width
         )
 
-    def encode(self, table: AttributeTable) -> Floats:
+    def _matched(self, table: AttributeTable) -> AttributeTable:
         """Columns match by name."""
         own, given = [column.name for column in self.columns], list(table.columns)
         places = places_of("attributes", given, own, others=False)
@@ -211,7 +218,18 @@ class Encoding:
         if len(order) != len(own):
             raise ValueError(f"attributes has {len(order)} columns but the model's had {len(own)}")
         cells = {name: table.columns[other] for name, other in zip(own, order, strict=True)}
-        table = table._replace(columns=cells, decimal=table.decimal or self.decimal)
+        return table._replace(columns=cells, decimal=table.decimal or self.decimal)
+
+    def parts(self, table: AttributeTable) -> Parts | None:
+        for column in (own for own in self.columns if own.kind == "parts"):
+            return split_cells(_complete(self._matched(table), column.name), bool(column.unit))
+        return None
+
+    def encode(self, table: AttributeTable) -> Floats:
+        """All but the parts."""
+        table, columns = self._matched(table), [own for own in self.columns if own.kind != "parts"]
+        if not columns:
+            return np.empty((len(table.classes), 0), np.float32)
         numbers = _numbers(
             table, {c.name: c.unit for c in self.columns if c.kind == "number"}, self.cased
         )
@@ -223,7 +241,7 @@ class Encoding:
                 return embed_texts(_complete(table, column.name), self.text_model, self.pooling)
             return column.marks(table)
 
-        return as_matrix("attributes", np.column_stack([*map(values, self.columns)]))
+        return as_matrix("attributes", np.column_stack([*map(values, columns)]))
 
     def summary(self) -> str:
         titles = {
@@ -233,6 +251,7 @@ class Encoding:
             "tick or cross": "ticks",
             "words": "words",
             "text": "text",
+            "parts": "parts",
         }
         counts = Counter(titles[column.kind] for column in self.columns)
         return ", ".join(f"{count} of {title}" for title, count in counts.items())
@@ -247,10 +266,10 @@ class Encoding:
         return cls(columns, saved["text_model"], pooling_of(saved), *form)
 
 
-def check_told_apart(attributes: Floats, classes: Sequence[object]) -> None:
+def check_told_apart(attributes: Floats, classes: Sequence[object], parts: Parts | None) -> None:
     twins = defaultdict(list)
-    for name, row in zip(classes, attributes, strict=True):
-        twins[row.tobytes()].append(name)
+    for name, row, own in zip(classes, attributes, parts or [()] * len(classes), strict=True):
+        twins[row.tobytes(), own].append(name)
     if groups := [some(names) for names in twins.values() if len(names) > 1]:
         raise ValueError(
             f"no model can tell classes with the same attributes apart: {'; '.join(groups[:5])}"

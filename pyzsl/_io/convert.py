@@ -1,5 +1,6 @@
 """Checked conversions of a user's arrays. Each error starts with the array's `name`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -127,6 +128,15 @@ def as_images(array: NDArray[Any]) -> NDArray[Any]:
     if has_channels_last(array.shape):
         return array.transpose(0, 3, 1, 2)
     return array[:, None] if array.ndim == 3 else array
+
+
+def flattened(name: str, values: Any) -> tuple[NDArray[Any], tuple[int, ...] | None]:
+    """Images become rows, and their shape comes too. Anything else stays as it is."""
+    array = without_unit_axes(as_array(name, values))
+    if array.ndim not in (3, 4):
+        return array, None
+    shape = (images := as_images(array)).shape[1:]
+    return images.reshape(len(images), math.prod(shape)), shape
 
 
 def as_samples(name: str, values: ArrayLike, *, first_row: int = 0) -> Floats:

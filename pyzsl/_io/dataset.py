@@ -14,6 +14,7 @@ from pyzsl._io import convert
 from pyzsl._io.columns import check_order, columns_of, with_columns
 from pyzsl._io.convert import Floats, Indices
 from pyzsl._io.names import match, normalised
+from pyzsl._io.parts import Parts, described
 from pyzsl._runtime.files import replacing
 
 FORMAT_VERSION = 1
@@ -23,6 +24,7 @@ OPTIONAL_KEYS = (
     "class_names",
     "sample_names",
     "attribute_names",
+    "parts",
     "pictures",
     "provenance",
 )
@@ -33,15 +35,17 @@ class Dataset:
     """N samples of D features, in C classes described by A attributes.
 
     Args:
-        features: `[N, D]`, finite. A DataFrame's column names are noted in `provenance`.
+        features: `[N, D]`, finite. A DataFrame's column names are noted in `provenance`. Images
+            `[N, channels, height, width]` are held as rows, and their shape is noted there too.
         labels: `[N]`: 0-based rows of `attributes`, or entries of `class_names`.
-        attributes: `[C, A]`, finite.
+        attributes: `[C, A]`, finite. Or a list of parts for each class, and then A is 0.
         train: 0-based rows of `features`, or a boolean mask. By default, all rows not in `test`.
         test: likewise, sharing no row with `train`. By default, none.
         class_names: C distinct strings.
         sample_names: N strings.
         attribute_names: A strings, by which contrasts name the attributes. By default, a
             DataFrame's columns.
+        parts: a list of strings for each class, beside its `attributes`.
         pictures: `[N, height, width, 3]` uint8, a small picture of each sample, for reports.
         provenance: a JSON object, in which `pyzsl extract` notes how it made the arrays.
         files: the paths that `load_dataset` read it from, which a model notes. They are not saved.
@@ -55,6 +59,7 @@ class Dataset:
     class_names: tuple[str, ...] | None
     sample_names: tuple[str, ...] | None
     attribute_names: tuple[str, ...] | None
+    parts: Parts | None = None
     pictures: NDArray[np.uint8] | None
     provenance: str | None
     files: Mapping[str, Path] | None = None
@@ -71,14 +76,18 @@ class Dataset:
         class_names: Sequence[str] | NDArray[np.str_] | None = None,
         sample_names: Sequence[str] | NDArray[np.str_] | None = None,
         attribute_names: Sequence[str] | NDArray[np.str_] | None = None,
+        parts: Sequence[Sequence[str]] | None = None,
         pictures: ArrayLike | None = None,
         provenance: str | None = None,
         files: Mapping[str, Path] | None = None,
     ) -> None:
         if (columns := columns_of(features)) is not None:
             provenance = json.dumps(made_with(provenance) | {"columns": columns})
+        features, shape = convert.flattened("features", features)
+        if shape is not None:
+            provenance = json.dumps(made_with(provenance) | {"image_shape": shape})
         features = convert.as_matrix("features", features)
-        table, attributes = attributes, convert.as_matrix("attributes", attributes)
+        table, (attributes, parts) = attributes, described(attributes, parts)
         samples, classes = len(features), len(attributes)
         if class_names is not None:
             class_names = convert.as_text("class_names", class_names, classes, "rows of attributes")
@@ -103,6 +112,7 @@ class Dataset:
             class_names=class_names,
             sample_names=sample_names,
             attribute_names=attribute_names,
+            parts=parts,
             pictures=None if pictures is None else as_pictures(pictures, samples),
             provenance=None if provenance is None else str(provenance),
             files=files,
@@ -144,15 +154,19 @@ class Dataset:
         if Path(path).suffix.lower() != ".npz":
             raise ValueError(f"{path}: the name of a dataset file must end in .npz")
         arrays = {n: own for n, own in vars(self).items() if own is not None and n != "files"}
+        if self.parts is not None:
+            arrays["parts"] = ["\t".join(own) for own in self.parts]
         with replacing(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, format_version=FORMAT_VERSION, **arrays)
+            # Pixels pack well, and a network's features do not.
+            write = np.savez_compressed if "image_shape" in made_with(self.provenance) else np.savez
+            write(file, format_version=FORMAT_VERSION, **arrays)
 
     def __repr__(self) -> str:
         seen = self.seen
         return (
             f"Dataset({len(self.train)} train and {len(self.test)} test samples, "
             f"{self.features.shape[1]} features, {seen.sum()} seen and {(~seen).sum()} unseen "
-            f"classes, {self.attributes.shape[1]} attributes)"
+            f"classes, {self.attributes.shape[1]} attributes{' and parts' * bool(self.parts)})"
         )
 
 

@@ -39,6 +39,7 @@ class Known(NamedTuple):
     columns: Sequence[str] | None = None
     classes: Collection[str] = ()
     samples: int | None = None
+    images: bool = False  # whether the model's features are pixels, so that they may come as images
     or_one_less: bool = False  # if the first label could be a header
     keys: Collection[str] = ()  # the headers under which a file of labels lists the samples
 

@@ -5,6 +5,7 @@ import math
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from pyzsl._io.convert import Floats, Indices
 from pyzsl._io.dataset import Dataset
+from pyzsl._io.parts import Parts
 
 GLYPH_SHAPE = (32, 24)  # height, width
 
@@ -27,48 +29,58 @@ _ANCHOR = "ms"
 _BASELINE = 0.75
 
 
+class Font(NamedTuple):
+    path: Path
+    face: int = 0  # in a collection
+    baseline: float = _BASELINE
+
+
 def accented_letters(seed: int = 0) -> Dataset:
     """Latin letters, plain and accented, in Matplotlib's fonts. `seed` draws the split."""
     letters = _latin_letters()
     rng = np.random.default_rng(seed)
     seen = _draw_seen(part_attributes(letters), _UNSEEN_LETTERS, rng)
-    return glyph_dataset(letters, _text_fonts(), GLYPH_SHAPE, seen, rng)
+    return glyph_dataset(letters, [*map(Font, _text_fonts())], GLYPH_SHAPE, seen, rng)
 
 
 def glyph_dataset(
     characters: Sequence[str],
-    fonts: Sequence[Path],
+    fonts: Sequence[Font],
     shape: tuple[int, int],
     seen: NDArray[np.bool_],
     rng: np.random.Generator,
     *,
     unseen_fonts: int | None = None,
+    parts: Parts | None = None,
 ) -> Dataset:
     """One sample, with ink 1 on 0, for each character in each font that has it.
 
     The test set is every sample of an unseen class and about a fifth of each seen class. With
-    `unseen_fonts`, an unseen class is drawn in only that many fonts, chosen at random.
+    `unseen_fonts`, an unseen class is drawn in only that many fonts, chosen at random. Without
+    `parts`, a class's attributes say what Unicode decomposes it into.
     """
     wanted = np.ones((len(fonts), len(characters)), bool)
     if unseen_fonts is not None:
         wanted = seen | (rng.random(wanted.shape).argsort(0) < unseen_fonts)
     images, classes, names = [], [], []
     for font, rows in zip(fonts, wanted, strict=True):
-        charmap = FT2Font(str(font)).get_charmap()
+        charmap = FT2Font(str(font.path)).get_charmap()
         present = [row for row, name in enumerate(characters) if rows[row] and ord(name) in charmap]
         if present:
             images.append(render([characters[row] for row in present], font, shape))
             classes += present
-            names += [f"{characters[row]} in {font.stem}" for row in present]
+            names += [f"{characters[row]} in {font.path.stem}" for row in present]
     labels = np.array(classes, np.int64)
+    described: Any = part_attributes(characters) if parts is None else parts
+    columns = [unicodedata.name(part, part).lower() for part in _all_parts(characters)]
     return Dataset(
         features=np.concatenate(images).reshape(len(labels), -1),
         labels=labels,
-        attributes=part_attributes(characters),
+        attributes=described,
         test=_draw_test(labels, seen, rng),
         class_names=characters,
         sample_names=names,
-        attribute_names=[unicodedata.name(part, part).lower() for part in _all_parts(characters)],
+        attribute_names=None if parts else columns,
         provenance=json.dumps({"image_shape": shape}),
     )
 
@@ -79,12 +91,12 @@ def part_attributes(characters: Sequence[str]) -> Floats:
     return np.array([[part in own for part in parts] for own in decomposed], np.float32)
 
 
-def render(characters: Sequence[str], font: Path, shape: tuple[int, int]) -> Floats:
+def render(characters: Sequence[str], font: Font, shape: tuple[int, int]) -> Floats:
     """`[C, height, width]`, on one baseline and at the largest one scale that clips nothing."""
     height, width = shape
-    baseline = int(_BASELINE * height)
+    baseline = int(font.baseline * height)
     # The basic layout is the one that every build of Pillow has.
-    face = ImageFont.truetype(font, _OVERSAMPLING * height, layout_engine=ImageFont.Layout.BASIC)
+    face = ImageFont.truetype(font.path, _OVERSAMPLING * height, font.face, layout_engine=ImageFont.Layout.BASIC)
     boxes = np.array([face.getbbox(character, anchor=_ANCHOR) for character in characters])
     (left, top), (right, bottom) = boxes[:, :2].min(0), boxes[:, 2:].max(0)
     scale = max((right - left) / width, -top / baseline, bottom / (height - baseline))

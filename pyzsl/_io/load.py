@@ -14,6 +14,7 @@ from pyzsl._io import tables
 from pyzsl._io.arrays import read_npz
 from pyzsl._io.attribute_table import AttributeFile
 from pyzsl._io.attributes import Encoding
+from pyzsl._io.convert import as_text
 from pyzsl._io.dataset import OPTIONAL_KEYS, Dataset
 from pyzsl._io.feature_table import Known
 from pyzsl._io.names import loose, match
@@ -46,6 +47,8 @@ class EncodedClasses:
         # Sorted, so that the order of the rows changes nothing.
         rows = sorted((loose(name), name, row) for row, name in enumerate(table.classes))
         self.names, self._attributes = [r[1] for r in rows], attributes[[r[2] for r in rows]]
+        parts = self.encoding.parts(table)
+        self._parts = parts and [parts[r[2]] for r in rows]
         if alike := [n for a, b in pairwise(rows) if a[0] == b[0] for n in (a[1], b[1])]:
             warn(f"{file.path}: the distinct classes {some(alike)} differ only in case or spacing")
 
@@ -61,6 +64,7 @@ class EncodedClasses:
             features=samples.features,
             labels=rows[given.searchsorted(labels)],
             attributes=self._attributes,
+            parts=self._parts,
             train=samples.train,
             test=samples.test,
             class_names=names,
@@ -122,7 +126,7 @@ def _joined(path: File, table: Path, labels: File | None, options: TableOptions)
         described = AttributeFile(table, options.decimal)
     with file_context(find_file(path)):
         samples = load_samples(
-            path, Known(classes=described.names), options, labelled=True, labels=labels
+            path, Known(classes=described.names, images=True), options, labelled=True, labels=labels
         )
         classes = EncodedClasses(described, [*map(str, np.unique(samples.labelled))], "the labels")
         given = {name: value for name, value in options._asdict().items() if value is not None}
@@ -142,6 +146,9 @@ def _from_npz(path: Path, splits: File | None) -> Dataset:
     required = ["features", "labels", "attributes"]
     arrays: dict[str, Any] = read_npz(path, required, OPTIONAL_KEYS, allow_others=False)
     with file_context(path):
+        if "parts" in arrays:
+            cells = as_text("parts", arrays["parts"], len(arrays["attributes"]), "classes")
+            arrays["parts"] = [cell.split("\t") for cell in cells]
         return Dataset(**arrays)
 
 

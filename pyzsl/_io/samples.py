@@ -115,6 +115,12 @@ def is_dataset(path: Path) -> bool:
 def _as_samples(array: NDArray[Any], known: Known, images: bool) -> NDArray[Any]:
     """Of the values, only the first sample's are checked, since the array may lie on disk."""
     shape = known.shape or ()
+    if (
+        known.images
+        and convert.without_unit_axes(array).ndim > 2
+        and array.shape[:1] != (array.size,)
+    ):
+        return array  # which the model flattens, a block at a time
     alone = array.ndim == 1 or (len(shape) > 1 and array.shape in (shape, shape[1:]))
     alone |= array.ndim > 2 and array.shape[:1] == shape == (array.size,)
     array = convert.without_unit_axes(array[None] if alone else array)

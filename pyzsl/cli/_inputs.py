@@ -49,7 +49,12 @@ def read_samples(state: State, path: Path, table: TableOptions, **options: Any) 
     shape, provenance, labels = state.fitted.input_shape, state.provenance, state.fitted.labels
     classes = [*map(str, getattr(state.fitted.classes, "titles", labels))]
     options.setdefault("images", len(shape) > 1)
-    found = load_samples(path, Known(shape, provenance.columns, classes), table, **options)
+    found = load_samples(
+        path,
+        Known(shape, provenance.columns, classes, images=bool(provenance.images)),
+        table,
+        **options,
+    )
     with file_context(path):
         provenance.in_order("the table", found.rows(slice(1)))  # before any progress is shown
     return found.tell(path)

@@ -34,7 +34,7 @@ _METHODS = (
 _CHECKED_ROWS = 256
 
 _GateOption = Annotated[
-    Literal["distance", "joint", "classifier", "discriminant"] | None,
+    Literal["distance", "prototypes", "joint", "classifier", "discriminant"] | None,
     typer.Option(case_sensitive=False, help="In place of the model's own, and with no margin."),
 ]
 _AgreementOption = Annotated[
@@ -98,6 +98,12 @@ def _show_training_scores(model: "ZeroShotModel") -> None:
     title = method_title(state.provenance.method)
     if held_out := state.provenance.details["held_out"]:
         show(scores_table({title: held_out}, HELD_OUT))
+    if choice := model.choice_:
+        merits = "{generator:.1f} with the generator, {prototypes:.1f} with the prototypes"
+        print(
+            f"Labels come from the {choice['name']}. Held-out AUSUC:",
+            merits.format_map(choice["ausuc"]),
+        )
     if "test_harmonic" in state.history:
         print("Published protocol: chosen on test data. The saved model is the last epoch's.")
         if state.fitted.inference.gate == "classifier":

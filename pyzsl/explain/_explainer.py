@@ -132,6 +132,8 @@ class Explainer(BaseModel[Captioner]):
                 classes, rows = Classes.read(
                     attributes, labels, class_names, len(x), attribute_names
                 )
+                if classes.parts is not None:
+                    raise ValueError("an explainer takes attributes as numbers, and not as parts")
             elif class_names is None and attribute_names is None:
                 classes, rows = Classes.of_labels(labels, len(x))
             else:

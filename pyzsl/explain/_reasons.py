@@ -76,7 +76,7 @@ class Reasoner:
             gated = zip(
                 probability[:, 0].tolist(),
                 (out.log_odds - predictor.calibration.margin).tolist(),
-                contrasts(predictor.model, classes, x, rows[:, 0], rows[:, 1], self._n),
+                contrasts(predictor.labeller, classes, x, rows[:, 0], rows[:, 1], self._n),
                 strict=True,
             )
         titles = classes.titles

@@ -164,14 +164,19 @@ class Painter:
     def of_features(self, x: Tensor) -> Array | None:
         if self._shape is None:
             return None
-        return (255 * (1 - x.clamp(0, 1))).byte().reshape(self._shape).cpu().numpy()
+        learned = self._model.learned
+        low, high = getattr(learned and learned.samples, "bounds", torch.tensor([0, 1])).tolist()
+        shades = ((x - low) / (high - low or 1)).clamp(0, 1).reshape(-1, *self._shape[-2:])
+        # A single channel is drawn as ink on white.
+        picture = shades[:3].permute(1, 2, 0) if len(shades) > 2 else 1 - shades[0]
+        return np.asarray((255 * picture).byte().cpu())
 
     def of_point(self, point: Tensor, x: Tensor) -> tuple[Array | None, list[tuple[int, Array]]]:
         """`point` was generated from the sample `x`."""
         train = self._train
         if train is None or train.pictures is None:
             return self.of_features(
-                self._model.space.restore(point[None, None], x[None].to(point.device))
+                self._model.restore(point[None, None], x[None].to(point.device))
             ), []
         distances = (self._points - point.cpu()).norm(dim=1)
         near = distances.topk(min(_NEIGHBOURS, len(distances)), largest=False).indices.tolist()
@@ -183,7 +188,7 @@ def cards(
     predictor: Predictor, part: Split, labels: Tensor | None, reasoner: Reasoner, painter: Painter
 ) -> list[Card]:
     """Right and wrong answers on both sides, if the samples' `labels` are known."""
-    model, classes, valid = predictor.model, predictor.classes, ~part.x.isnan().any(1)
+    model, classes, valid = predictor.labeller, predictor.classes, ~part.x.isnan().any(1)
     wrong = torch.zeros_like(valid) if labels is None else labels != part.labels
     groups = 2 * wrong + ~classes.seen[part.labels]
     rows = valid.nonzero()[:, 0][_mixed(groups[valid].numpy(), _CARDS)]

@@ -38,7 +38,11 @@ _METHODS = {
     "f-vaegan-d2": "f-VAEGAN-D2",
     "f-clswgan": "f-CLSWGAN",
 }
-_BASELINES = {"kernel_ridge": "Kernel-ridge prototypes", "eszsl": "ESZSL"}
+_BASELINES = {
+    "embeddings": "One embedding a class",
+    "kernel_ridge": "Kernel-ridge prototypes",
+    "eszsl": "ESZSL",
+}
 
 
 def method_title(method: str) -> str:
@@ -101,7 +105,8 @@ def evaluation_rows(result: Mapping[str, Any], method: str) -> tuple[dict[str, A
     found = result.get("baselines", {})
     baselines = {title: found[name] for name, title in _BASELINES.items() if name in found}
     title = HELD_OUT if result.get("held_out") else "Test scores in percent"
-    return {method_title(method): result, **baselines}, title
+    name = method_title(method) + ", by prototypes" * (result.get("labelled_by") == "prototypes")
+    return {name: result, **baselines}, title
 
 
 def evaluation_table(result: Mapping[str, Any], method: str = "gcm-cf") -> Table:

@@ -1,22 +1,25 @@
-"""Two classic methods without a generator, tuned on the same held-out classes as the model."""
+"""Classic methods without a generator, tuned on the same held-out classes as the model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyzsl._core import class_means
+from pyzsl._core import class_means, plain_torch
 from pyzsl._runtime.progress import track
 from pyzsl.metrics.gzsl import Outcome, ausuc, scores
-from pyzsl.nn import concatenate, outcome_of
+from pyzsl.nn import CounterfactualGate, concatenate, on_host, outcome_of
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import USUAL_SCALE, Calibration, Validation, ceiling, ceiling_rows
-from pyzsl.zeroshot._model import BATCH
+from pyzsl.zeroshot._model import BATCH, Prototypes
+from pyzsl.zeroshot._predictor import Predictor
 from pyzsl.zeroshot._preprocessing import Prepared, Preparer, search
+from pyzsl.zeroshot._representation import SCALE, Learned
 from pyzsl.zeroshot._task import Task, make_folds
 
 # Learns from a prepared task, and gives the function from points to the logits of all classes.
@@ -95,3 +98,71 @@ class Baselines:
             margin = min(self._margins[name], ceiling(own.numpy(), int(task.seen.sum())))
             found[name] = scores(outcome_of(_gate(method, prepared, x), labels, task.seen), margin)
         return found
+
+
+# With learned features, folds drawn later would hide classes that the encoder has met. So these
+# baselines get their margins during `fit`, and the model keeps them.
+
+
+def _nearest(table: Tensor, seen: Tensor, points: Tensor, scale: float = 1.0) -> GateOutput:
+    out = on_host(CounterfactualGate.from_prototypes(table, seen, scale=scale)(points))
+    return replace(out, log_odds=out.seen_logits[:, 0] - out.unseen_logits[:, 0])
+
+
+def _of_learned(predictor: Predictor, features: Tensor) -> dict[str, GateOutput]:
+    """The encoders' own answer, by one embedding for each class, and that of the prototypes."""
+    model, classes = Prototypes(predictor.model), predictor.classes
+    assert model.learned is not None
+    embeddings = classes.attributes
+    if classes.parts is None:
+        embeddings = model.learned.embeddings(classes.attributes, None)
+    found = {"embeddings": _nearest(embeddings, classes.seen, features, SCALE / 2)}
+    if not model.architecture.min_max:
+        prototypes, points = (
+            model.encode_classes(classes.attributes),
+            model.space(features.to(model.device)),
+        )
+        found["kernel_ridge"] = _nearest(prototypes, classes.seen, points)
+    return found
+
+
+def learned_margins(
+    predictor: Predictor, learned: Learned, prepared: Sequence[Prepared]
+) -> dict[str, Any]:
+    """By baseline, as JSON. `prepared` has each fold's prototypes."""
+    task, folds, found = learned.task, learned.folds, {}
+    outs = {
+        "embeddings": [
+            _nearest(own, f.task.seen, f.x, SCALE / 2)
+            for own, f in zip(learned.embeddings, folds, strict=True)
+        ],
+        "kernel_ridge": [
+            _nearest(p.prototypes, p.task.seen, p.space(f.x))
+            for p, f in zip(prepared, folds, strict=True)
+        ],
+    }
+    for name, own in _of_learned(predictor, ceiling_rows(task.x)).items():
+        validation = Validation.of(folds, outs[name], _START, rescale=False) if folds else None
+        fitted = validation.calibration_for(task) if validation else _START
+        most = ceiling(own.log_odds.numpy(), int(task.seen.sum()))
+        found[name] = {
+            "calibration": asdict(fitted.with_margin(min(fitted.margin, most))),
+            "unseen": int((~task.seen).sum()),
+            "held_out": validation and validation.scores,
+        }
+    return found
+
+
+def learned_scores(
+    predictor: Predictor, stored: dict[str, Any], test: tuple[Tensor, Tensor] | None
+) -> dict[str, Scores]:
+    if test is None:
+        return {name: dict(own["held_out"]) for name, own in stored.items()}
+    found, seen = {}, predictor.classes.seen
+    with plain_torch(predictor.model.device):
+        outs = _of_learned(predictor, predictor.model.features(test[0]).cpu())
+    for name, out in outs.items():
+        fitted = Calibration(**stored[name]["calibration"])
+        margin = fitted.margin + fitted.shift(stored[name]["unseen"], int((~seen).sum()))
+        found[name] = scores(outcome_of(out, test[1], seen), margin)
+    return found

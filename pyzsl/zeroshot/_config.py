@@ -7,6 +7,28 @@ from pyzsl._core import Settings, bounded
 
 
 @dataclass(frozen=True)
+class Representation(Settings):
+    """The encoder that learns the features, before the generative model is fitted to them."""
+
+    feature_encoder: Literal["auto", "none", "convolutional", "adapter"] = "auto"
+    feature_width: int = bounded(48, most=1024)
+    augmentation: float = bounded(1.0, most=10)
+    feature_epochs: int = 30
+    feature_least_steps: int = bounded(400, least=0)
+    feature_most_steps: int | None = 4000
+    feature_rate: float = 4e-3
+
+    def encoder_for(self, has_images: bool, has_parts: bool) -> str | None:
+        if self.feature_encoder == "auto":
+            return "convolutional" if has_images else "adapter" if has_parts else None
+        if self.feature_encoder == "convolutional" and not has_images:
+            raise ValueError("the convolutional encoder needs images [N, channels, height, width]")
+        if self.feature_encoder == "none" and has_parts:
+            raise ValueError("classes that are made of parts need a feature_encoder")
+        return None if self.feature_encoder == "none" else self.feature_encoder
+
+
+@dataclass(frozen=True)
 class Networks(Settings):
     """The generative model, and the space that it works in."""
 
@@ -85,7 +107,7 @@ class Optimizer(Settings):
 class Inference(Settings):
     """How a trained generative model labels samples."""
 
-    gate: Literal["distance", "joint", "classifier", "discriminant"] = "distance"
+    gate: Literal["distance", "prototypes", "joint", "classifier", "discriminant"] = "distance"
     classifier: Literal["distance", "joint", "two-stage"] = "distance"
     k: int = bounded(10, most=4096)
     synthetic: int = 300
@@ -98,12 +120,13 @@ class Inference(Settings):
 
     @property
     def by_distance(self) -> bool:
-        """Whether counterfactual distance alone decides, with no classifier."""
-        return self.gate == self.classifier == "distance"
+        """Whether distance alone decides, to counterfactuals or prototypes, with no classifier."""
+        return self.gate == "prototypes" or self.gate == self.classifier == "distance"
 
 
 @dataclass(frozen=True)
 class Config(Settings):
+    representation: Representation = Representation()
     networks: Networks = Networks()
     weights: Weights = Weights()
     losses: LossOptions = LossOptions()
@@ -111,6 +134,7 @@ class Config(Settings):
     optimizer: Optimizer = Optimizer()
     inference: Inference = Inference()
     calibrated: bool = True
+    fallback: bool = True  # to the prototypes, if they do better on held-out classes
 
     def check(self) -> Self:
         networks, weights, values = self.networks, self.weights, self.flat()
@@ -124,6 +148,8 @@ class Config(Settings):
             (networks.conditional_encoder, "conditional_encoder", "vae_weight"),
             (networks.space != "min-max", f"the {networks.space} space", "noise"),
         ]
+        if self.inference.gate == "prototypes" and networks.space == "min-max":
+            raise ValueError("the min-max space has no prototypes")
         for applies, what, setting in needs:
             if applies and not values[setting]:
                 raise ValueError(f"{what} needs {setting} above 0")

@@ -1,12 +1,13 @@
 """Why one class and not another: each attribute's share of the gap in counterfactual distance."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from math import nan
 
 import torch
 from torch import Tensor
 
-from pyzsl._core import Classes, Name, plain_torch
+from pyzsl._core import ClassEmbedding, Classes, Name, plain_torch
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
 
 # Points on the way between two classes.
@@ -23,6 +24,7 @@ class Contrast:
         differences: their values in `label`, less those in `rival`. NaN for a description.
         gap: how much nearer the sample lies to its counterfactual in `label`. The weights of all
             attributes add up to it, but for a few percent.
+        parts: those of `attributes` that are parts of a class. Their differences are counts.
     """
 
     label: Name
@@ -31,6 +33,7 @@ class Contrast:
     weights: tuple[float, ...]
     differences: tuple[float, ...]
     gap: float
+    parts: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         reasons: dict[str, list[str]] = {"because": [], "although": []}
@@ -38,6 +41,8 @@ class Contrast:
             self.attributes, self.weights, self.differences, strict=True
         ):
             how = "is higher" if change > 0 else "is lower" if change < 0 else "differs"
+            if name in self.parts:
+                how = "is there" if change > 0 else "is not" if change < 0 else "lies as it does"
             reasons["because" if weight > 0 else "although"].append(f"{name} {how} ({weight:+.3g})")
         clauses = [f"{word} {', '.join(own)}" for word, own in reasons.items() if own]
         return ", ".join([f"{self.label}, not {self.rival}", *clauses])
@@ -56,9 +61,11 @@ def distances(
 
 
 def attribute_weights(
-    model: GenerativeModel, x: Tensor, own: Tensor, rival: Tensor
+    model: GenerativeModel, x: Tensor, own: Tensor, rival: Tensor, *, by_unit: bool = False
 ) -> tuple[Tensor, Tensor]:
     """[N, A] integrated gradients of the distance from attributes `own` to `rival`, and the gap.
+
+    Each is a mean gradient times the way. With `by_unit` it is only that gradient.
 
     The way is straight in the scaled attributes, since the scaling has no gradient at 0. The
     classes' residuals blend along it, so each attribute answers for its share of the way.
@@ -77,13 +84,63 @@ def attribute_weights(
                 distance = distances(model, points, z, between, blend).sum()
                 total += torch.autograd.grad(distance, between)[0]
         gap = distances(model, points, z, end) - distances(model, points, z, start)
+        if by_unit and isinstance(model.embedding, ClassEmbedding):  # whose scaling is then plain
+            way = 1 / model.embedding.divisor
+        elif by_unit:
+            way = torch.ones_like(way)
         return (total * way / _STEPS).float().cpu(), gap.cpu()
+
+
+def _of_parts(
+    model: GenerativeModel,
+    classes: Classes,
+    gradient: Tensor,
+    gap: Tensor,
+    own: int,
+    rival: int,
+    n: int,
+) -> Contrast:
+    """An embedding is a sum over a class's parts and attributes, so the gap is one too."""
+    assert model.learned is not None
+    assert classes.parts is not None
+    columns = classes.columns or [f"attribute {i}" for i in range(classes.described.shape[1])]
+    weights, changes = defaultdict[str, float](float), defaultdict[str, float](float)
+    for row, sign in [(own, -1), (rival, 1)]:
+        attributes = classes.described[row]
+        names, terms = model.learned.terms(attributes, classes.parts[row])
+        values = [*attributes.tolist(), *[1] * len(names)]
+        for name, term, value in zip([*columns, *names], terms @ gradient, values, strict=True):
+            weights[name] += sign * float(term)
+            changes[name] -= sign * value
+    best = sorted(filter(weights.get, weights), key=lambda name: -abs(weights[name]))[:n]
+    label, other = classes.labels(torch.tensor([own, rival])).tolist()
+    return Contrast(
+        label=label,
+        rival=other,
+        attributes=tuple(best),
+        weights=tuple(weights[name] for name in best),
+        differences=tuple(nan if columns.count(name) > 1 else changes[name] for name in best),
+        gap=float(gap),
+        parts=tuple(name for name in best if name not in columns),
+    )
 
 
 def contrasts(
     model: GenerativeModel, classes: Classes, x: Tensor, own: Tensor, rival: Tensor, n: int
 ) -> list[Contrast]:
     """`own` and `rival` are rows. Attributes of one name count as one."""
+    if classes.parts is not None:
+        return [
+            _of_parts(model, classes, *row, n)
+            for row in zip(
+                *attribute_weights(
+                    model, x, classes.attributes[own], classes.attributes[rival], by_unit=True
+                ),
+                own.tolist(),
+                rival.tolist(),
+                strict=True,
+            )
+        ]
     columns = classes.columns or [f"attribute {i}" for i in range(classes.attributes.shape[1])]
     places = {name: place for place, name in enumerate(dict.fromkeys(columns))}
     names, groups = list(places), torch.tensor([places[name] for name in columns])

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
@@ -19,15 +20,17 @@ from pyzsl._core import (
     Name,
     ProcessGroup,
     Provenance,
-    as_matrix,
+    as_samples,
     as_seed,
     as_settings,
     plain_torch,
     training_columns,
 )
 from pyzsl._io.columns import columns_of, in_order, with_columns
+from pyzsl._io.convert import has_channels_last
 from pyzsl._io.dataset import Dataset
 from pyzsl._io.leaks import Fingerprints
+from pyzsl._io.parts import Parts
 from pyzsl._runtime.device import Device, resolve
 from pyzsl.metrics.gzsl import Array
 from pyzsl.nn import Tuning, concatenate
@@ -39,6 +42,7 @@ from pyzsl.zeroshot._evaluate import Split, State
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor, as_mode
 from pyzsl.zeroshot._presets import RELATIVES, configs_of
+from pyzsl.zeroshot._representation import learn
 from pyzsl.zeroshot._selection import ModelSelection
 from pyzsl.zeroshot._task import Task
 from pyzsl.zeroshot._two_stage import restore
@@ -59,9 +63,17 @@ def _more(name: str, values: Any, x: Tensor, columns: list[str] | None) -> Tenso
     """Samples that come beside the training features `x`."""
     if values is None:
         return None
-    samples = as_matrix(name, in_order(name, values, columns))
+    samples = as_samples(name, in_order(name, values, columns))[0]
     sizes(name, samples.shape[1], "columns", "features", x.shape[1], "a sample's width")
     return samples
+
+
+def _bytes_of(parts: Parts | None) -> Tensor | None:
+    return (
+        None
+        if parts is None
+        else torch.frombuffer(bytearray(ascii(parts), "ascii"), dtype=torch.uint8)
+    )
 
 
 def _check_transductive(task: Task, configs: Mapping[str, Config]) -> None:
@@ -99,7 +111,8 @@ def drawn_rows(state: State, read: Callable[[slice | Array], Any], rows: Array) 
 def _blocks(state: State, features: Any, mode: Mode = EXACT) -> Iterator[Tensor]:
     """An array may lie on disk, so it is converted a block at a time."""
     step = max(1, _BLOCK // state.fitted.input_shape[0] // BATCH) * BATCH
-    if not (isinstance(features, np.ndarray) and features.ndim == 2 and features.size > 0):
+    ndim = (2, 3, 4) if state.provenance.images else (2,)
+    if not (isinstance(features, np.ndarray) and features.ndim in ndim and features.size > 0):
         x = state.features(features)
         state.fitted.meet(mode, len(x), lambda rows: x[rows])
         yield from x.split(step)
@@ -142,7 +155,10 @@ class ZeroShotModel(BaseModel[Predictor]):
             raise ValueError(f"{min(twice)} is given twice: as an argument, and in settings")
         changes = own | given
         if "epochs" in changes:
-            changes = {"least_steps": 0, "most_steps": None} | changes
+            limits = {"least_steps": 0, "most_steps": None, "epochs": changes["epochs"]}
+            changes = limits | {f"feature_{name}": own for name, own in limits.items()} | changes
+        if changes.keys() & {"gate", "classifier"}:
+            changes = {"fallback": False} | changes
         if changes.get("space") == "min-max":
             changes = {"noise": 0.0} | changes
         configs: dict[str, Config] = {}
@@ -174,11 +190,13 @@ class ZeroShotModel(BaseModel[Predictor]):
 
         Args:
             features: [N, D]. A DataFrame's column names are kept, and later frames match by them.
+                Or images [N, channels, height, width], for which an encoder is learned.
             labels: [N], row numbers of `attributes` or names. Predictions are of the same kind.
             attributes: [C, A], a row for every class. A DataFrame's index names the classes.
-                If it holds text, it is encoded as an attribute table is. A `Dataset` stands for
+                If it holds text, it is encoded as an attribute table is. Or a list with a
+                sequence of strings for each class: its parts, in order. A `Dataset` stands for
                 its attributes, with their names and encoding. If the features are its own, the
-                model also notes its backbone and where it lies.
+                model also notes its backbone, the shape of its images and where it lies.
             class_names: a name for each row of `attributes`.
             attribute_names: a name for each column, for `contrast`. By default, a DataFrame's.
             unlabeled: [M, D], samples of the unseen classes, for transductive training.
@@ -190,31 +208,46 @@ class ZeroShotModel(BaseModel[Predictor]):
         method, (configs, parameters) = self._method, self.configs()
         group = ProcessGroup.of_default_group() if self.distributed else ProcessGroup()
         with plain_torch(resolve(self.device)):
-            x = as_matrix("features", features)
+            x, shape = as_samples("features", features)
             classes, rows = Classes.read(attributes, labels, class_names, len(x), attribute_names)
             if classes.seen.sum() < 2:
                 raise ValueError("labels must cover at least two classes, got one class")
             columns = training_columns(features, x, attributes)
-            task = Task(x, rows, classes.attributes, _more("unlabeled", unlabeled, x, columns))
+            more = partial(_more, x=x, columns=columns)
+            task = Task(x, rows, classes.attributes, more("unlabeled", unlabeled))
             _check_transductive(task, configs)
             each_epoch = None
             if monitor is not None:
-                test = _more("monitor", monitor[0], x, columns)
+                test = more("monitor", monitor[0])
                 assert test is not None
                 truth = classes.rows("monitor's labels", monitor[1], len(test))
                 if len(classes.seen[truth].unique()) < 2:
                     raise ValueError("the published protocol needs seen and unseen test samples")
                 each_epoch = partial(_evaluate.best_scores, test, truth)
 
-            data = task.x, task.labels, task.attributes, task.unlabeled
+            data = task.x, task.labels, task.attributes, task.unlabeled, _bytes_of(classes.parts)
             provenance = Provenance.of_fit(method, parameters, columns, *data).changed(
                 transductive=unlabeled is not None,
                 protocol="validated" if monitor is None else "published",
+                image_shape=shape and [*shape[shape[0] == 1 :]],
             )
+            provenance = provenance.with_source(attributes, x)
             context = self._context(provenance, checkpoint, resume, group)
-            fitted, chosen, history = ModelSelection(task, classes, context).fit(
-                configs, each_epoch
-            )
+            (name, config), learned = next(iter(configs.items())), None
+            settings = config.representation
+            if kind := settings.encoder_for(bool(provenance.images), bool(classes.parts)):
+                shape = provenance.images or x.shape[1:]
+                learned = learn(
+                    task, classes, kind, shape, settings, context, validated=config.calibrated
+                )
+                # The other recipes model the style of a sample, which learned features leave out.
+                task, classes, configs = (
+                    learned.task,
+                    classes.embedded(learned.encoders),
+                    {name: config},
+                )
+            selection = ModelSelection(task, classes, context, learned)
+            fitted, chosen, history = selection.fit(configs, each_epoch)
         provenance = provenance.changed(**chosen)
         return self._swap(ModelState.of_fit(fitted, provenance, history, (x, rows, attributes)))
 
@@ -227,6 +260,14 @@ class ZeroShotModel(BaseModel[Predictor]):
     def margin_(self) -> float:
         """The gate calls a sample seen when its log-odds for the seen classes exceed this."""
         return self.state_.fitted.calibration.margin
+
+    @property
+    def choice_(self) -> dict[str, Any] | None:
+        """Whether held-out classes chose the "generator" or the "prototypes", and each one's AUSUC.
+
+        None if `fit` did not compare them.
+        """
+        return deepcopy(self.state_.provenance.details.get("choice"))
 
     def predict(
         self,
@@ -376,11 +417,19 @@ class ZeroShotModel(BaseModel[Predictor]):
     def counterfactuals(self, features: Any, classes: Any) -> Array:
         """[N, len(classes), D]: each sample as it would be in each class, in the input's space.
 
-        The last axis has the order that the columns had in training.
+        The last axis has the order that the columns had in training. Images keep their shape.
         """
         state = self.state_
         rows = state.fitted.classes.rows("classes", classes)
-        return state.fitted.counterfactuals(state.features(features), rows).numpy()
+        drawn = state.fitted.counterfactuals(state.features(features), rows).numpy()
+        if (images := state.provenance.images) is None or len(shape := np.shape(features)) == 2:
+            return drawn
+        drawn = drawn.reshape(*drawn.shape[:2], *images)
+        return (
+            np.moveaxis(drawn, 2, -1)
+            if has_channels_last(shape)
+            else drawn.reshape(*drawn.shape[:2], *shape[1:])
+        )
 
     def contrast(
         self, features: Any, labels: Any = None, rivals: Any = None, *, n: int = 5
@@ -403,17 +452,18 @@ class ZeroShotModel(BaseModel[Predictor]):
             first, second = predictor.top(x, 2)[0].T
             own = first if own is None else own
             rival = second.where(first == own, first) if rival is None else rival
-        return contrasts(predictor.model, classes, x, own, rival, n)
+        return contrasts(predictor.labeller, classes, x, own, rival, n)
 
     def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
         """Appends unseen classes. Earlier classes keep their labels.
 
         A model that was trained with an attribute table takes another: its path, or a DataFrame.
+        One that was trained with parts takes a list of them for each class.
         The generator does not train again, though a model's classifiers do.
         """
 
         def extended(state: State) -> State:
-            classes = state.fitted.classes.extended(attributes, names)
+            classes = state.fitted.classes.extended(attributes, names, state.fitted.model.learned)
             return replace(state, fitted=state.fitted.extended(classes))
 
         return self._swap(extended)
@@ -435,9 +485,10 @@ class ZeroShotModel(BaseModel[Predictor]):
         return self._swap(calibrated)
 
     def set_gate(self, gate: str, *, k: int | None = None) -> Self:
-        """Switches a model that has classifiers to another gate, without training its generator.
+        """Switches a model to another gate, without training its generator.
 
-        `gate` is "distance", "joint", "classifier" or "discriminant". The margin goes back to 0.
+        `gate` is "distance", "prototypes", "joint", "classifier" or "discriminant". The first two
+        need no classifier. The margin goes back to 0.
         """
         changes = {"gate": gate} | ({} if k is None else {"k": k})
 

@@ -17,7 +17,7 @@ from pyzsl.data import Dataset
 from pyzsl.metrics.gzsl import Array, scores
 from pyzsl.nn import concatenate, outcome_of
 from pyzsl.ops import GateOutput
-from pyzsl.zeroshot._baselines import Baselines
+from pyzsl.zeroshot._baselines import Baselines, learned_scores
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
 from pyzsl.zeroshot._task import Task
 from pyzsl.zeroshot._two_stage import TwoStagePredictor
@@ -72,7 +72,9 @@ class Evaluation(NamedTuple):
 def scores_of(predictor: Predictor, out: GateOutput, x: Tensor, labels: Tensor) -> dict[str, Any]:
     outcome = outcome_of(out, labels, predictor.classes.seen)
     found = scores(outcome, predictor.calibration.margin)
-    if predictor.inference.classifier == "joint":  # unseen classes alone have another classifier
+    if (
+        predictor.inference.classifier == "joint" and not predictor.inference.by_distance
+    ):  # unseen classes alone have another classifier
         alone = outcome._replace(hit=(predictor.best_unseen(x) == labels).numpy())
         found["zsl_top1"] = scores(alone, 0)["zsl_top1"]
     return found
@@ -164,7 +166,7 @@ def evaluate(
     progress: bool,
     mode: Mode = EXACT,
 ) -> Evaluation:
-    """Baselines need `train`."""
+    """Baselines need `train`, unless the model has learned its features."""
     predictor, classes = state.fitted, state.fitted.classes
     task = None if train is None else Task(train.x, train.labels, classes.attributes)
     if test is None:
@@ -174,12 +176,16 @@ def evaluate(
     else:
         out, search = _searched(predictor, test.x, mode, progress)
         result = scores_of(predictor, out, test.x, test.labels) | dict(test.remarks) | search
-    if baselines and task is not None:
+    if baselines and (stored := state.provenance.details.get("baselines")):
+        result["baselines"] = learned_scores(predictor, stored, test and (test.x, test.labels))
+    elif baselines and task is not None:
         with plain_torch(predictor.model.device):
             tuned = Baselines(task, state.provenance.parameters["seed"], progress=progress)
             result["baselines"] = (
                 tuned.held_out if test is None else tuned.scores(test.x, test.labels)
             )
+    if predictor.inference.gate == "prototypes":
+        result["labelled_by"] = "prototypes"
     if test is not None and (~classes.seen).sum() == 1:  # a choice among one is always right
         for own in (result, *result.get("baselines", {}).values()):
             own["zsl_top1"] = None

@@ -2,12 +2,13 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from pyzsl._core import ClassEmbedding, FeatureSpace, MinMaxSpace, UnitAttributes, init
+from pyzsl._core import ClassEmbedding, Encoders, FeatureSpace, MinMaxSpace, UnitAttributes, init
 from pyzsl.nn import CounterfactualGate, Critic, Encoder, Feedback, Generator, SemanticDecoder
 from pyzsl.ops import ACTIVATIONS, counterfactual_distance
 from pyzsl.zeroshot._config import Config
@@ -78,6 +79,8 @@ class GenerativeModel(nn.Module):
     `classes` are always such embeddings, and their leading dimensions broadcast with those of `z`.
     """
 
+    learned: Encoders | None  # if the features are learned, and not given
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = a = architecture
@@ -97,7 +100,7 @@ class GenerativeModel(nn.Module):
             hidden_size=a.hidden_size,
             activation="sigmoid" if a.min_max else "identity",
         )
-        self.encoder = self.decoder = self.feedback = self.critic = None
+        self.learned = self.encoder = self.decoder = self.feedback = self.critic = None
         if a.encoder != "none":
             self.encoder = Encoder(
                 a.width,
@@ -115,6 +118,10 @@ class GenerativeModel(nn.Module):
         for network in self.children():
             if network is not self.embedding:
                 network.float()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """For format 1's pickles."""
+        super().__setstate__(state | ({} if "learned" in state["_modules"] else {"learned": None}))  # type: ignore[no-untyped-call]
 
     @classmethod
     def initial(cls, prepared: Prepared, config: Config) -> "GenerativeModel":
@@ -193,10 +200,18 @@ class GenerativeModel(nn.Module):
     def generate(self, z: Tensor, classes: Tensor) -> Tensor:
         return self.activate(self.output(z, classes, self.architecture.synthesis_strength))
 
+    def features(self, x: Tensor) -> Tensor:
+        return (x if self.learned is None else self.learned.features(x)).to(self.device)
+
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's point in the feature space, and its `latent`."""
-        points = self.space(x.to(self.device))
+        points = self.space(self.features(x))
         return points, self.latent(points)
+
+    def restore(self, points: Tensor, x: Tensor) -> Tensor:
+        """Maps [N, M, d] back to samples like `x` [N, D]."""
+        features = self.space.restore(points, self.features(x))
+        return features if self.learned is None else self.learned.samples_of(features, x)
 
     def latent(self, points: Tensor) -> Tensor:
         """What `counterfactuals` needs: the likeliest z or, if that needs a class, the point."""
@@ -251,3 +266,29 @@ class GenerativeModel(nn.Module):
             k=k,
             precision=precision,
         )
+
+
+class Prototypes(GenerativeModel):
+    """A model without its generator: every sample's counterfactual is the class's prototype."""
+
+    fused = True
+
+    def __init__(self, model: GenerativeModel) -> None:
+        vars(self).update(vars(model))
+
+    def encode_scaled(self, scaled: Tensor, residuals: Tensor | None = None) -> Tensor:
+        return self.embedding.prototypes(scaled, residuals)
+
+    def latent(self, points: Tensor) -> Tensor:
+        return points[..., :0]
+
+    def counterfactuals(self, z: Tensor, classes: Tensor) -> Tensor:
+        return classes + classes.new_zeros(*z.shape[:-1], 1)
+
+    def distances(self, points: Tensor, z: Tensor, classes: Tensor) -> Tensor:
+        return torch.cdist(points.double(), classes.double()).square_().float()
+
+    def build_gate(
+        self, classes: Tensor, seen: Tensor, k: int, precision: str = "float32"
+    ) -> CounterfactualGate:
+        return CounterfactualGate.from_prototypes(classes, seen, k=k, precision=precision)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
-from math import inf, nan
+from math import inf, nan, prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,11 +18,13 @@ from pyzsl.nn import PRECISIONS, CounterfactualGate, Tuning, concatenate, finger
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._calibration import Anchor, Calibration, fit_calibration
 from pyzsl.zeroshot._config import Inference
-from pyzsl.zeroshot._model import BATCH, GenerativeModel
+from pyzsl.zeroshot._model import BATCH, GenerativeModel, Prototypes
 from pyzsl.zeroshot._tuner import Read, Tuner
 
 # Numbers in the dense results of one batch.
 _DENSE = 1 << 24
+# A learned decoder's layers are about so many times as large as its output.
+_DECODER = 8
 # Generated samples that show what new classes do to the seen ones, and their pairs with classes.
 _LEAST_PROBES, _MOST_PROBES, _PROBE_PAIRS = 16, 256, 1 << 20
 # The agreements whose tuned gates a model keeps.
@@ -81,7 +83,13 @@ class Predictor:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (self.model.architecture.feature_size,)
+        learned = self.model.learned
+        return (prod(learned.sizes.shape) if learned else self.model.architecture.feature_size,)
+
+    @lazy
+    def labeller(self) -> GenerativeModel:
+        """Whose counterfactuals the gate measures distances to."""
+        return Prototypes(self.model) if self.inference.gate == "prototypes" else self.model
 
     @property
     def labels(self) -> Array:
@@ -106,7 +114,7 @@ class Predictor:
         start = 0 if earlier is None else len(earlier)
         rows = self._originals[start:].to(self.model.device)
         with full_precision(self.model.device):
-            new = self.model.encode_classes(self.classes.attributes[start:])
+            new = self.labeller.encode_classes(self.classes.attributes[start:])
         new = new[(rows - start).clamp(min=0)]
         if earlier is None:
             return new
@@ -123,14 +131,14 @@ class Predictor:
         return 4 if self.inference.gate == "classifier" else BATCH
 
     def check(self, mode: Mode) -> None:
-        if mode.precision == "int8" and self.inference.by_distance and not self.model.fused:
+        if mode.precision == "int8" and self.inference.by_distance and not self.labeller.fused:
             raise ValueError("int8 cannot run a generator with feedback or a conditional encoder")
 
     def _new_tuner(self, mode: Mode) -> Tuner | None:
         """None if there is nothing to tune."""
         if mode.agreement is None or mode.agreement == 1 or not self.inference.by_distance:
             return None
-        return Tuner(self.model, self._gate(), mode.agreement)
+        return Tuner(self.labeller, self._gate(), mode.agreement)
 
     def _kept(self, agreement: float, tuner: Tuner) -> Tuner:
         """Or the one that another thread has just made."""
@@ -181,8 +189,8 @@ class Predictor:
             self.check(mode)
             seen, device = self.classes.seen, self.model.device
             with full_precision(device):
-                gate = self.model.build_gate(
-                    self._encoded_classes(), seen, self.inference.k, mode.precision
+                gate = self.labeller.build_gate(
+                    self._encoded_classes(), seen, self.listed, mode.precision
                 )
             if mode.shortlist is not None:
                 gate.fit_shortlist(self.latents.to(device), mode.shortlist)
@@ -213,11 +221,11 @@ class Predictor:
     def _points(self, x: Tensor) -> Tensor:
         """In the feature space, and on the model's device."""
         with full_precision(self.model.device):
-            return self.model.space.for_inference(x.to(self.model.device))
+            return self.model.space.for_inference(self.model.features(x))
 
     def gate_points(self, points: Tensor, mode: Mode = EXACT) -> GateOutput:
         with full_precision(self.model.device):
-            return on_host(self._gate(mode)(points, self.model.latent(points)))
+            return on_host(self._gate(mode)(points, self.labeller.latent(points)))
 
     def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
         return concatenate([self.gate_points(self._points(rows), mode) for rows in x.split(BATCH)])
@@ -236,7 +244,7 @@ class Predictor:
 
     def _new_anchor(self) -> Anchor:
         """Its samples are generated, so that a saved model holds none of the user's."""
-        model, seen = self.model, self.classes.seen.nonzero()[:, 0]
+        model, seen = self.labeller, self.classes.seen.nonzero()[:, 0]
         turns = torch.arange(self.probes)
         with plain_torch(model.device), seeded("probes"):
             rows = seen[torch.randperm(len(seen))[turns % len(seen)]]
@@ -274,11 +282,21 @@ class Predictor:
                 "this model keeps no training samples for another gate to learn from; train it "
                 "with the setting gate or classifier"
             )
-        ungated = self.calibration.ungated()
-        return replace(self, inference=inference, calibration=ungated, anchor=None)
+        return self._regated(inference)
+
+    def _regated(self, inference: Inference) -> Self:
+        """Temperatures stay if they belong to the same kind of logit."""
+        if inference.gate == "prototypes" and self.model.architecture.min_max:
+            raise ValueError("the min-max space has no prototypes")
+        calibration = self.calibration
+        if "prototypes" in (inference.gate, self.inference.gate) and (
+            inference.by_distance != self.inference.by_distance
+        ):
+            calibration = Calibration.usual(inference.by_distance)
+        return replace(self, inference=inference, calibration=calibration.ungated(), anchor=None)
 
     def _distance_logits(self, points: Tensor) -> Tensor:
-        gate, model = self._gate(), self.model
+        gate, model = self._gate(), self.labeller
         with full_precision(model.device):
             distances = model.distances(points, model.latent(points), gate.attributes)
         return -gate.scale * distances.cpu()[:, self._originals]
@@ -286,7 +304,7 @@ class Predictor:
     def _decided(self, points: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the logit of every class."""
         logits, seen = self._distance_logits(points), self.classes.seen
-        return topk_gate(logits, seen, k=self.inference.k, margin=self.calibration.margin), logits
+        return topk_gate(logits, seen, k=self.listed, margin=self.calibration.margin), logits
 
     def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the probability of every class."""
@@ -326,12 +344,16 @@ class Predictor:
         model, sizes = self.model, self.model.architecture
         with full_precision(model.device):
             embedded = model.encode_classes(self.classes.attributes[classes])
-        width = len(classes) * max(sizes.feature_size, sizes.hidden_size)
+        width = (
+            len(classes)
+            * max(*self.input_shape, sizes.hidden_size)
+            * (1 if model.learned is None else _DECODER)
+        )
 
         @full_precision(model.device)
         def redraw(rows: Tensor) -> Tensor:
             points = model.counterfactuals(model.encode(rows)[1][:, None], embedded)
-            return model.space.restore(points, rows).cpu()
+            return model.restore(points, rows).cpu()
 
         return torch.cat([redraw(rows.to(model.device)) for rows in self._dense_batches(x, width)])
 
@@ -339,6 +361,8 @@ class Predictor:
         tensors, config = self.classes.saved()
         tensors |= storage.prefixed("held_out", self.held_out)
         tensors |= storage.prefixed("anchor", self.anchor._asdict() if self.anchor else {})
+        if self.model.learned is not None:
+            config["learned"] = self.model.learned.sizes._asdict()
         return tensors | self.model.state_dict() | {"latents": self.latents}, config | {
             "architecture": asdict(self.model.architecture),
             "inference": asdict(self.inference),

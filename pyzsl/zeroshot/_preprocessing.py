@@ -1,6 +1,6 @@
 """Chooses how features and attributes are prepared, by how well plain prototypes then do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
@@ -151,9 +151,17 @@ def _initial(features: int, outcome: Callable[[Preprocessing], Outcome] | None) 
 
 
 def search(
-    task: Task, folds: Sequence[Fold], prepare: Preparers, *, progress: bool
+    task: Task,
+    folds: Sequence[Fold],
+    prepare: Preparers,
+    fixed: Mapping[str, Any] = {},
+    *,
+    progress: bool,
 ) -> Preprocessing:
-    """Varies one setting at a time, in two passes. Without folds, only the scaling is chosen."""
+    """Varies one setting at a time, in two passes. Without folds, only the scaling is chosen.
+
+    `fixed` are settings that stay as they are, and include the features' scaling if there are any.
+    """
     used = deciding_folds(folds) or sample_folds(task)
 
     @cache
@@ -162,10 +170,13 @@ def search(
             [prepare(f.task)(settings).nearest_prototype(f.x, f.labels) for f in used]
         )
 
-    best = _initial(task.x.shape[1], outcome if used else None)
+    if fixed:
+        best = Preprocessing(**fixed, residuals=int(task.seen.sum()) < 2 * _CLEAR_CLASSES)
+    else:
+        best = _initial(task.x.shape[1], outcome if used else None)
     if not folds:
         return best
-    options = _OPTIONS
+    options = {name: values for name, values in _OPTIONS.items() if name not in fixed}
     if outcome(best).is_seen.sum() >= _CLEAR_SAMPLES:
         options = options | {"residuals": (False, True)}
     for name in track(2 * list(options), "Choosing preprocessing", show=progress):

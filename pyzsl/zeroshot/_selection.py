@@ -12,9 +12,9 @@ from pyzsl._core import Classes, Context, Losses, Stage, StageResult, seeded
 from pyzsl._runtime.lazy import lazy
 from pyzsl._runtime.warn import warn
 from pyzsl.metrics.gzsl import Outcome, ausuc
-from pyzsl.nn import k_means, outcome_of
+from pyzsl.nn import CounterfactualGate, k_means, outcome_of
 from pyzsl.ops import GateOutput
-from pyzsl.zeroshot import _calibration, _classifiers
+from pyzsl.zeroshot import _baselines, _calibration, _classifiers
 from pyzsl.zeroshot._calibration import Calibration, Validation
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._config import Config
@@ -28,6 +28,7 @@ from pyzsl.zeroshot._preprocessing import (
     deciding_folds,
     search,
 )
+from pyzsl.zeroshot._representation import Learned
 from pyzsl.zeroshot._task import Fold, Task, make_folds
 from pyzsl.zeroshot._training import GenerativeTrainer
 from pyzsl.zeroshot._two_stage import TwoStagePredictor
@@ -36,6 +37,7 @@ from pyzsl.zeroshot._two_stage import TwoStagePredictor
 _LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096
 # Of a fold, for a gate that trains a classifier on each.
 _COSTLY_SAMPLES = 256
+_START = replace(Calibration.usual(True), scale=Calibration.scale)
 
 # Is given the model after each epoch of the last run, before any classifier is trained.
 Monitor = Callable[[Predictor], dict[str, float]]
@@ -50,17 +52,22 @@ class Selected(NamedTuple):
 class ModelSelection:
     """A training set with its folds and preprocessing, on which any config can be fitted."""
 
-    def __init__(self, task: Task, classes: Classes, context: Context) -> None:
-        self._task, self._classes, self._context = task, classes, context
+    def __init__(
+        self, task: Task, classes: Classes, context: Context, learned: Learned | None = None
+    ) -> None:
+        """With `learned` features, `task` is its own."""
+        self._task, self._classes, self._context, self._learned = task, classes, context, learned
         self._preparer = cache(Preparer)
 
     @lazy
     def _folds(self) -> list[Fold]:
-        return make_folds(self._task, self._context.seed)
+        return self._learned.folds if self._learned else make_folds(self._task, self._context.seed)
 
     @lazy
     def _preprocessing(self) -> Preprocessing:
-        context, given = self._context, (self._task, self._folds, self._preparer)
+        fixed = {"feature_scaling": "unit"} if self._learned else {}
+        fixed |= {"attribute_scaling": "plain"} if self._classes.parts else {}
+        context, given = self._context, (self._task, self._folds, self._preparer, fixed)
 
         def choose() -> StageResult:
             found = context.group.broadcast(lambda: search(*given, progress=context.progress))
@@ -97,7 +104,10 @@ class ModelSelection:
         def around(model: GenerativeModel) -> Predictor:
             with seeded("latents"):
                 examples = task.x[torch.randperm(len(task.x))[:_LATENT_EXAMPLES]]
-                latents = k_means(model.encode(examples)[1].cpu(), _LATENT_CENTRES)
+                points = model.space(examples.to(model.device))
+                latents = k_means(model.latent(points).cpu(), _LATENT_CENTRES)
+            if self._learned is not None and task is self._task:
+                model.learned = self._learned.encoders
             parts = model, classes, Calibration(), latents, config.inference
             if not config.inference.by_distance:
                 return TwoStagePredictor(*parts, Real(prepared.points, task.labels), {})
@@ -124,6 +134,20 @@ class ModelSelection:
             return StageResult({n: t.clone() for n, t in vars(out).items() if t is not None}, {})
 
         return GateOutput(**self._context.checkpoint.stage(stage.key, run).tensors)
+
+    def _prepared_folds(self, config: Config) -> list[Prepared]:
+        return [self._preparer(fold.task)(self._preprocessing_of(config)) for fold in self._folds]
+
+    def _of_prototypes(self, config: Config) -> Validation:
+        """How the closed-form prototypes do on the folds, with no generator."""
+        k = config.inference.k if config.inference.by_distance else max(config.inference.k, 10)
+        outs = [
+            CounterfactualGate.from_prototypes(
+                own.prototypes, own.task.seen, k=k, scale=_START.scale
+            )(own.space(fold.x))
+            for own, fold in zip(self._prepared_folds(config), self._folds, strict=True)
+        ]
+        return Validation.of(self._folds, outs, _START, rescale=True)
 
     def _select(self, configs: Mapping[str, Config]) -> tuple[str, Validation]:
         """Chooses on the first fold, and calibrates on all. A win on few classes must repeat."""
@@ -158,15 +182,25 @@ class ModelSelection:
     def _below_ceiling(self, predictor: Predictor) -> Predictor:
         """With a margin that leaves the training samples on their own side."""
         x = _calibration.ceiling_rows(self._task.x, 4 * predictor.probes)
-        out = self._context.group.broadcast(lambda: predictor.gate(x))
+        points = predictor.model.space.for_inference(x.to(predictor.model.device))
+        out = self._context.group.broadcast(lambda: predictor.gate_points(points))
         most = _calibration.ceiling(out.log_odds.numpy(), int(self._task.seen.sum()))
         fitted = predictor.calibration
         return replace(predictor, calibration=fitted.with_margin(min(fitted.margin, most)))
 
     def fit(self, configs: Mapping[str, Config], monitor: Monitor | None = None) -> Selected:
         name, calibration, validation = next(iter(configs)), Calibration(), None
+        broadcast, default, merits = self._context.group.broadcast, name, dict[str, float]()
         if configs[name].calibrated and self._folds:
             name, validation = self._select(configs)
+            if configs[name].fallback and configs[default].networks.space != "min-max":
+                closed = broadcast(lambda: self._of_prototypes(configs[default]))
+                merits = {
+                    "generator": ausuc(validation.outcome),
+                    "prototypes": ausuc(closed.outcome),
+                }
+                if merits["prototypes"] > merits["generator"]:
+                    name, validation = default, closed
             calibration = validation.calibration_for(self._task)
         elif configs[name].calibrated:
             calibration = Calibration.usual(configs[name].inference.by_distance)
@@ -177,11 +211,21 @@ class ModelSelection:
         config, last = configs[name], Stage("final", "Training")
         predictor, history = self._run(last, self._task, self._classes, config, monitor)
         settings = self._preprocessing_of(config)
-        details = {
+        details: dict[str, Any] = {
             "preprocessing": settings and asdict(settings),
             "recipe": {"name": name, **config.flat()},
             "held_out": validation and validation.scores,
         }
+        if merits:
+            best = max(merits, key=merits.__getitem__)
+            details["choice"] = {"name": best, "ausuc": {n: 100 * own for n, own in merits.items()}}
+            if best == "prototypes":
+                predictor = predictor.with_gate(replace(config.inference, gate="prototypes"))
+        if (learned := self._learned) is not None:
+            history = learned.history | history
+            details["baselines"] = broadcast(
+                lambda: _baselines.learned_margins(predictor, learned, self._prepared_folds(config))
+            )
         if validation is not None:
             kept = validation.outcome._asdict() | {"margin": np.array(validation.margin)}
             predictor = replace(predictor, held_out={n: torch.tensor(a) for n, a in kept.items()})

@@ -14,6 +14,7 @@ from pyzsl._core import class_folds, hold_out
 _PARTS = 4
 # Classes vary far more than samples do, so folds are added until this many have been held out.
 _ENOUGH_CLASSES = 80
+_MOST_SAMPLES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +54,19 @@ def sample_folds(task: Task) -> list[Fold]:
     return [Fold(smaller, task.x[test], task.labels[test])] if len(test) else []
 
 
-def make_folds(task: Task, seed: int) -> list[Fold]:
-    """Empty if there are too few classes or samples to spare any."""
+def make_folds(
+    task: Task, seed: int, most_classes: int | None = None, most_samples: int = _MOST_SAMPLES
+) -> list[Fold]:
+    """Empty if there are too few classes or samples to spare any. The limits are for each side."""
     rng = np.random.default_rng(seed)
     seen, labels = task.seen.numpy(), task.labels.numpy()
     classes, unseen = rng.permutation(np.flatnonzero(seen)), np.flatnonzero(~seen)
     if len(classes) < _PARTS:
         return []
-    folds, count = [], ceil(_ENOUGH_CLASSES * _PARTS / len(classes))
-    for train, seen_test, unseen_test in islice(class_folds(labels, classes, _PARTS, rng), count):
+    parts = max(_PARTS, len(classes) // (most_classes or len(classes)))
+    folds, count = [], ceil(_ENOUGH_CLASSES * parts / len(classes))
+    splits = class_folds(labels, classes, parts, rng, most=most_samples)
+    for train, seen_test, unseen_test in islice(splits, count):
         if len(seen_test) == 0:
             continue
         # The best margin depends on the sizes of the sides, so truly unseen classes make up the

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyzsl._core import Classes, class_means, plain_torch, seeded, storage
+from pyzsl._core import Classes, Encoders, Sizes, class_means, plain_torch, seeded, storage
 from pyzsl._runtime.lazy import lazy
 from pyzsl.metrics.sides import fit_separation
 from pyzsl.nn import concatenate
@@ -135,11 +135,8 @@ class TwoStagePredictor(Predictor):
 
     @property
     def listed(self) -> int:
-        return (
-            max(self.inference.k, _LEAST_LISTED)
-            if not self.inference.by_distance
-            else self.inference.k
-        )
+        own = self.inference
+        return own.k if own.gate == own.classifier == "distance" else max(own.k, _LEAST_LISTED)
 
     def by_epoch(self) -> Iterator["TwoStagePredictor"]:
         """Trains the classifiers afresh, and yields after each of their epochs."""
@@ -160,9 +157,7 @@ class TwoStagePredictor(Predictor):
         return replace(self, classes=classes).refitted()
 
     def with_gate(self, inference: Inference) -> "TwoStagePredictor":
-        other = replace(
-            self, inference=inference, calibration=self.calibration.ungated(), anchor=None
-        )
+        other = self._regated(inference)
         return (
             other if set(_classifiers.wanted(inference)) <= set(self.layers) else other.refitted()
         )
@@ -192,6 +187,8 @@ class TwoStagePredictor(Predictor):
 
     def _decided(self, points: Tensor) -> tuple[GateOutput, Tensor]:
         inference, seen = self.inference, self.classes.seen
+        if inference.gate == "prototypes":
+            return super()._decided(points)
         with plain_torch(self.model.device):
             logits = gated = self._logits(inference.classifier, points)
             if inference.gate != inference.classifier and not seen.all():
@@ -218,7 +215,8 @@ class TwoStagePredictor(Predictor):
         return concatenate([self._decided(rows)[0] for rows in self._by_classes(points)])
 
     def best_unseen(self, x: Tensor) -> Tensor:
-        source = "distance" if self.inference.classifier == "distance" else "unseen"
+        by_distance = self.inference.by_distance or self.inference.classifier == "distance"
+        source = "distance" if by_distance else "unseen"
         with plain_torch(self.model.device):
             parts = (self._logits(source, self._points(rows)) for rows in self._by_classes(x))
             return torch.cat(
@@ -240,6 +238,8 @@ def restore(tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
     # Built without memory: the file's tensors decide what is allocated, not its metadata.
     with torch.device("meta"):
         model = GenerativeModel(Architecture(**config["architecture"]))
+        if "learned" in config:
+            model.learned = Encoders(Sizes(**config["learned"])).eval()
     latents = tensors.pop("latents", torch.zeros(1, model.architecture.latent_size))
     real, layers = storage.take("real", tensors), storage.take("classifiers", tensors)
     held_out, saved = storage.take("held_out", tensors), storage.take("anchor", tensors)
