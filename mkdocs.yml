@@ -53,6 +53,7 @@ nav:
   - Models:
       - Your own data: own-data.md
       - Zero-shot models: models.md
+      - Images and parts: images.md
       - scikit-learn: scikit-learn.md
       - Open-set recognition: open-set.md
       - Explanations: explanations.md

@@ -16,7 +16,7 @@ from pyzsl.zeroshot._contrast import attribute_weights, distances
 def flip_rates(model, x, n):
     """In percent, of the samples whose label is also the nearer class."""
     predictor, x = model.state_.fitted, torch.as_tensor(x)
-    networks, attributes = predictor.model, predictor.classes.attributes
+    networks, attributes = predictor.labeller, predictor.classes.attributes
     own, rival = attributes[predictor.top(x, 2)[0].T]
     weights, gap = attribute_weights(networks, x, own, rival)
     points, z = networks.encode(x)

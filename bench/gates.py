@@ -5,7 +5,8 @@
     python bench/gates.py --vae layers OUT
     python bench/gates.py --random 32,11172,256,128
 
-OUT is the folder of `bench/hangul.py` and `bench/vaes.py`. It also keeps a VAE's exact labels.
+OUT is the folder of `bench/vaes.py`. It also keeps a VAE's exact labels. A model's generator is
+timed, even if the model labels by prototypes.
 Agreement is reported on test samples. Other test samples, without their labels, fit the shortlists
 and tune the gate.
 """

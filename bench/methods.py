@@ -105,7 +105,7 @@ def run_seed(path, splits, seed, file, threads):
     for title, (method, changes) in ROWS.items():
         if title in results:
             continue
-        changes = dict(changes)
+        changes = changes | {"fallback": False}  # each row is of its own method
         selection, margin = selections[changes.pop("unlabeled", False)], changes.pop("margin", True)
         configs = configs_of(method, "fast")
         if title != "GCM-CF" and method == "gcm-cf":  # ablate the recipe that it chose

@@ -129,7 +129,7 @@ def margin(arguments):
 
     small = replace(whole, classes=classes(few)).calibrated(x[first], labels[first])
     model, gate = small.extended(classes(len(order))), copy(small._gate())
-    gate.fit_margin(*whole.model.encode(x[first]), labels[first])
+    gate.fit_margin(*whole.labeller.encode(x[first]), labels[first])
     gate.add_classes(model._gate().attributes[few:], seen=False)
     fitted, scored = (
         outcome_of(model.gate(x[rows]), labels[rows], gate.seen) for rows in (fitting, ~fitting)

@@ -2,7 +2,8 @@
 
     python bench/vaes.py OUT
 
-OUT gets the data of `bench/hangul.py` and the weights. What it holds already is used again.
+OUT gets `hangul.npz`, as from `pyzsl demo --task hangul`, and the weights. What it holds
+already is used again.
 """
 
 import argparse
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from hangul import datasets
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-FONTS = Path("/usr/share/fonts")
+import pyzsl
+from pyzsl._io.scripts import FONT_FOLDER, hangul
+
 LATENTS, PARTS, PIXELS = 16, 67, 32 * 32
 BATCH = 128
 # The encoder is not told the class, and the KL term keeps it from passing that on. At 8, only two
@@ -102,9 +104,12 @@ class Task(NamedTuple):
     labels: Tensor
 
 
-def trained(name, out, fonts=FONTS):
+def trained(name, out, fonts=FONT_FOLDER):
     """The task of one of `MODELS`, which is trained unless `out` has its weights."""
-    data, path = datasets(out, fonts)["Training fonts"], out / f"{name}.pt"
+    if not (out / "hangul.npz").exists():
+        out.mkdir(parents=True, exist_ok=True)
+        hangul(fonts).training_fonts.save(out / "hangul.npz")
+    data, path = pyzsl.load_dataset(out / "hangul.npz"), out / f"{name}.pt"
     decoder, epochs = MODELS[name]
     torch.manual_seed(0)
     model = VAE(decoder())
@@ -124,7 +129,7 @@ def trained(name, out, fonts=FONTS):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--fonts", type=Path, default=FONTS)
+    parser.add_argument("--fonts", type=Path, default=FONT_FOLDER)
     arguments = parser.parse_args()
     for name in MODELS:
         trained(name, arguments.out, arguments.fonts)

@@ -1,6 +1,7 @@
 """What every kind of model shares. docs/architecture.md shows how a new kind uses it."""
 
 from pyzsl._core import class_encoders, init, losses, sample_encoders, storage
+from pyzsl._core.backbone_encoder import BackboneEncoder
 from pyzsl._core.base import BaseModel, ModelState, Update
 from pyzsl._core.checkpoint import Checkpoint, StageResult
 from pyzsl._core.class_encoders import ClassEmbedding, UnitAttributes

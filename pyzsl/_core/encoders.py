@@ -1,6 +1,6 @@
 """A learned encoder of samples and one of classes, which meet in one space."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,17 +8,21 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from pyzsl._core.adapter import Adapter
+from pyzsl._core.backbone_encoder import BackboneEncoder
+from pyzsl._core.decoder import Decoder
 from pyzsl._core.image_encoder import ImageEncoder
 from pyzsl._core.inputs import full_precision, plain_torch
 from pyzsl._core.part_encoder import Layout, PartEncoder, vocabulary_of
-from pyzsl._core.sample_encoders import usual_scaling
+from pyzsl._core.sample_network import SampleNetwork
 from pyzsl._io.parts import Parts
 
 # Samples whose intermediate results stay in the cache, and classes that are encoded together.
 _SAMPLES, _CLASSES = 128, 2048
-_DEPTH = 32  # numbers in each cell of a map
-# A kind has a `grid`, and the methods of `ImageEncoder`.
-_KINDS: dict[str, Any] = {"convolutional": ImageEncoder, "adapter": Adapter}
+_KINDS: dict[str, Callable[..., SampleNetwork]] = {
+    "convolutional": ImageEncoder,
+    "backbone": BackboneEncoder,
+    "adapter": Adapter,
+}
 
 
 class Sizes(NamedTuple):
@@ -26,10 +30,13 @@ class Sizes(NamedTuple):
 
     kind: str  # of the samples' encoder
     shape: Sequence[int]  # of a sample
-    depth: int
-    attributes: int
-    vocabulary: Sequence[Sequence[str]] | None  # of the parts
     details: dict[str, Any]  # what else that kind of encoder takes
+    width: int = 48  # of the decoder's layers
+    attributes: int = 0
+    vocabulary: Sequence[Sequence[str]] | None = None  # of the parts
+
+    def sample_network(self) -> SampleNetwork:
+        return _KINDS[self.kind](self.shape, **self.details).float()
 
 
 class Described(NamedTuple):
@@ -50,12 +57,12 @@ class ClassEncoder(nn.Module):
     mean: Tensor
     divisor: Tensor
 
-    def __init__(self, sizes: Sizes, grid: Sequence[int]) -> None:
+    def __init__(self, sizes: Sizes, grid: Sequence[int], depth: int) -> None:
         super().__init__()
         self.parts = None
         if sizes.vocabulary is not None:
-            self.parts = PartEncoder(sizes.vocabulary, grid, sizes.depth)
-        size = grid[0] * grid[1] * sizes.depth
+            self.parts = PartEncoder(sizes.vocabulary, grid, depth)
+        size = grid[0] * grid[1] * depth
         self.weights = nn.Parameter(0.02 * torch.randn(sizes.attributes, size))
         self.register_buffer("mean", torch.zeros(sizes.attributes))
         self.register_buffer("divisor", torch.ones(()))
@@ -77,27 +84,20 @@ class Encoders(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.sizes = sizes
-        self.samples = _KINDS[sizes.kind](sizes.shape, sizes.depth, **sizes.details)
-        self.classes = ClassEncoder(sizes, self.samples.grid)
+        self.samples = sizes.sample_network()
+        self.classes = ClassEncoder(sizes, self.samples.grid, self.samples.depth)
+        self.decoder = Decoder(sizes.shape, self.size, sizes.width)
         self.float()
 
     @classmethod
     def initial(
-        cls,
-        kind: str,
-        shape: Sequence[int],
-        width: int,
-        x: Tensor,
-        labels: Tensor,
-        attributes: Tensor,
-        seen_parts: Parts | None,
+        cls, sizes: Sizes, x: Tensor, labels: Tensor, attributes: Tensor, seen_parts: Parts | None
     ) -> "Encoders":
-        details: dict[str, Any] = {"width": width}
-        if kind == "adapter":
-            shape = x.shape[1:]
-            details = {"scaling": usual_scaling(x), "components": Adapter.components(x)}
+        """`x` has been through `SampleNetwork.frozen`, and `sizes` describe only the samples."""
+        if sizes.kind == "adapter":
+            sizes = sizes._replace(shape=[*x.shape[1:]], details=Adapter.details(x))
         vocabulary = seen_parts and vocabulary_of(seen_parts)
-        new = cls(Sizes(kind, [*shape], _DEPTH, attributes.shape[1], vocabulary, details))
+        new = cls(sizes._replace(attributes=attributes.shape[1], vocabulary=vocabulary))
         new.samples.fit_scale(x, labels)
         new.classes.fit_scale(attributes)
         return new
@@ -155,19 +155,21 @@ class Encoders(nn.Module):
             )
         return own.parts.names(parts), (terms / terms.sum(0).norm()).cpu()
 
-    def features(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor, *, is_frozen: bool = False) -> Tensor:
         """[N, size], on the CPU. A sample with NaN gives NaN."""
         if not len(x):
             return x.new_empty(0, self.size)
+        network = self.samples
+
+        def of(rows: Tensor) -> Tensor:
+            rows = rows if is_frozen else network.frozen(rows)
+            return normalize(network(network.prepared(rows.to(self.device)))).cpu()
+
         with full_precision(self.device):
-            blocks = (self.samples.prepared(rows.to(self.device)) for rows in x.split(_SAMPLES))
-            found = torch.cat([normalize(self.samples(block)).cpu() for block in blocks])
-        return found.masked_fill_(x.sum(1, keepdim=True).isnan(), torch.nan)
+            found = torch.cat([*map(of, x.split(_SAMPLES))])
+        return found.masked_fill_(x.sum(1, keepdim=True).isnan().cpu(), torch.nan)
 
     def samples_of(self, features: Tensor, x: Tensor) -> Tensor:
-        """[N, M, D]: what would have the features [N, M, size], in the style of each of `x`."""
         with full_precision(self.device):
-            x, features = x.to(self.device), normalize(features.to(self.device), dim=-1)
-            drawn = self.samples.redrawn(features, self.samples.prepared(x))
-            samples: Tensor = self.samples.unprepared(drawn, x)
+            samples: Tensor = self.decoder(features.to(self.device), x.to(self.device))
         return samples

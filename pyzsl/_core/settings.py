@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from difflib import get_close_matches
+from os import PathLike
 from typing import Any, Literal, Self, get_args, get_origin
 
 import numpy as np
@@ -27,6 +28,10 @@ def _checked(setting: Field[Any], value: Any) -> Any:
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{name} must be true or false, not {value!r}")
         return bool(value)
+    if base is str:
+        if not isinstance(value, str | PathLike):
+            raise TypeError(f"{name} must be a name or a path, not {value!r}")
+        return str(value)
     least = setting.metadata.get("least", int(base is int))
     most = setting.metadata.get("most", 10**9)
     if base is int:

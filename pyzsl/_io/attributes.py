@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any, Literal
@@ -24,6 +24,7 @@ _CROSSES, _BLANKS = {"x", "\u00d7"}, {"", "-", "\u2013", "\u2014"}
 _TICKS = {"+", "*", "●", "•"} | {word for word, value in FLAGS.items() if value} - {"1"}
 _TEXT_NAMES = ("description", "text", "definition")
 _MOST_WORDS = 10_000
+_LEAST_ON_ONE_SCALE = 16  # columns
 
 
 def _complete(table: AttributeTable, column: str) -> list[str]:
@@ -132,6 +133,22 @@ def _usual_unit(cells: Any) -> str:
     return Counter(parts[1] for parts in map(split_unit, cells) if parts).most_common(1)[0][0]
 
 
+def _ranges(numbers: Mapping[str, Any], units: Mapping[str, str]) -> dict[str, tuple[float, float]]:
+    """What becomes 0 and 1 in each column: its own extremes, unless it shares a scale with many.
+
+    Such are percentages and ratings, of which many columns span most of the scale. Stretching the
+    others would give a trait that no class really has the weight of one that tells them apart.
+    """
+    ranges = {name: (float(own.min()), float(own.max())) for name, own in numbers.items()}
+    for unit, count in Counter(units.values()).items():
+        names = [name for name in units if units[name] == unit]
+        lows, highs = np.array([ranges[name] for name in names]).T
+        whole = float(lows.min()), float(highs.max())
+        if count >= _LEAST_ON_ONE_SCALE and np.mean(highs - lows >= np.ptp(whole) / 2) >= 1 / 4:
+            ranges |= dict.fromkeys(names, whole)
+    return ranges
+
+
 @dataclass(frozen=True)
 class Column:
     name: str
@@ -179,11 +196,11 @@ class Encoding:
         units = {n: _usual_unit(table.columns[n]) for n, kind in kinds.items() if kind == "number"}
         if (sequences := [name for name, kind in kinds.items() if kind == "parts"])[1:]:
             raise ValueError(f"may have one column of parts, and has {some(sequences)}")
-        numbers, columns = _numbers(table, units), []
+        ranges, columns = _ranges(_numbers(table, units), units), []
         for name, kind in kinds.items():
             cells, details = table.columns[name], dict[str, Any]()
             if kind == "number":
-                low, high = float(numbers[name].min()), float(numbers[name].max())
+                low, high = ranges[name]
                 details = {"unit": units[name], "low": low, "span": high - low or 1.0}
             elif kind == "words":
                 words = sorted({word for cell in cells for word in _words(cell)})

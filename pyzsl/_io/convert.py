@@ -212,7 +212,7 @@ def as_text(name: str, values: Any, count: int, of: str) -> tuple[str, ...]:
     check_length(name, len(array), count, of)
     if array.dtype.kind == "S":
         array = np.char.decode(array, "utf-8", "backslashreplace")
-    if array.dtype.kind != "U":
+    if array.dtype.kind != "U" and count:
         raise ValueError(f"{name} must hold strings, got dtype {array.dtype}")
     return tuple(array.tolist())
 

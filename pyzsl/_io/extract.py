@@ -10,6 +10,7 @@ from pyzsl._io.attribute_table import AttributeFile
 from pyzsl._io.backbone import Backbone
 from pyzsl._io.dataset import Dataset
 from pyzsl._io.load import EncodedClasses
+from pyzsl._io.photo_reader import PhotoReader, Pixels
 from pyzsl._io.photos import folders_in, photos_by_class
 from pyzsl._io.reading import file_context, some
 from pyzsl._io.samples import Samples
@@ -33,10 +34,10 @@ def sides_of(images: Path) -> tuple[Path, Path | None]:
 
 
 def read_photos(
-    backbone: Backbone, folders: dict[str, list[Path]], cache: Path | None = None
+    reader: PhotoReader, folders: dict[str, list[Path]], cache: Path | None = None
 ) -> Samples:
     label_of = {path: name for name, paths in folders.items() for path in paths}
-    paths, features, pictures = backbone.extract(list(label_of), cache)
+    paths, features, pictures = reader.extract(list(label_of), cache)
     labels = np.array([label_of[path] for path in paths])
     return Samples(features, [*map(path_name, paths)], labels, pictures=pictures)
 
@@ -49,8 +50,12 @@ def extract(
     text_model: str,
     device: torch.device,
     cache: Path,
+    side: int | None = None,
 ) -> Dataset:
-    """Every mistake in names is found before the backbone is loaded."""
+    """Every mistake in names is found before the backbone is loaded.
+
+    With `side`, the samples are the photos themselves, at that size.
+    """
     images, inner = sides_of(images)
     sides = {folder: photos_by_class(folder) for folder in (images, test or inner) if folder}
     if test is not None and test.resolve() == images.resolve():
@@ -59,10 +64,10 @@ def extract(
     table = EncodedClasses(
         file, names, f"the folders in {' and '.join(map(str, sides))}", text_model
     )
-    network, parts = Backbone(backbone, device), []
+    reader, parts = Pixels(side) if side else Backbone(backbone, device), []
     for folder, found in sides.items():
         with file_context(folder):
-            parts.append(read_photos(network, found, cache))
+            parts.append(read_photos(reader, found, None if side else cache))
     if bare := sorted(sides[images].keys() - set(parts[0].labelled.tolist())):
         warn(f"{images}: no photo in {some(bare)}, which stays unseen")
     both = Samples(
@@ -73,4 +78,5 @@ def extract(
         test=np.arange(len(parts[0].names), sum(len(part.names) for part in parts)),
         pictures=np.concatenate([part.pictures for part in parts if part.pictures is not None]),
     )
-    return table.dataset(both, backbone=network.record)
+    shape = {"image_shape": reader.shape} if isinstance(reader, Pixels) else {}
+    return table.dataset(both, backbone=reader.record, **shape)

@@ -96,7 +96,9 @@ def render(characters: Sequence[str], font: Font, shape: tuple[int, int]) -> Flo
     height, width = shape
     baseline = int(font.baseline * height)
     # The basic layout is the one that every build of Pillow has.
-    face = ImageFont.truetype(font.path, _OVERSAMPLING * height, font.face, layout_engine=ImageFont.Layout.BASIC)
+    face = ImageFont.truetype(
+        font.path, _OVERSAMPLING * height, font.face, layout_engine=ImageFont.Layout.BASIC
+    )
     boxes = np.array([face.getbbox(character, anchor=_ANCHOR) for character in characters])
     (left, top), (right, bottom) = boxes[:, :2].min(0), boxes[:, 2:].max(0)
     scale = max((right - left) / width, -top / baseline, bottom / (height - baseline))

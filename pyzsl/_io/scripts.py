@@ -14,7 +14,6 @@ from pyzsl._io.parts import Parts
 
 
 class Script(NamedTuple):
-    title: str
     first: int  # code point
     count: int
     shape: tuple[int, int]
@@ -31,7 +30,6 @@ class Script(NamedTuple):
 
 # The 30 distinct fonts of the packages that draw every syllable.
 HANGUL = Script(
-    title="Hangul syllables",
     first=0xAC00,
     count=11_172,
     shape=(32, 32),
@@ -48,7 +46,6 @@ HANGUL = Script(
     packages="fonts-nanum fonts-nanum-extra fonts-unfonts-core",
 )
 HANZI = Script(
-    title="Chinese characters",
     first=0x4E00,
     count=20_902,
     shape=(48, 48),
@@ -72,6 +69,7 @@ class Drawn(NamedTuple):
 
     training_fonts: Dataset
     new_fonts: Dataset
+    font: Path  # one that can write the classes' names
 
 
 def _fonts(script: Script, names: str, folder: Path) -> list[Font]:
@@ -97,14 +95,14 @@ def _drawn(script: Script, folder: Path, seen: Sequence[bool], parts: Parts | No
         )
         for fonts, count in zip(sides, (script.unseen_fonts, 1), strict=True)
     )
-    names = np.array(data.sample_names)[data.train].tolist() + [*(new.sample_names or ())]
+    names = [*np.array(data.sample_names)[data.train].tolist(), *(new.sample_names or ())]
     both = {
         "features": np.concatenate([data.train_features, new.features]),
         "labels": np.concatenate([data.train_labels, new.labels]),
         "train": np.arange(len(data.train)),
         "test": len(data.train) + np.arange(len(new.labels)),
     }
-    return Drawn(data, replace(data, **both, sample_names=tuple(names)))
+    return Drawn(data, replace(data, **both, sample_names=tuple(names)), sides[1][0].path)
 
 
 def hangul(fonts: Path = FONT_FOLDER) -> Drawn:

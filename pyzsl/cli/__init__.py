@@ -12,9 +12,10 @@ from typing import Any
 import typer
 
 from pyzsl.cli._commands import evaluate, predict, train
+from pyzsl.cli._demo import demo
 from pyzsl.cli._explain import explain, report
 from pyzsl.cli._openset import open_set
-from pyzsl.cli._tools import bench, demo, extract, history, info
+from pyzsl.cli._tools import bench, extract, history, info
 
 __all__ = ["main"]
 

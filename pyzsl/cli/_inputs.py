@@ -11,6 +11,7 @@ from pyzsl._io.dataset import Dataset, made_with
 from pyzsl._io.extract import path_name, read_photos, sides_of
 from pyzsl._io.feature_table import Known
 from pyzsl._io.load import load_dataset
+from pyzsl._io.photo_reader import PhotoReader, Pixels
 from pyzsl._io.photos import is_photo, photos_by_class, photos_in
 from pyzsl._io.reading import FileError, file_context
 from pyzsl._io.samples import Samples, holds_features, load_samples
@@ -36,12 +37,12 @@ def has_photos(path: Path) -> bool:
     return False
 
 
-def _backbone(state: State, path: Path, name: str | None, device: str | None) -> Backbone:
+def _backbone(state: State, path: Path, name: str | None, device: str | None) -> PhotoReader:
     if (saved := state.provenance.backbone) is None:
         raise FileError(
             path, "holds photos, but the model was not trained on a dataset from `pyzsl extract`"
         )
-    return Backbone.like(saved, name, resolve(device))
+    return Pixels(saved["side"]) if "side" in saved else Backbone.like(saved, name, resolve(device))
 
 
 def read_samples(state: State, path: Path, table: TableOptions, **options: Any) -> Samples:
@@ -84,7 +85,7 @@ def check_backbone(state: State, data: Dataset) -> None:
     if ours and theirs and not Backbone.alike(ours, theirs):
         raise ValueError(
             f"was extracted with {theirs['name']}, which gave other features than {ours['name']} "
-            "did for the model"
+            "did for the model; give the folder of photos itself"
         )
 
 

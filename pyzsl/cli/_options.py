@@ -119,16 +119,17 @@ def refuse(model: str, **given: object) -> None:
 
 
 def settings_of(pairs: list[str] | None) -> dict[str, Any]:
-    """A value is JSON, or else a word."""
+    """A value is JSON, or else a word. A backbone's name or path is taken as it is."""
     settings = {}
     for pair in pairs or []:
-        name, equals, text = (part.strip() for part in pair.lower().partition("="))
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        name = name.lower()
         if not equals:
             raise ValueError(f"--set takes NAME=VALUE, not {pair!r}")
         try:
-            value = json.loads(text)
+            value = text if name == "backbone" else json.loads(text.lower())
         except ValueError:
-            value = text
+            value = text.lower()
         settings[name.replace("-", "_")] = value
     return settings
 

@@ -10,7 +10,6 @@ import typer
 
 from pyzsl.cli._options import DecimalOption, DeviceOption, JsonOption, ModelArgument
 
-_PICTURED = 12
 _FILE, _CACHE = "dataset.npz", "cache"
 
 
@@ -111,54 +110,6 @@ def bench(
             speed.plot(results, environment, search).savefig(path, dpi=130)
 
 
-def demo(
-    out: Annotated[
-        Path,
-        typer.Option(metavar="DIR", help="The folder for the picture, the model and the dataset."),
-    ] = Path("pyzsl-demo"),
-    device: DeviceOption = None,
-) -> None:
-    """Learn to read accented letters that training never saw. Needs no download."""
-    import numpy as np
-
-    import pyzsl
-    from pyzsl._bench import speedup
-    from pyzsl._core import storage
-    from pyzsl._io.glyphs import GLYPH_SHAPE, accented_letters
-    from pyzsl._io.load import noting_files
-    from pyzsl._runtime.device import resolve
-    from pyzsl.report.figures import draw_counterfactuals
-    from pyzsl.report.tables import evaluation_table, show
-
-    place = resolve(device)
-    storage.prepare_folder(out / "model")
-    data = accented_letters()
-    data.save(out / "letters.npz")
-    print(f"Accented letters: {data}", flush=True)
-
-    model = pyzsl.GCMCF(progress=True, device=place)
-    model.fit(data.train_features, data.train_labels, noting_files(data, path=out / "letters.npz"))
-    model.save(out / "model")
-    show(evaluation_table(pyzsl.evaluate(model, data, progress=True)))
-
-    sizes = model.state_.fitted.model.architecture
-    shape = 64, len(data.attributes), sizes.hidden_size, sizes.width
-    ratios = speedup(shape, place)
-    print(
-        f"The fused gate ran {ratios['chunked']:.1f}x as fast as hand-chunked PyTorch and "
-        f"{ratios['eager']:.1f}x as fast as eager PyTorch, at (B, C, hidden, D) = {shape}."
-    )
-
-    rng, is_seen = np.random.default_rng(0), data.seen[data.test_labels]
-    rows = [
-        rng.choice(data.test[side], _PICTURED // 2, replace=False) for side in (is_seen, ~is_seen)
-    ]
-    draw_counterfactuals(
-        model, data, np.concatenate(rows), GLYPH_SHAPE, out / "counterfactuals.png"
-    )
-    print(f"Wrote {out / 'counterfactuals.png'}, {out / 'model'} and {out / 'letters.npz'}")
-
-
 def extract(
     images: Annotated[
         Path, typer.Argument(metavar="IMAGES", help="A folder with a folder of photos per class.")
@@ -180,6 +131,15 @@ def extract(
     text_model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Likewise, for descriptions of classes.")
     ] = None,
+    pixels: Annotated[
+        int | None,
+        typer.Option(
+            min=8,
+            max=1024,
+            metavar="SIDE",
+            help="Keep the photos as images of this size, for a model that learns its features.",
+        ),
+    ] = None,
     decimal: DecimalOption = None,
     device: DeviceOption = None,
 ) -> None:
@@ -196,6 +156,8 @@ def extract(
     from pyzsl._io.reading import file_context, files_in, some
     from pyzsl._runtime.device import resolve
 
+    if pixels and backbone:
+        raise ValueError("--pixels runs no backbone; to tune one, train with --set backbone=NAME")
     if out.exists() and not out.is_dir():
         raise NotADirectoryError(f"{out}: is a file, and --out is a folder")
     for file in files_in(out, ".npz", ".mat") if out.exists() else []:
@@ -206,8 +168,16 @@ def extract(
     with file_context(attributes):
         place, table = resolve(device), AttributeFile(attributes, decimal)
     data = from_photos(
-        images, test, table, backbone or BACKBONE, text_model or TEXT_MODEL, place, out / _CACHE
+        images,
+        test,
+        table,
+        backbone or BACKBONE,
+        text_model or TEXT_MODEL,
+        place,
+        out / _CACHE,
+        pixels,
     )
+    _make_writable(out)
     data.save(out / _FILE)
     warn_of_leaks(out, data)
     print(

@@ -91,7 +91,7 @@ def _unlabeled(data: Path, dataset: "pyzsl.Dataset", file: Path | None, table: c
 
 
 def _show_training_scores(model: "ZeroShotModel") -> None:
-    from pyzsl.report.tables import HELD_OUT, method_title, scores_table, show
+    from pyzsl.report.tables import HELD_OUT, choice_sentence, method_title, scores_table, show
     from pyzsl.zeroshot import best_epoch
 
     state = model.state_
@@ -99,11 +99,7 @@ def _show_training_scores(model: "ZeroShotModel") -> None:
     if held_out := state.provenance.details["held_out"]:
         show(scores_table({title: held_out}, HELD_OUT))
     if choice := model.choice_:
-        merits = "{generator:.1f} with the generator, {prototypes:.1f} with the prototypes"
-        print(
-            f"Labels come from the {choice['name']}. Held-out AUSUC:",
-            merits.format_map(choice["ausuc"]),
-        )
+        print(choice_sentence(choice))
     if "test_harmonic" in state.history:
         print("Published protocol: chosen on test data. The saved model is the last epoch's.")
         if state.fitted.inference.gate == "classifier":

@@ -11,6 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from pyzsl._io.dataset import made_with
 from pyzsl._runtime.files import replacing
 from pyzsl.data import Dataset
 from pyzsl.metrics.gzsl import Array, Outcome, curve, scores
@@ -24,11 +25,13 @@ _CURVE_POINTS, _BINS, _COLUMNS = 400, 40, 3
 _PER_SIDE, _PER_KIND, _CLASSES = 3, 6, 6
 
 
-def tile(axes: Axes, image: Array, caption: str, frame: str | None = None) -> None:
+def tile(
+    axes: Axes, image: Array, caption: str, frame: str | None = None, font: Path | None = None
+) -> None:
     """`image` is grey or RGB, in [0, 1]."""
     axes.imshow(image, cmap="gray_r", vmin=0, vmax=1)
     axes.set(xticks=[], yticks=[])
-    axes.set_xlabel(caption, fontsize=9, labelpad=2, parse_math=False)
+    axes.set_xlabel(caption, font=font, fontsize=9, labelpad=2, parse_math=False)
     for spine in axes.spines.values():
         spine.set(color=frame or "0.85", linewidth=3 if frame else 0.8)
 
@@ -102,9 +105,10 @@ def map_chart(real: Sequence[Array], generated: Sequence[Array]) -> Figure:
 
 
 def draw_counterfactuals(
-    model: GCMCF, data: Dataset, rows: Array, shape: tuple[int, int], path: Path
+    model: GCMCF, data: Dataset, rows: Array, path: Path, font: Path | None = None
 ) -> None:
-    """A column for each sample in `rows`, whose features are an image of this shape in [0, 1]."""
+    """A column for each sample in `rows`, a grey image in [0, 1]. `font` writes the names."""
+    shape = made_with(data.provenance)["image_shape"]
     names = data.class_names or range(len(data.attributes))
     out = model.gate(data.features[rows])
     classes = np.hstack([out.seen_classes[:, :_PER_SIDE], out.unseen_classes[:, :_PER_SIDE]])
@@ -122,6 +126,7 @@ def draw_counterfactuals(
             column[0],
             sample.reshape(shape),
             f"{names[truth]}, {'seen' if data.seen[truth] else 'unseen'}",
+            font=font,
         )
         verdict = "seen" if out.is_seen[i] else "unseen"
         column[0].set_title(f"gate: {verdict}\n{out.log_odds[i] - model.margin_:+.1f}", fontsize=9)
@@ -130,7 +135,7 @@ def draw_counterfactuals(
             column[1:], images, classes[i], logits[i], strict=True
         ):
             frame = (RIGHT if label == truth else WRONG) if label == out.label[i] else None
-            tile(axes, image.reshape(shape), f"{names[label]}  {logit:.1f}", frame)
+            tile(axes, image.reshape(shape), f"{names[label]}  {logit:.1f}", frame, font)
     ranks = [f"{side} {rank + 1}" for side in ("seen", "unseen") for rank in range(_PER_SIDE)]
     for axes, title in zip(grid[:, 0], ["sample", *ranks], strict=True):
         axes.set_ylabel(title)

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Mapping
-from itertools import count
+from itertools import zip_longest
 from statistics import fmean, pstdev
 from typing import Any, TextIO
 
@@ -124,7 +124,17 @@ def facts_table(facts: Mapping[str, object]) -> Table:
     return table
 
 
+def choice_sentence(choice: Mapping[str, Any] | None) -> str:
+    """For a zero-shot model's `choice_`."""
+    if choice is None:
+        return ""
+    merits = "{generator:.2f} with the generator, {prototypes:.2f} with the prototypes"
+    merits = merits.format_map(choice["ausuc"])
+    return f"Labels come from the {choice['name']}. Held-out AUSUC: {merits}."
+
+
 def write_history(history: Mapping[str, Any], file: TextIO) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["epoch", *history])
-    writer.writerows(zip(count(1), *(values.tolist() for values in history.values())))
+    rows = zip_longest(*(values.tolist() for values in history.values()))
+    writer.writerows((epoch, *row) for epoch, row in enumerate(rows, start=1))

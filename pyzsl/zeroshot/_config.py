@@ -4,25 +4,32 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from pyzsl._core import Settings, bounded
+from pyzsl._io.pretrained import BACKBONE
 
 
 @dataclass(frozen=True)
 class Representation(Settings):
     """The encoder that learns the features, before the generative model is fitted to them."""
 
-    feature_encoder: Literal["auto", "none", "convolutional", "adapter"] = "auto"
+    feature_encoder: Literal["auto", "none", "convolutional", "backbone", "adapter"] = "auto"
     feature_width: int = bounded(48, most=1024)
+    backbone: str = BACKBONE
+    tuned_blocks: int = 2
     augmentation: float = bounded(1.0, most=10)
     feature_epochs: int = 30
     feature_least_steps: int = bounded(400, least=0)
     feature_most_steps: int | None = 4000
+    feature_batch_size: int = bounded(128, least=2)
     feature_rate: float = 4e-3
 
     def encoder_for(self, has_images: bool, has_parts: bool) -> str | None:
         if self.feature_encoder == "auto":
             return "convolutional" if has_images else "adapter" if has_parts else None
-        if self.feature_encoder == "convolutional" and not has_images:
-            raise ValueError("the convolutional encoder needs images [N, channels, height, width]")
+        if self.feature_encoder in ("convolutional", "backbone") and not has_images:
+            raise ValueError(
+                f"the {self.feature_encoder} encoder needs images [N, channels, height, width]; "
+                "`pyzsl extract --pixels` makes them from photos"
+            )
         if self.feature_encoder == "none" and has_parts:
             raise ValueError("classes that are made of parts need a feature_encoder")
         return None if self.feature_encoder == "none" else self.feature_encoder

@@ -42,7 +42,7 @@ class Contrast:
         ):
             how = "is higher" if change > 0 else "is lower" if change < 0 else "differs"
             if name in self.parts:
-                how = "is there" if change > 0 else "is not" if change < 0 else "lies as it does"
+                how = "is there" if change > 0 else "is absent" if change < 0 else "is placed so"
             reasons["because" if weight > 0 else "although"].append(f"{name} {how} ({weight:+.3g})")
         clauses = [f"{word} {', '.join(own)}" for word, own in reasons.items() if own]
         return ", ".join([f"{self.label}, not {self.rival}", *clauses])

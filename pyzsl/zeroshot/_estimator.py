@@ -41,7 +41,7 @@ from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._evaluate import Split, State
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor, as_mode
-from pyzsl.zeroshot._presets import RELATIVES, configs_of
+from pyzsl.zeroshot._presets import FINE_TUNING, RELATIVES, configs_of
 from pyzsl.zeroshot._representation import learn
 from pyzsl.zeroshot._selection import ModelSelection
 from pyzsl.zeroshot._task import Task
@@ -154,9 +154,13 @@ class ZeroShotModel(BaseModel[Predictor]):
         if twice := own.keys() & given.keys():
             raise ValueError(f"{min(twice)} is given twice: as an argument, and in settings")
         changes = own | given
+        if changes.keys() & {"backbone", "tuned_blocks"}:
+            changes = {"feature_encoder": "backbone"} | changes
         if "epochs" in changes:
             limits = {"least_steps": 0, "most_steps": None, "epochs": changes["epochs"]}
             changes = limits | {f"feature_{name}": own for name, own in limits.items()} | changes
+        if changes.get("feature_encoder") == "backbone":
+            changes = FINE_TUNING | changes
         if changes.keys() & {"gate", "classifier"}:
             changes = {"fallback": False} | changes
         if changes.get("space") == "min-max":

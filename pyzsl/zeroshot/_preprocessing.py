@@ -74,7 +74,7 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "ridge": (0.002, 0.015, 0.06, 0.25, 1.0),
     "attribute_scaling": class_encoders.SCALINGS,
     "feature_scaling": sample_encoders.SCALINGS,
-    "shrinkage": (0.05, 0.4, 1.0),
+    "shrinkage": (0.05, 0.4, 0.8, 1.0),
     "width": (32, 64, 128, 256),
 }
 

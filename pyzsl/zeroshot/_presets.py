@@ -70,6 +70,14 @@ _TF_VAEGAN_ON_CUB = Config(
 
 Changes = dict[str, Any]
 
+# What changes for the feature encoder "backbone", whose weights are good from the start.
+FINE_TUNING: Changes = {
+    "feature_epochs": 3,
+    "feature_least_steps": 0,
+    "feature_batch_size": 16,
+    "feature_rate": 2e-5,
+}
+
 
 def _rates(rate: float) -> Changes:
     return {"encoder_rate": rate, "generator_rate": rate, "critic_rate": rate}

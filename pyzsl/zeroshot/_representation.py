@@ -4,20 +4,24 @@ An encoder does better on the classes that trained it, so each fold gets one tha
 hidden classes. The model's own goes on from the first fold's, with all classes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy, mse_loss, normalize
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
 
 from pyzsl._core import (
+    BackboneEncoder,
     Classes,
     Context,
     Encoders,
     Losses,
+    ProcessGroup,
+    Sizes,
     Stage,
     StageResult,
     Terms,
@@ -28,18 +32,20 @@ from pyzsl._core import (
 )
 from pyzsl._io.parts import Parts
 from pyzsl._runtime.device import has_bfloat16
+from pyzsl._runtime.progress import track
 from pyzsl.zeroshot._batches import balancing_weights
 from pyzsl.zeroshot._config import Representation
+from pyzsl.zeroshot._model import BATCH, GenerativeModel
 from pyzsl.zeroshot._task import Fold, Task, make_folds
 
 SCALE = 16.0  # of the cosines
-_BATCH, _NEGATIVES, _WEIGHT_DECAY = 128, 1024, 0.05
-# Of a batch, the samples from which the decoder learns.
-_REDRAWN = 32
+_NEGATIVES, _CLASS_RATE, _WEIGHT_DECAY = 1024, 8e-3, 0.05
+_DECODER_BATCH, _DECODER_RATE, _DECODER_STEPS, _DECODER_SAMPLES = 64, 5e-3, 2400, 16_384
 # The share of the steps that a fold's encoder gets, and how much of many classes a fold holds out.
 _FOLD_SHARE, _MOST_HIDDEN, _MOST_HELD_OUT = 0.6, 256, 1536
 # Rare attributes are drawn more often, if there are so many seen classes to each attribute.
 _CLASSES_TO_BALANCE = 4
+_PHOTOS = 32  # between two updates of a progress bar
 
 
 class _Problem(NamedTuple):
@@ -57,12 +63,11 @@ class EncoderTrainer(Trainer):
         context: Context,
         *,
         steps: int,
-        redraws: bool,
     ) -> None:
         (task, parts), seen = problem, problem.task.seen
         self._encoders, self._x, self._labels = encoders, task.x, task.seen_labels
         self._classes = encoders.described(task.attributes, parts).rows(seen)
-        self._augmentation, self._redraws = settings.augmentation, redraws
+        self._augmentation, self._batch = settings.augmentation, settings.feature_batch_size
         chances = torch.ones(int(seen.sum()), dtype=torch.float64)
         if 0 < _CLASSES_TO_BALANCE * task.attributes.shape[1] <= len(chances):
             attributes = task.attributes.double()
@@ -70,7 +75,7 @@ class EncoderTrainer(Trainer):
         self._ends = chances[self._labels].cumsum(0)
         networks = {
             "feature encoder": (encoders.samples, settings.feature_rate),
-            "class encoder": (encoders.classes, 2 * settings.feature_rate),
+            "class encoder": (encoders.classes, _CLASS_RATE),
         }
         super().__init__(
             stage,
@@ -78,7 +83,7 @@ class EncoderTrainer(Trainer):
             None,
             context,
             steps=steps,
-            epoch=ceil(len(task.x) / _BATCH),
+            epoch=ceil(len(task.x) / self._batch),
             weight_decay=_WEIGHT_DECAY,
             mixed=context.group.broadcast(lambda: has_bfloat16(context.device)),
         )
@@ -90,16 +95,13 @@ class EncoderTrainer(Trainer):
         features = normalize(encoders.samples(inputs))
         cosines = features @ normalize(encoders.classes(self._classes.rows(rows))).T
         loss = cross_entropy(SCALE * cosines.float(), places[: len(labels)].to(inputs.device))
-        if not self._redraws:
-            return {"features": (1, loss)}
-        drawn = encoders.samples.redrawn(features[:_REDRAWN, None].detach(), inputs[:_REDRAWN])
-        return {"features": (1, loss), "redrawing": (1, mse_loss(drawn[:, 0], inputs[:_REDRAWN]))}
+        return {"features": (1, loss)}
 
     def _step(self, losses: Losses) -> None:
         self._set_rates(one_cycle((self.done + 0.5) / self.steps))
         context = self._context
         with seeded(context.seed, self._stage.key, self.done):
-            draws = torch.rand(_BATCH, dtype=torch.float64) * self._ends[-1]
+            draws = torch.rand(self._batch, dtype=torch.float64) * self._ends[-1]
             rows = context.group.shard(torch.searchsorted(self._ends[:-1], draws))
         with seeded(context.seed, self._stage.key, self.done, context.group.rank):
             x = self._x[rows].to(context.device)
@@ -108,7 +110,7 @@ class EncoderTrainer(Trainer):
                 [*self._parameters],
                 lambda: self._terms(inputs, self._labels[rows]),
                 losses,
-                len(rows) / _BATCH,
+                len(rows) / self._batch,
             )
 
 
@@ -120,10 +122,12 @@ class Learned(NamedTuple):
     folds: list[Fold]
     embeddings: list[Tensor]  # of each fold's classes
     history: Losses
+    samples: Tensor  # those of `task`, as they were given
+    steps: int  # of the encoders' training
 
 
 def _encoded(encoders: Encoders, problem: _Problem) -> tuple[Task, Tensor]:
-    (task, parts), features = problem, encoders.features
+    (task, parts), features = problem, partial(encoders.features, is_frozen=True)
     embeddings = encoders.embeddings(task.attributes, parts)
     return replace(
         task,
@@ -133,8 +137,46 @@ def _encoded(encoders: Encoders, problem: _Problem) -> tuple[Task, Tensor]:
     ), embeddings
 
 
+def _encoded_fold(encoders: Encoders, problem: _Problem, fold: Fold) -> tuple[Fold, Tensor]:
+    task, embeddings = _encoded(encoders, problem)
+    return Fold(task, encoders.features(fold.x, is_frozen=True), fold.labels), embeddings
+
+
+def _train(
+    stage: Stage, network: nn.Module, trainer: Callable[[], Trainer], context: Context
+) -> Losses:
+    """Or takes the weights from the checkpoint, if it has passed this stage."""
+
+    def run() -> StageResult:
+        network.requires_grad_().train()
+        history = trainer().run()
+        # Each process has normalised its own batches.
+        tensors = context.group.broadcast(
+            lambda: {name: t.cpu().contiguous().clone() for name, t in network.state_dict().items()}
+        )
+        return StageResult(tensors, history)
+
+    tensors, history = context.checkpoint.stage(stage.key, run)
+    network.load_state_dict(tensors)
+    network.requires_grad_(False).eval()
+    return history
+
+
+def _frozen(task: Task, sizes: Sizes, context: Context) -> Task:
+    if sizes.kind != "backbone":
+        return task
+    network = sizes.sample_network().to(context.device)
+
+    def through(x: Tensor) -> Tensor:
+        blocks = track(x.split(_PHOTOS), "Running the frozen blocks", show=context.progress)
+        return torch.cat([*map(network.frozen, blocks)])
+
+    unlabeled = None if task.unlabeled is None else through(task.unlabeled)
+    return replace(task, x=through(task.x), unlabeled=unlabeled)
+
+
 def learn(
-    task: Task,
+    given: Task,
     classes: Classes,
     kind: str,
     shape: Sequence[int],
@@ -144,7 +186,13 @@ def learn(
     validated: bool,
 ) -> Learned:
     least, most = settings.feature_least_steps, settings.feature_most_steps
-    steps = step_count(settings.feature_epochs, ceil(len(task.x) / _BATCH), least, most)
+    epoch, broadcast = ceil(len(given.x) / settings.feature_batch_size), context.group.broadcast
+    steps = step_count(settings.feature_epochs, epoch, least, most)
+    details: dict[str, Any] = {"width": settings.feature_width}
+    if kind == "backbone":
+        details = BackboneEncoder.details(given.x, shape, settings.backbone, settings.tuned_blocks)
+    sizes = broadcast(lambda: Sizes(kind, [*shape], details, settings.feature_width))
+    task = _frozen(given, sizes, context)
 
     def trained(
         stage: Stage, problem: _Problem, start: Encoders | None, steps: int
@@ -156,31 +204,11 @@ def learn(
             with seeded(context.seed, stage.key):
                 if start is not None:
                     return start.with_parts_of(seen)
-                return Encoders.initial(
-                    kind,
-                    shape,
-                    settings.feature_width,
-                    own.x,
-                    own.seen_labels,
-                    own.attributes,
-                    seen,
-                )
+                return Encoders.initial(sizes, own.x, own.seen_labels, own.attributes, seen)
 
-        encoders = context.group.broadcast(initial).to(context.device).requires_grad_().train()
-
-        def run() -> StageResult:
-            history = EncoderTrainer(
-                stage, encoders, problem, settings, context, steps=steps, redraws=own is task
-            ).run()
-            # Each process has normalised its own batches.
-            tensors = context.group.broadcast(
-                lambda: {n: t.cpu().contiguous() for n, t in encoders.state_dict().items()}
-            )
-            return StageResult(tensors, history)
-
-        tensors, history = context.checkpoint.stage(stage.key, run)
-        encoders.load_state_dict(tensors)
-        return encoders.requires_grad_(False).eval(), history
+        encoders = broadcast(initial).to(context.device)
+        trainer = partial(EncoderTrainer, stage, encoders, problem, settings, context, steps=steps)
+        return encoders, _train(stage, encoders, trainer, context)
 
     # A fold of the classes' numbers shows which of them it has.
     numbered = replace(task, attributes=torch.arange(len(task.attributes))[:, None])
@@ -193,13 +221,48 @@ def learn(
         problem = _Problem(replace(fold.task, attributes=task.attributes[rows]), parts)
         stage = Stage(f"features-{number}", f"Learning features, fold {number + 1} of {len(raw)}")
         encoders = trained(stage, problem, None, early)[0]
-        (smaller, own), x = context.group.broadcast(
-            lambda e=encoders, p=problem, x=fold.x: (_encoded(e, p), e.features(x))  # type: ignore[misc]
-        )
-        folds.append(Fold(smaller, x, fold.labels))
+        encoded, own = broadcast(partial(_encoded_fold, encoders, problem, fold))
+        folds.append(encoded)
         embeddings.append(own)
         first = first or encoders
     problem, late = _Problem(task, classes.parts), max(1, steps - early * bool(raw))
     encoders, history = trained(Stage("features", "Learning features"), problem, first, late)
-    whole = context.group.broadcast(lambda: _encoded(encoders, problem)[0])
-    return Learned(encoders, whole, folds, embeddings, history)
+    whole = broadcast(lambda: _encoded(encoders, problem)[0])
+    return Learned(encoders, whole, folds, embeddings, history, given.x, steps)
+
+
+def learn_decoder(learned: Learned, model: GenerativeModel, context: Context) -> Losses:
+    """From each sample's counterfactual in its own class, as those are what it will be given."""
+    (encoders, task, *_), stage = learned, Stage("decoder", "Learning to draw")
+    with seeded(context.seed, stage.key):
+        rows = torch.randperm(len(task.x))[:_DECODER_SAMPLES]
+    classes, decoder = model.encode_classes(task.attributes), encoders.decoder
+
+    def redrawn(block: Tensor) -> Tensor:
+        features = task.x[block].to(model.device)
+        z = model.latent(model.space(features))
+        points = model.counterfactuals(z, classes[task.labels[block].to(model.device)])
+        return model.space.restore(points[:, None], features)[:, 0].cpu()
+
+    features = torch.cat([*map(redrawn, rows.split(BATCH))])
+
+    def terms(step: int) -> Terms:
+        drawn = torch.randint(len(rows), (_DECODER_BATCH,))
+        # A share of the sample's own features shows it more than the seen classes.
+        mixed = features[drawn].lerp(task.x[rows[drawn]], torch.rand(len(drawn), 1) ** 2)
+        batch = mixed.float(), learned.samples[rows[drawn]]
+        return {"redrawing": (1, decoder.loss(*(own.to(context.device) for own in batch)))}
+
+    trainer = partial(
+        Trainer,
+        stage,
+        {"decoder": (decoder, _DECODER_RATE)},
+        terms,
+        context._replace(group=ProcessGroup()),  # it is too small to be worth sharing
+        steps=min(2 * learned.steps, _DECODER_STEPS),
+        epoch=ceil(len(rows) / _DECODER_BATCH),
+        weight_decay=_WEIGHT_DECAY,
+        mixed=False,
+    )
+    decoder.fit_scale(learned.samples)
+    return _train(stage, decoder, trainer, context)

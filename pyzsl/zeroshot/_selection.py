@@ -28,7 +28,7 @@ from pyzsl.zeroshot._preprocessing import (
     deciding_folds,
     search,
 )
-from pyzsl.zeroshot._representation import Learned
+from pyzsl.zeroshot._representation import Learned, learn_decoder
 from pyzsl.zeroshot._task import Fold, Task, make_folds
 from pyzsl.zeroshot._training import GenerativeTrainer
 from pyzsl.zeroshot._two_stage import TwoStagePredictor
@@ -222,7 +222,8 @@ class ModelSelection:
             if best == "prototypes":
                 predictor = predictor.with_gate(replace(config.inference, gate="prototypes"))
         if (learned := self._learned) is not None:
-            history = learned.history | history
+            drawing = learn_decoder(learned, predictor.model, self._context)
+            history = learned.history | history | drawing
             details["baselines"] = broadcast(
                 lambda: _baselines.learned_margins(predictor, learned, self._prepared_folds(config))
             )

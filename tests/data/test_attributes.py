@@ -149,3 +149,16 @@ def test_descriptions_are_embedded_by_their_meaning(tmp_path):
     assert (values @ values.T - 2 * np.eye(4)).argmax(1).tolist() == [1, 0, 3, 2]
     alone = AttributeTable(["pony"], {"about": ["A small horse, kept for children to ride."]})
     np.testing.assert_allclose(encoding.encode(alone)[0], values[1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("columns", "largest", "together"), [(20, 1, True), (8, 1, False), (20, 1000, False)]
+)
+def test_many_columns_on_one_scale_keep_their_proportions(columns, largest, together):
+    values = np.random.default_rng(0).uniform(0, 100, (30, columns))
+    values[:, 0] *= 0.02
+    values[:, 1] *= largest
+    frame = pd.DataFrame(values, [f"class {n}" for n in range(30)]).add_prefix("trait ")
+    attributes = Encoding.fit(AttributeTable.of_frame(frame))[1]
+    assert np.ptp(attributes[:, 0]) == pytest.approx(0.02 if together else 1, rel=0.1)
+    assert (attributes.min(), attributes.max()) == (0, 1)

@@ -81,7 +81,7 @@ def test_nothing_is_clipped(letters):
 
 
 def test_an_unseen_class_can_be_drawn_in_fewer_fonts():
-    fonts, rng = glyphs._text_fonts()[:4], np.random.default_rng(0)
+    fonts, rng = [*map(glyphs.Font, glyphs._text_fonts()[:4])], np.random.default_rng(0)
     data = glyphs.glyph_dataset(
         list("abc"), fonts, (8, 8), np.array([True, True, False]), rng, unseen_fonts=2
     )

@@ -13,7 +13,9 @@ def data():
 
 @pytest.fixture(scope="session")
 def trained(data):
-    return GCMCF(k=3).fit(data.train_features, data.train_labels, data.attributes)
+    return GCMCF(k=3, settings={"fallback": False}).fit(
+        data.train_features, data.train_labels, data.attributes
+    )
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_min_max_scaling_is_scikit_learns(task):
 def test_an_untrained_generator_gives_the_prototypes(task, hidden_size):
     prepared = Preparer(task)(Preprocessing())
     generator = GenerativeModel.initial(
-        prepared, Config(Networks(latent_size=4, hidden_size=hidden_size))
+        prepared, Config(networks=Networks(latent_size=4, hidden_size=hidden_size))
     ).generator
     generated = generator(torch.zeros(4), prepared.prototypes)
     torch.testing.assert_close(generated, prepared.prototypes, rtol=0, atol=1e-4)
