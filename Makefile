@@ -9,6 +9,8 @@ BIN := $(VENV)/bin
 # One process and one thread for each core: threads that wait for each other would waste it.
 PYTEST := PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest \
 	-n auto --dist loadfile --no-loadscope-reorder
+# Without the editable install's hook (-S), through which all of the checkout would count as pyzsl.
+LINT_IMPORTS = PYTHONPATH=$(wildcard $(VENV)/lib/*/site-packages) $(BIN)/python -S $(BIN)/lint-imports
 LOWEST := build/lowest
 LOWEST_TESTS := tests/data tests/report tests/cli/test_commands.py tests/cli/test_pretrained.py \
 	tests/zeroshot/test_storage.py
@@ -37,7 +39,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(LINT_IMPORTS)
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 docs: $(VENV)/.dev

@@ -14,8 +14,8 @@ def _noise(images: Tensor, *shape: int) -> Tensor:
 
 
 def _warped(images: Tensor, strength: float) -> Tensor:
-    spread = images.new_tensor([[_STRETCH, _SHEAR, _SHIFT], [_SHEAR, _STRETCH, _SHIFT]])
-    matrices = images.new_tensor([[1, 0, 0], [0, 1, 0]]) + strength * spread * _noise(images, 2, 3)
+    spread = torch.tensor([[_STRETCH, _SHEAR, _SHIFT], [_SHEAR, _STRETCH, _SHIFT]]).to(images)
+    matrices = torch.eye(2, 3).to(images) + strength * spread * _noise(images, 2, 3)
     size = [len(images), 1, _WARP_POINTS, _WARP_POINTS]
     coarse = affine_grid(matrices, size, align_corners=True).permute(0, 3, 1, 2)
     coarse = coarse + strength * _WARP * _noise(images, *coarse.shape[1:])

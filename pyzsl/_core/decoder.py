@@ -74,4 +74,4 @@ class Decoder(nn.Module):
     def forward(self, features: Tensor, x: Tensor) -> Tensor:
         """[N, M, D]: what would have the features [N, M, F], in the style of each of `x`."""
         samples = self.canvas.restore(self._drawn(features, x)[0]).clamp(*self.bounds)
-        return samples.unflatten(0, features.shape[:2])
+        return samples.reshape(*features.shape[:2], x.shape[1])

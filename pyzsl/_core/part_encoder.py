@@ -163,7 +163,10 @@ class PartEncoder(nn.Module):
             is_hidden = torch.rand(entries.shape, dtype=torch.float32) < _HIDDEN
             entries = entries.masked_fill(is_hidden & (entries != _PADDING), _UNKNOWN)
         entries, places, boxes = (own.to(self.vectors.device) for own in (entries, *layout[1:]))
-        cover, angles = self._cover(boxes), boxes[:, 4:] * boxes.new_tensor([2.0, 0.9, 0.3, 0.05])
+        cover, angles = (
+            self._cover(boxes),
+            boxes[:, 4:] * torch.tensor([2.0, 0.9, 0.3, 0.05]).to(boxes),
+        )
         read = torch.cat([4 * boxes[:, :4] - 2, 2 * cover, angles.sin(), angles.cos()], dim=1)
         shift, gain = self.place(read).float().tensor_split([cover.shape[1]], dim=1)
         vectors = torch.cat([torch.zeros_like(self.vectors[:1]), self.vectors[1:]])

@@ -14,13 +14,15 @@ Descriptions = dict[str, tuple[str, ...]]
 # A component is common if so many seen characters have it. The others are taken apart.
 COMMON = 100
 _VARIANT, _UNREPRESENTABLE, _SUBTRACTION = "\u303e", "\uff1f", "\u31ef"
+# Narrow forms that the file does not derive from their characters.
+_RADICALS = {"釒": ("金",), "飠": ("食",)}
 
 
 def read_descriptions(path: Path) -> Descriptions:
     """Of each character and numbered component, in its form of mainland China if it has several."""
     found = {}
     for line in read_list(path):
-        if numbered := re.fullmatch(r"#\s+(\{\d+\})\s.*\s(\S+)", line):
+        if numbered := re.fullmatch(r"#\s+(\{\d+\})\s.*\s([\u2ff0-\u2fff]\S+)", line):
             found[numbered[1]] = numbered[2]
         elif forms := re.findall(r"\^(\S+?)\$(?:\((.*?)\))?", line * line.startswith("U+")):
             found[line.split()[1]] = min(forms, key=lambda form: "G" not in form[1])[0]
@@ -34,9 +36,9 @@ def expanded(
     opened: set[str] = set()
 
     def parts_of(name: str) -> tuple[str, ...]:
-        """Empty for a component that is not described as a sum of others."""
-        own = descriptions.get(name, ())
-        return () if len(own) < 2 or {_UNREPRESENTABLE, _SUBTRACTION} & {*own} else own
+        """Empty for a component that is not described in terms of others."""
+        own = _RADICALS.get(name) or descriptions.get(name, ())
+        return () if own == (name,) or {_UNREPRESENTABLE, _SUBTRACTION} & {*own} else own
 
     @cache
     def components(name: str) -> frozenset[str]:

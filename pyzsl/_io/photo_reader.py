@@ -118,5 +118,5 @@ class Pixels(PhotoReader):
         return np.asarray(image.resize(self.shape[1:], Image.Resampling.BICUBIC))
 
     def _embed(self, photos: Sequence[NDArray[np.uint8]]) -> Floats:
-        pixels: Floats = np.stack(photos).transpose(0, 3, 1, 2) / np.float32(255)
-        return pixels.reshape(len(photos), -1)
+        pixels = np.stack(photos).transpose(0, 3, 1, 2).reshape(len(photos), -1)
+        return (pixels / 255).astype(np.float32)

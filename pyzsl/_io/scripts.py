@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from pyzsl._io.parts import Parts
 
 class Script(NamedTuple):
     first: int  # code point
-    count: int
+    size: int
     shape: tuple[int, int]
     baseline: float
     fonts: str
@@ -25,13 +25,13 @@ class Script(NamedTuple):
 
     @property
     def characters(self) -> list[str]:
-        return [chr(code) for code in range(self.first, self.first + self.count)]
+        return [chr(code) for code in range(self.first, self.first + self.size)]
 
 
 # The 30 distinct fonts of the packages that draw every syllable.
 HANGUL = Script(
     first=0xAC00,
-    count=11_172,
+    size=11_172,
     shape=(32, 32),
     baseline=0.75,
     fonts="""
@@ -47,7 +47,7 @@ HANGUL = Script(
 )
 HANZI = Script(
     first=0x4E00,
-    count=20_902,
+    size=20_902,
     shape=(48, 48),
     baseline=0.86,
     fonts="""
@@ -96,7 +96,7 @@ def _drawn(script: Script, folder: Path, seen: Sequence[bool], parts: Parts | No
         for fonts, count in zip(sides, (script.unseen_fonts, 1), strict=True)
     )
     names = [*np.array(data.sample_names)[data.train].tolist(), *(new.sample_names or ())]
-    both = {
+    both: dict[str, Any] = {
         "features": np.concatenate([data.train_features, new.features]),
         "labels": np.concatenate([data.train_labels, new.labels]),
         "train": np.arange(len(data.train)),

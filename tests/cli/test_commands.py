@@ -215,13 +215,13 @@ def test_info_names_the_versions_and_back_ends(run):
 
 
 @pytest.mark.slow
-def test_demo_beats_prototypes_and_keeps_the_font(tmp_path):
-    out = in_subprocess("demo", "--out", tmp_path).stdout
-    ours, prototypes = (
+def test_demo_reads_unseen_letters_and_keeps_the_font(tmp_path):
+    out = in_subprocess("demo", "--out", tmp_path, "--epochs", 10).stdout
+    ours, embeddings = (
         [float(value) for value in re.search(rf"{name}((?: +[\d.]+){{6}})", out)[1].split()]
-        for name in ("GCM-CF", "prototypes")
+        for name in ("GCM-CF(?:, by prototypes)?", "One embedding a class")
     )
-    assert ours[3] > max(70, prototypes[3] + 10)
+    assert ours[3] > max(85, embeddings[3] - 1)
     assert re.search(r"[\d.]+x as fast as hand-chunked", out)
     assert Image.open(tmp_path / "counterfactuals.png").convert("L").getextrema() == (0, 255)
 

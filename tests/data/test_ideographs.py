@@ -12,6 +12,9 @@ from tests.signs import PARTS, signs
 LINES = """\
 # Made up for the tests
 #\t{7}\ta made-up hook\t⿰丨丶
+#\t{8}\tone with no description (F2C4)
+U+8A01\t訁\t^〾言$(G)
+U+8A00\t言\t^⿱{8}口$(G)
 U+53E3\t口\t^口$(G)
 U+6728\t木\t^木$(G)
 U+674F\t杏\t^⿱木口$(GT)
@@ -30,8 +33,8 @@ def read(tmp_path, characters, seen="", text=LINES):
 
 @pytest.mark.parametrize("text", [LINES, "\ufeff" + LINES.replace("\n", "\r\n\r\n")])
 def test_rare_components_are_taken_apart_in_their_mainland_form(tmp_path, text):
-    expected = ["⿱木口", "⿱口木", "⿱木⿰木木", "⿰⿰丨丶⿱口木", "口", "乒"]
-    assert read(tmp_path, "杏呆森保口乒", text=text) == expected
+    expected = ["⿱木口", "⿱口木", "⿱木⿰木木", "⿰⿰丨丶⿱口木", "口", "乒", "⿱{8}口"]
+    assert read(tmp_path, "杏呆森保口乒訁", text=text) == expected
 
 
 def test_a_component_of_many_seen_characters_stays_whole(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from pyzsl._bench.check import Checker
 from pyzsl._bench.contenders import Field
 from pyzsl._bench.run import admit
 from pyzsl._runtime.device import resolve
+from tests import signs
 from tests.explain import birds
 from tests.openset import shapes
 from tests.synthetic import make_dataset
@@ -59,6 +60,23 @@ def check_methods(device):
             np.testing.assert_allclose(*answers, atol=1e-2)
 
 
+def check_images(device):
+    data = signs.signs()
+    x = data.test_features[:8]
+    for samples in (signs.images(data.train_features), data.train_features):
+        with TemporaryDirectory() as folder:
+            there = pyzsl.GCMCF(settings=signs.QUICK, device=device)
+            there.fit(samples, data.train_labels, signs.PARTS).save(folder)
+            models = there, pyzsl.load(folder, device="cpu")
+        for answer in [
+            lambda model: model.add_classes([["木"]]).predict_proba(x),
+            lambda model: model.counterfactuals(x, [1]),
+            lambda model: [own.gap for own in model.contrast(x, [0] * 8, [1] * 8)],
+            lambda model: pyzsl.evaluate(model, data)["baselines"]["embeddings"]["gate_auroc"],
+        ]:
+            np.testing.assert_allclose(*map(answer, models), rtol=0.05, atol=0.05)
+
+
 def check_open_set(device):
     for x, labels in (shapes.vectors(200), shapes.images(200)):
         with TemporaryDirectory() as folder:
@@ -98,6 +116,7 @@ def check_benchmarks(device):
 def check(device):
     check_models(device)
     check_methods(device)
+    check_images(device)
     check_open_set(device)
     check_explanations(device)
     check_benchmarks(device)

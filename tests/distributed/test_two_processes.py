@@ -64,6 +64,12 @@ def test_matches_one_process(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_both_processes_get_the_same_encoders(tmp_path):
+    status, output = first_process("images", tmp_path)
+    assert status == 0, output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["death", "stall", "death_in_training"])
 def test_a_lost_process_is_an_error_and_not_a_hang(name, tmp_path):
     status, output = first_process(name, tmp_path)

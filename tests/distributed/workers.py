@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import pyzsl
 from pyzsl.nn import ShardedGate
+from tests import signs
 from tests.nn.forms import FORMS, Form
 from tests.nn.many import World, assert_ranks
 from tests.synthetic import make_dataset
@@ -111,6 +112,19 @@ def training(rank):
     np.testing.assert_allclose(together.seen_logits, alone.seen_logits, atol=0.02)
     with pytest.raises(ValueError, match="same training data and settings"):
         pyzsl.GCMCF(seed=rank, device="cpu", distributed=True).fit(*arguments)
+
+
+def images(rank):
+    data = signs.signs()
+    model = pyzsl.GCMCF(
+        settings=signs.QUICK | {"feature_epochs": 12}, distributed=True, device="cpu"
+    )
+    model.fit(signs.images(data.train_features), data.train_labels, signs.PARTS)
+    assert pyzsl.evaluate(model, data, baselines=False)["zsl_top1"] > 70
+    both, x = [None, None], data.test_features[:4]
+    dist.all_gather_object(both, (model.predict_proba(x), model.counterfactuals(x, [0])))
+    for first, second in zip(*both, strict=True):
+        np.testing.assert_allclose(first, second, atol=1e-4)
 
 
 def _gate_without(rank, leave):
