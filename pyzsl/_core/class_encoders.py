@@ -105,6 +105,18 @@ def fit_residuals(embedding: ClassEmbedding, means: Tensor, counts: Tensor) -> N
         embedding.residuals = missed * real / (real + noise)
 
 
+def _landmark_rows(scaled: Tensor, count: int) -> Tensor:
+    """Drawn in proportion to how unusual each class is.
+
+    The kernel cannot tell attributes apart that no landmark has, and an even draw misses rare ones.
+    """
+    variance, mean = torch.var_mean(scaled, 0, correction=0)
+    unusual = (scaled - mean).square_() @ variance.reciprocal().where(variance > 0, 0)
+    with seeded("landmarks"):
+        priority = unusual / torch.rand(len(scaled), dtype=torch.float64)
+    return priority.topk(count).indices.sort().values
+
+
 def fit_embedding(
     attributes: Tensor, means: Tensor, scaling: str, sharpness: float, ridge: float
 ) -> ClassEmbedding:
@@ -113,8 +125,7 @@ def fit_embedding(
     embedding = ClassEmbedding(scaling, attributes.shape[1], count, means.shape[1])
     embedding.divisor = spread(attributes.double(), by_column=scaling == "standard")
     scaled = embedding.scaled(attributes)
-    with seeded("landmarks"):
-        embedding.landmarks = scaled[torch.randperm(len(scaled))[:count].sort().values]
+    embedding.landmarks = scaled[_landmark_rows(scaled, count)]
     embedding.sharpness = sharpness / (2 * scaled.var(0, correction=0).sum()).clamp(min=1e-12)
 
     # Ridge regression on features whose inner products are the kernel. The penalty follows the

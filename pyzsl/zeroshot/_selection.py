@@ -37,6 +37,7 @@ from pyzsl.zeroshot._two_stage import TwoStagePredictor
 _LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096
 # Of a fold, for a gate that trains a classifier on each.
 _COSTLY_SAMPLES = 256
+_LINEAR = 0.01  # a sharpness at which the kernel is nearly so
 _START = replace(Calibration.usual(True), scale=Calibration.scale)
 
 # Is given the model after each epoch of the last run, before any classifier is trained.
@@ -65,8 +66,13 @@ class ModelSelection:
 
     @lazy
     def _preprocessing(self) -> Preprocessing:
-        fixed = {"feature_scaling": "unit"} if self._learned else {}
-        fixed |= {"attribute_scaling": "plain"} if self._classes.parts else {}
+        fixed: dict[str, Any] = {"feature_scaling": "unit"} if self._learned else {}
+        if self._classes.parts:
+            fixed["attribute_scaling"] = "plain"
+        elif self._learned and self._learned.encoders.sizes.kind == "convolutional":
+            # Its features were trained to be linear in the attributes. A sharper kernel loses the
+            # rare ones, which held-out seen classes hardly have.
+            fixed["sharpness"] = _LINEAR
         context, given = self._context, (self._task, self._folds, self._preparer, fixed)
 
         def choose() -> StageResult:
@@ -82,7 +88,7 @@ class ModelSelection:
         if config.networks.space == "components":
             settings = replace(settings, shrinkage=1.0, width=Preprocessing.width)
         if config.networks.compositional:
-            settings = replace(settings, sharpness=0.01, ridge=Preprocessing.ridge, residuals=False)
+            settings = replace(settings, sharpness=_LINEAR, ridge=Preprocessing.ridge, residuals=False)
         return settings
 
     def _train(

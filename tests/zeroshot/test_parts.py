@@ -111,3 +111,14 @@ def test_seen_classes_start_at_their_means_where_attributes_say_nothing():
     torch.testing.assert_close(prepared.prototypes[:20], expected, atol=0.01, rtol=0)
     assert (plain.prototypes[:20] - expected).abs().mean() > 5
     assert torch.equal(prepared.prototypes[20], plain.prototypes[20])
+
+
+def test_among_very_many_classes_a_rare_attribute_still_reaches_the_prototypes(monkeypatch):
+    monkeypatch.setattr(class_encoders, "_MOST_LANDMARKS", 64)
+    torch.manual_seed(0)
+    attributes = torch.cat([torch.rand(1000, 8).round(), torch.eye(1000, 6)], dim=1)
+    looks = torch.randn(14, 20)
+    embedding = class_encoders.fit_embedding(attributes, attributes @ looks, "plain", 0.01, 0.002)
+    new = torch.cat([torch.ones(6, 8), torch.eye(6)], dim=1)
+    found = embedding.prototypes(embedding.scaled(new))
+    assert torch.cdist(found, new @ looks).argmin(1).tolist() == [*range(6)]
