@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import pyzsl
-from pyzsl.report.tables import evaluation_rows, scores_table, show
+from pyzsl.report.tables import choice_sentence, evaluation_rows, scores_table, show
 
 
 def random_split(data, seed):
@@ -30,7 +30,8 @@ def report(title, data, seeds, out=None):
         print(f"{title}, seed {seed}: trained in {time.process_time() - start:.0f} CPU seconds")
         if out is not None:
             model.save(out / f"{Path(title).stem}-{seed}")
-        rows, _ = evaluation_rows(pyzsl.evaluate(model, data), "gcm-cf")
+        print(choice_sentence(model.choice_))
+        rows, _ = evaluation_rows(pyzsl.evaluate(model, data) | {"labelled_by": None}, "gcm-cf")
         show(scores_table(rows, "Test scores in percent"))
         runs.append(rows)
     if len(runs) > 1:

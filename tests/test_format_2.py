@@ -33,6 +33,15 @@ def test_a_model_gives_its_answers(name, call):
     np.testing.assert_allclose(found, THEN[name], atol=1e-3)
 
 
+def test_a_model_of_images_and_parts_reads_and_draws_as_it_did():
+    then = np.load(SAVED / "images" / "answers.npz")
+    model = pyzsl.load(SAVED / "images").add_classes(then["parts"].tolist())
+    x = then["images"]
+    np.testing.assert_allclose(model.predict_proba(x), then["probabilities"], atol=1e-2)
+    np.testing.assert_allclose(model.gate(x).log_odds, then["log_odds"], rtol=1e-2, atol=1e-2)
+    np.testing.assert_allclose(model.counterfactuals(x[:1], [0, 7]), then["redrawn"], atol=1e-2)
+
+
 def test_a_models_margin_goes_on_following():
     model = pyzsl.load(SAVED / "gcm_cf").add_classes(THEN["new_attributes"])
     assert model.margin_ == pytest.approx(THEN["margin"], abs=1e-2)
