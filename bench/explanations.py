@@ -1,13 +1,13 @@
-"""The explainer's five variants on CUB's captions, and explanations of unseen classes.
+"""The explainer's variants on CUB's captions, and explanations of unseen classes.
 
 `variants` takes the explanation paper's split. `unseen` trains on the 150 seen classes of the
 proposed split, and scores the other 50. Variants share the stages that they have in common, and
-OUT keeps those, so a run goes on where it stopped.
+OUT keeps those, so a run goes on where it stopped. Each row's sentences are written there too.
 """
 
 import argparse
 import json
-import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -16,28 +16,28 @@ import torch
 import pyzsl
 from pyzsl._core import Checkpoint, Classes, Context
 from pyzsl._io.captions import with_caption_split
+from pyzsl.explain._builder import ExplainerBuilder
 from pyzsl.explain._config import PRESETS, VARIANTS, config_of
-from pyzsl.explain._evaluate import Judge
+from pyzsl.explain._evaluate import Judge, human_scores
 from pyzsl.explain._model import Decoding
 from pyzsl.explain._text import as_captions
-from pyzsl.explain._training import ExplainerBuilder
-from pyzsl.metrics.cider import Cider
-from pyzsl.report.tables import scores_table, show
+from pyzsl.report.tables import sentences_table, show
 
-GREEDY, WITH_CIDER = Decoding(), {"cider_weight": PRESETS["fast"].losses.cider_weight}
+WITH_CIDER = {"cider_weight": 6.5}
 
 
 class Trial:
-    def __init__(self, data, captions, test, attributes, out):
+    def __init__(self, data, captions, test, out, **changes):
         self.data, self.captions = data, as_captions(captions, len(captions))
         self.classes, self.rows = Classes.read(data, data.train_labels, None, len(data.train))
-        if not attributes:
-            self.classes = Classes.numbered(torch.empty(200, 0), self.classes.seen)
-        identity = PRESETS["fast"].flat()
-        checkpoint = Checkpoint(out, identity, resume=out.exists())
+        self.out, self.changes, self.results = out, changes, {}
+        checkpoint = Checkpoint(out, PRESETS["fast"].flat(), resume=out.exists())
         self.context = Context(0, torch.device("cpu"), checkpoint=checkpoint)
         self.x, self.truth = torch.tensor(data.features[test]), torch.tensor(data.labels[test])
-        self.judge = Judge([self.captions[row] for row in test], self.truth, self.context)
+        self.references = [self.captions[row] for row in test]
+        self.judge = Judge(
+            self.references, self.truth, self.context._replace(checkpoint=Checkpoint())
+        )
         self.classifier = self.builder(PRESETS["fast"]).classifier()[0]
 
     def builder(self, config):
@@ -45,47 +45,74 @@ class Trial:
         return ExplainerBuilder(x, self.rows, own, self.classes, config, self.context)
 
     def fit(self, variant, **changes):
-        config = config_of("fast", variant).changed(changes)
+        config = config_of("fast", variant).changed(self.changes | changes)
         return self.builder(config).captioner(VARIANTS[variant], self.classifier)[0]
 
-    def scores(self, title, captioner, rows=None, how=GREEDY):
-        rows = captioner.top(self.x)[:, 0] if rows is None else rows
-        found = self.judge.scores(captioner.caption(self.x, rows, how), with_meteor=True)
-        found["label_accuracy"] = 100 * float((rows == self.truth).double().mean())
+    def note(self, title, found):
+        self.results[title] = found
         print(json.dumps({title: found}), flush=True)
-        return {title: found}
+
+    def score(self, title, captioner, rows=None):
+        rows = captioner.top(self.x)[:, 0] if rows is None else rows
+        said = captioner.caption(self.x, rows, Decoding())
+        (self.out / f"{title}.txt").write_text("\n".join(said), "utf-8")
+        right = 100 * float((rows == self.truth).double().mean())
+        self.note(title, self.judge.scores(said, with_meteor=True) | {"label_accuracy": right})
+
+    def score_people(self):
+        context = self.context._replace(checkpoint=Checkpoint())
+        self.note("human", human_scores(self.references, self.truth, context, with_meteor=True))
+
+    def score_contrasts(self, captioner, pairs):
+        """A reason is true if the sample's captions give it. It tells the classes apart if more
+        of the label's samples have it than of the rival's."""
+        claims, truth = captioner.guide.claims, self.truth.tolist()
+        wording = dict(zip(claims.columns, claims.predicates, strict=True))
+        given = [
+            {wording.get(claim) for caption in own for claim in claims.grammar.claims(caption)}
+            for own in self.references
+        ]
+        sizes = Counter(truth)
+        uses = Counter((row, said) for row, own in zip(truth, given, strict=True) for said in own)
+        reasons = captioner.reasons(self.x, *pairs.T)
+        verdicts = [
+            (said in own, uses[label, said] / sizes[label] > uses[rival, said] / sizes[rival])
+            for (label, rival), found, own in zip(pairs.tolist(), reasons, given, strict=True)
+            for said in found
+        ]
+        true, telling = np.mean(verdicts, axis=0)
+        share = np.mean([*map(bool, reasons)])
+        print(
+            f"Contrasts for {share:.1%}; of their reasons, {true:.1%} true, {telling:.1%} telling"
+        )
 
 
 def variants(folder, data, captions, out):
     data = with_caption_split(folder / "captions", data)
-    trial, results = Trial(data, captions, data.test, False, out), {}
-    for variant in VARIANTS:
-        results |= trial.scores(variant, trial.fit(variant))
-    full = trial.fit("explanation")
-    results |= trial.scores("explanation, beam", full, how=Decoding("beam"))
-    results |= trial.scores("explanation, sampled", full, how=Decoding("sample"))
-    results |= trial.scores("description, CIDEr reward", trial.fit("description", **WITH_CIDER))
-
-    numbered = trial.judge._numbered
-    said = numbered([own.split() for own in full.caption(trial.x, trial.truth, GREEDY)])
-    start = time.perf_counter()
-    cider = Cider(numbered(trial.judge._flat), np.array([*map(len, trial.judge._captions)]))
-    cider.by_class(said, trial.truth.numpy())
-    print(f"Class rank of {len(trial.x)} sentences: {time.perf_counter() - start:.1f} s")
-    return results
+    trial = Trial(data, captions, data.test, out, embed_classes=True)
+    trial.score("grounded", full := trial.fit("grounded"))
+    trial.score_contrasts(full, full.top(trial.x))
+    trial.score_people()
+    trial.score("explanation, CIDEr reward", trial.fit("explanation", **WITH_CIDER))
+    for name in ("listener_weight", "grounding_weight", "phrase_weight"):
+        trial.score(f"{name}=0", trial.fit("grounded", **{name: 0}))
+    for variant in [*VARIANTS][1:]:
+        trial.score(variant, trial.fit(variant))
+    return trial.results
 
 
 def unseen(folder, data, captions, out):
-    trial = Trial(data, captions, data.test[~data.seen[data.test_labels]], True, out)
-    full = trial.fit("explanation")
-    among_unseen = trial.classifier.model.state_.fitted.best_unseen(trial.x)
-    return (
-        trial.scores("explanation, gated label", full)
-        | trial.scores("explanation, best unseen label", full, among_unseen)
-        | trial.scores("explanation, true label", full, trial.truth)
-        | trial.scores("description", trial.fit("description"))
-        | trial.scores("description, CIDEr reward", trial.fit("description", **WITH_CIDER))
-    )
+    trial = Trial(data, captions, data.test[~data.seen[data.test_labels]], out)
+    trial.score("grounded", full := trial.fit("grounded"))
+    model = trial.classifier.model
+    pairs = torch.tensor(model.gate(trial.x).unseen_classes[:, :2])
+    trial.score("grounded, best unseen label", full, pairs[:, 0])
+    trial.score("grounded, true label", full, trial.truth)
+    trial.score_contrasts(full, pairs)
+    trial.score_people()
+    trial.score("explanation, CIDEr reward", trial.fit("explanation", **WITH_CIDER))
+    trial.score("description", trial.fit("description"))
+    return trial.results
 
 
 if __name__ == "__main__":
@@ -99,4 +126,4 @@ if __name__ == "__main__":
     task = {"variants": variants, "unseen": unseen}[arguments.task]
     with torch.no_grad():
         table = task(arguments.data, dataset, sentences, arguments.out / arguments.task)
-    show(scores_table(table, "Test scores"))
+    show(sentences_table(table, "Test scores"))

@@ -13,7 +13,6 @@ _MOVED = {
     "data._attributes": "_io.attributes",
     "data._dataset": "_io.dataset",
     "explain._labelling": "explain._classifier",
-    "explain._networks": "explain._model",
     "explain._speaker": "explain._model",
     "openset._rules": "openset._scoring",
     "zeroshot._classes": "_core.classes",

@@ -42,6 +42,12 @@ def test_a_model_of_images_and_parts_reads_and_draws_as_it_did():
     np.testing.assert_allclose(model.counterfactuals(x[:1], [0, 7]), then["redrawn"], atol=1e-2)
 
 
+def test_an_explainer_searches_and_contrasts_as_it_did():
+    then, model = np.load(SAVED / "grounded" / "answers.npz"), pyzsl.load(SAVED / "grounded")
+    assert model.explain(then["x"]) == then["sentences"].tolist()
+    assert model.contrast(then["x"], rivals=then["rivals"]) == then["contrasts"].tolist()
+
+
 def test_a_models_margin_goes_on_following():
     model = pyzsl.load(SAVED / "gcm_cf").add_classes(THEN["new_attributes"])
     assert model.margin_ == pytest.approx(THEN["margin"], abs=1e-2)

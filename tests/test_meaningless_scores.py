@@ -5,17 +5,24 @@ import pytest
 
 import pyzsl
 from pyzsl.report.tables import score_cells
-from tests.explain.birds import ATTRIBUTES
+from tests.explain.birds import ATTRIBUTES, SMALL
 from tests.models import TEST, TRAIN, trained
 
-BY_CLASS = {"class_similarity", "class_rank", "class_accuracy"}
+BY_CLASS = {"class_similarity", "class_rank", "class_accuracy", "linear_accuracy"}
+
+
+@pytest.fixture(scope="module")
+def talker():
+    """Trained enough to make claims."""
+    settings = SMALL | {"least_steps": 30}
+    return pyzsl.Explainer(variant="description", settings=settings).fit(*TRAIN[:3])
 
 
 @pytest.mark.parametrize(
     ("rows", "caption", "absent"),
     [
-        ([0], None, {"cider", "distinct", *BY_CLASS}),
-        ([0, 1, 12, 13], "all alike", {"cider", *BY_CLASS}),
+        ([0], None, {"cider", "distinct", "commonest_opening", *BY_CLASS}),
+        ([0, 1, 12, 13], "all alike", {"cider", "truth", "claims", *BY_CLASS}),
         ([0, 12, 24], "a bird {}", BY_CLASS),
         ([0, 1, 2], None, BY_CLASS),
         ([0, 1, 12, 13], None, set()),
@@ -23,9 +30,9 @@ BY_CLASS = {"class_similarity", "class_rank", "class_accuracy"}
     ids=["one sample", "equal captions", "one class", "a class for each sample", "enough"],
 )
 @pytest.mark.usefixtures("quick_judge")
-def test_sentences(rows, caption, absent):
+def test_sentences(talker, rows, caption, absent):
     captions = [caption.format(row) if caption else TEST.captions[row] for row in rows]
-    found = trained("explainer").evaluate(TEST.x[rows], TEST.labels[rows], captions)
+    found = talker.evaluate(TEST.x[rows], TEST.labels[rows], captions, baselines=False)
     assert {name for name, score in found.items() if score is None} == absent | {"meteor"}
     assert np.isfinite([score for score in found.values() if score is not None]).all()
 
@@ -55,5 +62,5 @@ def test_openness_needs_known_samples():
 
 
 def test_table_has_no_spread_for_one_trial():
-    scores = {"auroc": [80.0], "oscr": [70.0, None, 80.0], "accuracy": [None], "cider": None}
-    assert score_cells({"rule": scores})[1] == ["rule", "80.0", "75.0±5.0", "-", "-"]
+    scores = {"auroc": [80.0], "oscr": [70.0, None, 80.0], "accuracy": [None], "ausuc": None}
+    assert score_cells({"rule": scores})[1] == ["rule", "-", "80.0", "75.0±5.0", "-"]

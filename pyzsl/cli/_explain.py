@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pyzsl.zeroshot import ZeroShotModel
 
 _Variant = Literal[
-    "explanation", "explanation-label", "explanation-dis", "description", "definition"
+    "grounded", "explanation", "explanation-label", "explanation-dis", "description", "definition"
 ]
 _CaptionsOption = Annotated[
     Path | None,
@@ -55,7 +55,7 @@ def train(
     captions: _CaptionsOption = None,
     variant: Annotated[
         _Variant | None,
-        typer.Option(case_sensitive=False, help="Explainer: its kind. By default, explanation."),
+        typer.Option(case_sensitive=False, help="Explainer: its kind. By default, grounded."),
     ] = None,
     classifier: Annotated[
         Path | None,
@@ -71,7 +71,7 @@ def train(
     from pyzsl.zeroshot import ZeroShotModel
 
     common.refuse_torchrun(method)
-    variant = variant or "explanation"
+    variant = variant or "grounded"
     model = pyzsl.Explainer(variant=variant, preset=preset, seed=seed, epochs=epochs, device=device)
     model.settings, model.progress = common.settings_of(changes), True
     common.check_settings(model)
@@ -126,14 +126,14 @@ def evaluate(
     splits: common.SplitsOption = None,
     include_training: common.IncludeTrainingOption = False,
     as_json: common.JsonOption = False,
-    baselines: common.BaselinesOption = True,  # it has none, so either way holds
+    baselines: common.BaselinesOption = True,
     captions: _CaptionsOption = None,
     meteor: Annotated[bool, typer.Option("--meteor", help="Explainer: add METEOR.")] = False,
 ) -> None:
     from pyzsl._io.captions import with_caption_split
     from pyzsl._io.reading import file_context
     from pyzsl.metrics.meteor import check_meteor
-    from pyzsl.report.tables import scores_table, show
+    from pyzsl.report.tables import sentences_table, show
 
     if meteor:
         check_meteor()
@@ -160,6 +160,7 @@ def evaluate(
             classes.labels(classes.rows_in(dataset, rows)) if classes.is_named else labels,
             sentences,
             meteor=meteor,
+            baselines=baselines,
             include_training=include_training,
             progress=True,
             pictures=None if dataset.pictures is None else dataset.pictures[rows],
@@ -168,7 +169,8 @@ def evaluate(
         print(json.dumps(result, indent=2))
     else:
         count = sum(map(bool, sentences)) - int(result.get("left_out") or 0)
-        show(scores_table({model.variant: result}, f"On {count} test samples"))
+        columns = {model.variant: result, **result.get("baselines", {})}
+        show(sentences_table(columns, f"On {count} test samples"))
 
 
 @wraps(_zeroshot.predict)
@@ -209,9 +211,9 @@ def explain(
     explainer: common.ExplainerOption = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Attributes in a contrast.")] = 5,
     decoding: Annotated[
-        Literal["greedy", "beam", "sample"],
-        typer.Option(case_sensitive=False, help="How sentences are found."),
-    ] = "greedy",
+        Literal["search", "greedy", "beam", "sample"] | None,
+        typer.Option(case_sensitive=False, help="How sentences are found. By default, as trained."),
+    ] = None,
     backbone: common.BackboneOption = None,
     device: common.DeviceOption = None,
 ) -> None:

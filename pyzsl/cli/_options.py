@@ -104,7 +104,7 @@ SetOption = Annotated[
     typer.Option("--set", metavar="NAME=VALUE", help="Changes a setting; may be repeated."),
 ]
 BaselinesOption = Annotated[
-    bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes, or the other rules.")
+    bool, typer.Option(help="Also score simple rivals, the other rules or people's captions.")
 ]
 DecimalOption = Annotated[Literal[".", ","] | None, typer.Option(help="The tables' decimal mark.")]
 Table = Annotated["TableOptions", "from `reads_tables`"]

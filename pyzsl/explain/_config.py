@@ -10,9 +10,11 @@ class Variant(NamedTuple):
     sample: bool  # whether the generator reads the sample
     label: bool  # and its class
     reward: bool  # whether the sentence classifier rewards it
+    guided: bool = False  # whether a listener and a grounder guide the search for its sentences
 
 
 VARIANTS = {
+    "grounded": Variant(True, True, True, True),
     "explanation": Variant(True, True, True),
     "explanation-label": Variant(True, True, False),
     "explanation-dis": Variant(True, False, True),
@@ -47,6 +49,8 @@ class Schedule(Settings):
     relevance_epochs: int = 5
     classifier_epochs: int = 4
     reward_epochs: int = 6
+    listener_epochs: int = 8
+    grounding_epochs: int = 30
     least_steps: int = bounded(200, least=0)
     most_steps: int | None = 4000
     batch_size: int = 128
@@ -59,9 +63,18 @@ class Schedule(Settings):
 class LossOptions(Settings):
     relevance_weight: float = bounded(1.0, least=1e-9)
     class_weight: float = 70.0
-    cider_weight: float = 6.5
+    cider_weight: float = 0.0
     length_penalty: float = 0.5
     draws: int = bounded(4, least=2, most=1000)
+
+
+@dataclass(frozen=True)
+class Search(Settings):
+    search_width: int = bounded(16, most=256)
+    listener_weight: float = bounded(20.0, most=100)
+    phrase_weight: float = bounded(14.5, most=100)
+    grounding_weight: float = bounded(10.0, most=100)
+    word_bonus: float = bounded(1.5, most=100)
 
 
 @dataclass(frozen=True)
@@ -70,9 +83,10 @@ class Config(Settings):
     networks: Networks = Networks()
     schedule: Schedule = Schedule()
     losses: LossOptions = LossOptions()
+    search: Search = Search()
 
 
-EPOCHS = ("description_epochs", "relevance_epochs", "classifier_epochs", "reward_epochs")
+EPOCHS = [name for name in Schedule().flat() if name.endswith("_epochs")]
 PRESETS = {
     "fast": Config(),
     "cub": Config(
@@ -89,16 +103,13 @@ PRESETS = {
         Schedule(
             description_epochs=5, classifier_epochs=10, most_steps=None, rate=1e-3, reward_rate=2e-4
         ),
-        LossOptions(
-            relevance_weight=20.0, class_weight=110.0, cider_weight=0.0, length_penalty=0.0
-        ),
+        LossOptions(relevance_weight=20.0, class_weight=110.0, length_penalty=0.0),
     ),
 }
 
 
 def config_of(preset: str, variant: str) -> Config:
-    if not VARIANTS[variant].reward:
-        # On its own, the CIDEr reward ends in one template for all samples.
-        return PRESETS[preset].changed({"cider_weight": 0})
+    if VARIANTS[variant].guided and preset == "fast":  # the search does a reward's work
+        return PRESETS[preset].changed({"class_weight": 0})
     lighter = (preset, variant) == ("cub", "explanation-dis")
     return PRESETS[preset].changed({"class_weight": 80.0} if lighter else {})

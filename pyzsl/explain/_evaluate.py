@@ -1,24 +1,36 @@
 """How well sentences fit their samples, and how well they tell the classes apart."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
 import torch
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.naive_bayes import MultinomialNB
+from sklearn.pipeline import Pipeline, make_pipeline
 from torch import Tensor
 
 from pyzsl._core import Context, Stage, plain_torch
 from pyzsl._io.words import words
 from pyzsl._runtime.lazy import lazy
 from pyzsl.explain._config import Config
-from pyzsl.explain._model import SentenceClassifier
+from pyzsl.explain._networks import SentenceClassifier
 from pyzsl.explain._text import Corpus, Vocabulary, Words, trimmed
 from pyzsl.explain._training import ROWS, Task, TrainingPipeline
 from pyzsl.metrics.cider import Cider, Sentences
+from pyzsl.metrics.claims import Grammar
 from pyzsl.metrics.meteor import meteor
 
 _CONFIG = Config()
-_NAMES = ("cider", "meteor", "class_similarity", "class_rank", "class_accuracy", "distinct")
+_NAMES = (
+    *("cider", "meteor", "class_similarity", "class_rank", "class_accuracy", "linear_accuracy"),
+    *("distinct", "commonest_opening", "truth", "claims", "words"),
+)
+_OPENING, _LINEAR_WEIGHTS = 5, 2**24
+
+Scores = dict[str, float | None]
 
 
 class Judge:
@@ -46,6 +58,24 @@ class Judge:
         pipeline = TrainingPipeline(task, _CONFIG, self._context)
         return pipeline.sentence_classifier(Stage("judge", "Training the judge")), vocabulary
 
+    @lazy
+    def _linear(self) -> Pipeline:
+        """A judge of another kind: naive Bayes on words and pairs of words."""
+        most = max(1, _LINEAR_WEIGHTS // (int(self._labels.max()) + 1))
+        counts = CountVectorizer(token_pattern=r"\S+", ngram_range=(1, 2), max_features=most)
+        labels = np.repeat(self._labels.numpy(), [*map(len, self._captions)])
+        judge: Pipeline = make_pipeline(counts, MultinomialNB(fit_prior=False))
+        judge.fit([" ".join(own) for own in self._flat], labels)
+        return judge
+
+    def _of_claims(self, sentences: Sequence[Words]) -> Scores:
+        grammar = Grammar.of(self._flat)
+        verdicts = [*chain(*map(grammar.supported, sentences, self._captions))]
+        if not grammar.qualities:
+            return {}
+        truth = 100 * fmean(verdicts) if verdicts else None
+        return {"truth": truth, "claims": len(verdicts) / len(sentences)}
+
     def _class_accuracy(self, sentences: Sequence[Words]) -> float:
         device = self._context.device
         with plain_torch(device):
@@ -54,16 +84,19 @@ class Judge:
             named = torch.cat([classifier(trimmed(p).to(device)).argmax(1).cpu() for p in parts])
         return float((named == self._labels).double().mean())
 
-    def scores(self, sentences: Sequence[str], *, with_meteor: bool) -> dict[str, float | None]:
+    def scores(self, sentences: Sequence[str], *, with_meteor: bool) -> Scores:
         """Those that these samples give no meaning are None."""
         said, labels = [words(sentence) for sentence in sentences], self._labels.numpy()
         numbered, lines = self._numbered(said), [" ".join(own) for own in said]
-        found: dict[str, float | None] = dict.fromkeys(_NAMES)
+        found: Scores = dict.fromkeys(_NAMES)
+        found |= self._of_claims(said) | {"words": fmean(map(len, said))}
         if with_meteor:
             references = [[" ".join(sentence) for sentence in own] for own in self._captions]
             found["meteor"] = 100 * meteor(lines, references)
         if len(lines) > 1:
             found["distinct"] = 100 * len(set(lines)) / len(lines)
+            openings = Counter(tuple(own[:_OPENING]) for own in said)
+            found["commonest_opening"] = 100 * max(openings.values()) / len(lines)
         if self._cider.is_degenerate:
             return found
         found["cider"] = 100 * fmean(self._cider.scores(numbered, np.arange(len(said))))
@@ -72,4 +105,18 @@ class Judge:
             similarity, rank = self._cider.by_class(numbered, labels)
             found["class_similarity"], found["class_rank"] = 100 * fmean(similarity), fmean(rank)
             found["class_accuracy"] = 100 * self._class_accuracy(said)
+            found["linear_accuracy"] = 100 * float(self._linear.score(lines, labels))
         return found
+
+
+def human_scores(
+    captions: Sequence[Sequence[Words]], labels: Tensor, context: Context, *, with_meteor: bool
+) -> Scores | None:
+    """Of one caption of each sample, by judges that know only the others. None without others."""
+    rows = [row for row, own in enumerate(captions) if len(own) > 1]
+    if not rows:
+        return None
+    others = [[*captions[row]] for row in rows]
+    # Not always the first, which may be one writer's.
+    chosen = [" ".join(own.pop(row % len(own))) for row, own in enumerate(others)]
+    return Judge(others, labels[rows], context).scores(chosen, with_meteor=with_meteor)

@@ -29,12 +29,13 @@ from pyzsl._core import (
 from pyzsl._io.leaks import Overlap, rows_to_score
 from pyzsl._io.reading import some
 from pyzsl._runtime.device import Device, resolve
+from pyzsl.explain._builder import ExplainerBuilder
+from pyzsl.explain._claims import contrastive_sentence
 from pyzsl.explain._classifier import ZeroShotClassifier, adopt
 from pyzsl.explain._config import EPOCHS, PRESETS, VARIANTS, Config, config_of
-from pyzsl.explain._evaluate import Judge
+from pyzsl.explain._evaluate import Judge, human_scores
 from pyzsl.explain._model import Captioner, as_decoding
 from pyzsl.explain._text import as_captions
-from pyzsl.explain._training import ExplainerBuilder
 from pyzsl.metrics.gzsl import Array
 from pyzsl.metrics.meteor import check_meteor
 from pyzsl.zeroshot import Predictor, ZeroShotModel
@@ -57,9 +58,10 @@ class Explainer(BaseModel[Captioner]):
 
     Args:
         seed: fixes the result, for one machine and number of threads.
-        variant: "explanation" reads the sample and its class, and is rewarded by a sentence
-            classifier. "explanation-label" lacks the reward, "explanation-dis" the class and
-            "description" both. "definition" reads the class alone.
+        variant: "grounded" searches for a sentence that tells its class and is true of its sample.
+            The others are the paper's. "explanation" reads the sample and its class, and is
+            rewarded by a sentence classifier. "explanation-label" lacks the reward,
+            "explanation-dis" the class and "description" both. "definition" reads the class alone.
         epochs: the length of each training run. By default, the preset's.
         preset: "fast", or "cub" for the published size and losses.
         settings: changes to the preset, by name. docs/explanations.md lists them.
@@ -70,7 +72,7 @@ class Explainer(BaseModel[Captioner]):
     methods = ("explainer",)
 
     seed: int = 0
-    variant: str = "explanation"
+    variant: str = "grounded"
     epochs: int | None = None
     preset: str = "fast"
     settings: Mapping[str, Any] | None = None
@@ -225,7 +227,7 @@ class Explainer(BaseModel[Captioner]):
         features: Any,
         labels: Any = None,
         *,
-        decoding: str = "greedy",
+        decoding: str | None = None,
         beam_size: int = 3,
         temperature: float = 1.0,
         seed: int = 0,
@@ -235,8 +237,9 @@ class Explainer(BaseModel[Captioner]):
         Args:
             features: [N, D], finite.
             labels: [N], the classes to explain. By default, those of `predict`.
-            decoding: "greedy"; "beam", which keeps `beam_size` beginnings; or "sample", which
-                draws at `temperature` from `seed`.
+            decoding: "search", the default of the variant "grounded"; "greedy", that of the others;
+                "beam", which keeps `beam_size` beginnings; or "sample", which draws at
+                `temperature` from `seed`.
         """
         state = self.state_
         captioner, x = state.fitted, state.features(features, allow_nan=False)
@@ -247,6 +250,25 @@ class Explainer(BaseModel[Captioner]):
             else captioner.classes.rows("labels", labels, len(x))
         )
         return captioner.caption(x, rows, how)
+
+    def contrast(self, features: Any, labels: Any = None, rivals: Any = None) -> list[str | None]:
+        """For each sample, a sentence such as "a zebra, not a horse, because it has black stripes".
+
+        It is None where nothing that the captions say of the sample tells the two classes apart.
+
+        Args:
+            features: [N, D], finite.
+            labels: [N]. By default, those of `predict`.
+            rivals: [N]. By default, the likeliest other class.
+        """
+        state = self.state_
+        captioner, x = state.fitted, state.features(features, allow_nan=False)
+        classes, (first, second) = captioner.classes, captioner.top(x).T
+        own = first if labels is None else classes.rows("labels", labels, len(x))
+        others = second.where(own == first, first)
+        others = others if rivals is None else classes.rows("rivals", rivals, len(x))
+        names = ([classes.titles[row] for row in rows.tolist()] for rows in (own, others))
+        return [*map(contrastive_sentence, *names, captioner.reasons(x, own, others))]
 
     def add_classes(self, attributes: Any, names: Sequence[Name] | None = None) -> Self:
         """Appends classes, as `GCMCF.add_classes` does. A zero-shot classifier gets them too."""
@@ -268,20 +290,22 @@ class Explainer(BaseModel[Captioner]):
         captions: Any,
         *,
         meteor: bool = False,
-        decoding: str = "greedy",
+        decoding: str | None = None,
+        baselines: bool = True,
         include_training: bool = False,
         progress: bool = False,
         pictures: Array | None = None,
-    ) -> dict[str, float | None]:
+    ) -> dict[str, Any]:
         """Explains the predicted class of each sample that has captions, and scores the sentences.
 
         Samples that the explainer or its zero-shot classifier was trained on are left out, as in
         `pyzsl.evaluate`. A `Dataset`'s `pictures` of them tell a photo that was extracted again.
 
         Returns:
-            `cider`, `meteor` (None unless asked for), `class_similarity`, `class_rank`,
-            `class_accuracy`, `distinct` and `label_accuracy`. All but the rank are times 100.
-            A score is None where these samples give it no meaning, as one sample does CIDEr.
+            The scores that docs/explanations.md defines. `meteor` is None unless it is asked for,
+            and so is any score that these samples give no meaning, as one sample does CIDEr.
+            With `baselines`, `["baselines"]["human"]` has those of the captions themselves, if
+            some sample has several.
         """
         if meteor:
             check_meteor()
@@ -294,9 +318,15 @@ class Explainer(BaseModel[Captioner]):
         kept, remarks = rows_to_score(overlap, include_training, described)
         x, truth = x[described[kept]], truth[described[kept]]
         rows, context = captioner.top(x)[:, 0], Context(0, captioner.device, progress=progress)
-        judge = Judge([sentences[row] for row in described[kept]], truth, context)
-        found = judge.scores(captioner.caption(x, rows, how, progress), with_meteor=meteor)
-        return {**found, "label_accuracy": 100 * float((rows == truth).double().mean()), **remarks}
+        captions, said = (
+            [sentences[row] for row in described[kept]],
+            captioner.caption(x, rows, how, progress),
+        )
+        found: dict[str, Any] = Judge(captions, truth, context).scores(said, with_meteor=meteor)
+        found["label_accuracy"] = 100 * float((rows == truth).double().mean())
+        if baselines and (human := human_scores(captions, truth, context, with_meteor=meteor)):
+            found["baselines"] = {"human": human}
+        return {**found, **remarks}
 
     def evaluate_on(self, data: Any, rows: Array, **options: Any) -> dict[str, Any]:
         raise TypeError("an Explainer is scored on captions, by its own `evaluate`")

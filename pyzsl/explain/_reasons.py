@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyzsl._core import ModelState, Name
 from pyzsl._io.columns import places_of
+from pyzsl.explain._claims import contrastive_sentence
 from pyzsl.explain._explainer import Explainer
 from pyzsl.explain._model import as_decoding
 from pyzsl.zeroshot import Contrast, ZeroShotModel, contrasts
@@ -24,6 +25,7 @@ class Reason:
     log_odds: float | None = None  # less the margin, so that it is positive for a seen label
     contrast: Contrast | None = None
     sentence: str | None = None  # None too for a class that the explainer lacks
+    contrast_sentence: str | None = None
 
 
 class Reasoner:
@@ -34,13 +36,14 @@ class Reasoner:
         model: ZeroShotModel | None,
         explainer: Explainer | None,
         n: int,
-        decoding: str = "greedy",
+        decoding: str | None = None,
     ) -> None:
         source = model or explainer
         assert source is not None
         self.source: ModelState[Any] = source.state_  # whose `features` convert the samples
         self._predictor = None if model is None else model.state_.fitted
         self._captioner, self._n, self._decoding = None, n, as_decoding(decoding)
+        self._order: Any = None
         self.pace = 1024 if self._predictor is None else self._predictor.pace
         classes = self.source.fitted.classes
         self._classes = replace(classes, by_name=classes.names is not None)
@@ -60,9 +63,16 @@ class Reasoner:
     def _sentences(self, x: Tensor, rows: Tensor) -> list[str | None]:
         if self._captioner is None:
             return [None] * len(x)
-        known, x = self._rows[rows] >= 0, x if self._order is None else x[:, self._order]
+        known = self._rows[rows] >= 0
         said = iter(self._captioner.caption(x[known], self._rows[rows][known], self._decoding))
         return [next(said) if own else None for own in known]
+
+    def _predicates(self, x: Tensor, pairs: Tensor) -> list[list[str]]:
+        if self._captioner is None or self._captioner.guide is None:
+            return [[]] * len(x)
+        known = (self._rows[pairs] >= 0).all(1)
+        said = iter(self._captioner.reasons(x[known], *self._rows[pairs][known].T))
+        return [next(said) if own else [] for own in known]
 
     def reasons(self, samples: Tensor) -> list[Reason | None]:
         """None for a sample with NaN. The samples are as `source` has converted them."""
@@ -79,11 +89,22 @@ class Reasoner:
                 contrasts(predictor.labeller, classes, x, rows[:, 0], rows[:, 1], self._n),
                 strict=True,
             )
-        titles = classes.titles
+        titles, x = classes.titles, x if self._order is None else x[:, self._order]
         found = (
-            Reason(titles[own], bool(classes.seen[own]), titles[rival], *more, sentence)
-            for (own, rival), more, sentence in zip(
-                rows.tolist(), gated, self._sentences(x, rows[:, 0]), strict=True
+            Reason(
+                titles[own],
+                bool(classes.seen[own]),
+                titles[rival],
+                *more,
+                sentence,
+                contrastive_sentence(titles[own], titles[rival], predicates),
+            )
+            for (own, rival), more, sentence, predicates in zip(
+                rows.tolist(),
+                gated,
+                self._sentences(x, rows[:, 0]),
+                self._predicates(x, rows),
+                strict=True,
             )
         )
         return [next(found) if own else None for own in valid]

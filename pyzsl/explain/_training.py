@@ -6,22 +6,22 @@ The explainer minimises
 
 L_R is the cross-entropy of the captions' words (section 3.1, eq. 1). R_D is the chance of the true
 class, given a drawn sentence, under a frozen sentence classifier (section 3.2). The last term is
-ours. A description model and that classifier are trained first.
+ours. A description model and that classifier are trained first. The default variant has neither
+reward: it trains a listener and a grounder, which guide its search for a sentence.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import partial
 from math import ceil
 from typing import NamedTuple
 
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from pyzsl._core import (
     BatchSampler,
-    Classes,
     Context,
     Losses,
     Stage,
@@ -34,17 +34,26 @@ from pyzsl._core import (
 )
 from pyzsl._runtime.device import has_bfloat16
 from pyzsl._runtime.lazy import lazy
-from pyzsl.explain import _classifier
-from pyzsl.explain._classifier import Classifier, LinearClassifier, ZeroShotClassifier
 from pyzsl.explain._config import Config, Variant
-from pyzsl.explain._model import Captioner, Scaler, SentenceClassifier, SentenceGenerator, sampled
-from pyzsl.explain._text import Corpus, Vocabulary, Words, by_length, for_cider, trimmed, word_mask
+from pyzsl.explain._decoding import sampled
+from pyzsl.explain._grounding import Grounder
+from pyzsl.explain._networks import Listener, SentenceClassifier, SentenceGenerator
+from pyzsl.explain._text import (
+    END,
+    RARE,
+    Corpus,
+    by_length,
+    for_cider,
+    trimmed,
+    word_mask,
+)
 from pyzsl.metrics.cider import Cider
-from pyzsl.zeroshot import GCMCF
 
 # Sentences are sorted by length within runs of this many batches, which saves most padding.
 _SORTED_BATCHES = 32
 ROWS = 1024
+# The search exploits whatever its guides have learnt by heart, so they are held back harder.
+_HIDDEN_WORDS, _GUIDE_DECAY = 0.1, 0.2
 
 # Each reward by name: its weight, and its values for [B] drawn sentences and their samples.
 Rewards = Mapping[str, tuple[float, Callable[[Tensor, Tensor], Tensor]]]
@@ -107,7 +116,7 @@ class TrainingPipeline:
 
     def __init__(self, task: Task, config: Config, context: Context) -> None:
         self._task, self._config, self._context = task, config, context
-        self._classes = int(task.labels.max()) + 1
+        self._classes, self.corpus = int(task.labels.max()) + 1, task.corpus
 
     def _batches(
         self, stage: Stage, size: int
@@ -127,6 +136,7 @@ class TrainingPipeline:
         epoch: int,
         epochs: int,
         rate: float,
+        weight_decay: float = 0.01,
     ) -> Losses:
         schedule, context = self._config.schedule, self._context
         if (mixed := schedule.mixed_precision) is None:
@@ -140,7 +150,7 @@ class TrainingPipeline:
                 context,
                 steps=step_count(epochs, epoch, schedule.least_steps, schedule.most_steps),
                 epoch=epoch,
-                weight_decay=0.01,
+                weight_decay=weight_decay,
                 mixed=mixed,
             ).run()
             return StageResult({n: t.clone() for n, t in network.state_dict().items()}, history)
@@ -150,22 +160,85 @@ class TrainingPipeline:
         network.load_state_dict(state.tensors)
         return state.notes
 
-    def sentence_classifier(self, stage: Stage) -> SentenceClassifier:
-        """Each stage gives another start and another order of batches."""
+    def _learn_classes(
+        self, stage: Stage, network: SentenceClassifier, epochs: int, hidden: float, decay: float
+    ) -> None:
+        """`hidden` is the share of the words that it is not shown."""
         task, config = self._task, self._config
-        with seeded(self._context.seed, stage.key):
-            sizes = config.networks.word_size, config.networks.classifier_size
-            network = SentenceClassifier(task.words, self._classes, *sizes)
         epoch, batch = self._batches(stage, config.schedule.batch_size)
 
         def objective(step: int) -> Terms:
             tokens, samples = batch(step)
+            if hidden:
+                drawn = torch.rand(tokens.shape, dtype=torch.float32).to(tokens.device)
+                tokens = tokens.masked_fill((drawn < hidden) & (tokens != END), RARE)
             logits = network(tokens, config.networks.classifier_dropout)
             return {"class": (1, cross_entropy(logits, task.labels[samples].to(tokens.device)))}
 
-        epochs, rate = config.schedule.classifier_epochs, config.schedule.rate
-        self._train(stage, network, objective, epoch=epoch, epochs=epochs, rate=rate)
-        return network.requires_grad_(False)
+        rate = config.schedule.rate
+        self._train(
+            stage, network, objective, epoch=epoch, epochs=epochs, rate=rate, weight_decay=decay
+        )
+        network.requires_grad_(False)
+
+    @property
+    def _classifier_sizes(self) -> tuple[int, int, int, int]:
+        networks = self._config.networks
+        return self._task.words, self._classes, networks.word_size, networks.classifier_size
+
+    def sentence_classifier(self, stage: Stage) -> SentenceClassifier:
+        """Each stage gives another start and another order of batches."""
+        with seeded(self._context.seed, stage.key):
+            network = SentenceClassifier(*self._classifier_sizes)
+        self._learn_classes(stage, network, self._config.schedule.classifier_epochs, 0, 0.01)
+        return network
+
+    def listener(self, classes: ClassInput, rows: Tensor) -> Listener:
+        """`rows` says which of all classes the task's are."""
+        stage, epochs = (
+            Stage("listener", "Training the listener"),
+            self._config.schedule.listener_epochs,
+        )
+        with seeded(self._context.seed, stage.key):
+            network = Listener(*self._classifier_sizes, classes.values.shape[1])
+        self._learn_classes(stage, network, epochs, _HIDDEN_WORDS, _GUIDE_DECAY)
+        network.fit_attributes(rows, *classes)
+        return network
+
+    def grounder(self, classes: ClassInput, phrases: csr_array, claims: csr_array) -> Grounder:
+        """The last two have a row for each sample."""
+        task, schedule, (seed, device, *_) = self._task, self._config.schedule, self._context
+        stage, count = Stage("grounder", "Learning what is true of a sample"), len(task.points)
+        sizes = self._config.networks.hidden_size, phrases.shape[1], claims.shape[1]
+        with seeded(seed, stage.key):
+            network = Grounder(task.points.shape[1] + classes.values.shape[1], *sizes)
+        network.start_at_means(phrases, claims)
+        epoch = ceil(count / (size := schedule.batch_size))
+        rows = BatchSampler((seed, stage.key), epoch, lambda: torch.randperm(count).split(size))
+        noises = self._config.networks.input_noise, classes.noise
+
+        def objective(step: int) -> Terms:
+            wanted = (
+                torch.from_numpy(own[rows[step].numpy()].toarray()) for own in (phrases, claims)
+            )
+            return network.terms(
+                *self._inputs(rows[step], classes, noises), *(t.to(device) for t in wanted)
+            )
+
+        epochs, rate = schedule.grounding_epochs, schedule.rate
+        self._train(
+            stage,
+            network,
+            objective,
+            epoch=epoch,
+            epochs=epochs,
+            rate=rate,
+            weight_decay=_GUIDE_DECAY,
+        )
+        network.requires_grad_(False)
+        blocks = (self._inputs(own, classes) for own in torch.arange(count).split(ROWS))
+        network.fit_scales(blocks, phrases, claims)
+        return network
 
     def _generator(self, sample: bool, class_size: int) -> SentenceGenerator:
         task, networks = self._task, self._config.networks
@@ -173,14 +246,20 @@ class TrainingPipeline:
         with seeded(self._context.seed, "generator"):
             return SentenceGenerator(task.words, *sizes)
 
+    def _inputs(
+        self, samples: Tensor, classes: ClassInput, noises: tuple[float, float] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        points, values = self._task.points[samples], classes.values[self._task.labels[samples]]
+        if noises is not None:
+            points = points + noises[0] * torch.randn_like(points)
+            values = values + noises[1] * torch.randn_like(values)
+        return points.to(self._context.device), values.to(self._context.device)
+
     def _context_of(
-        self, generator: SentenceGenerator, samples: Tensor, classes: ClassInput, noisy: bool = True
+        self, generator: SentenceGenerator, samples: Tensor, classes: ClassInput
     ) -> Tensor:
-        inputs = [self._task.points[samples], classes.values[self._task.labels[samples]]]
-        if noisy:
-            noises = self._config.networks.input_noise, classes.noise
-            inputs = [x + own * torch.randn_like(x) for x, own in zip(inputs, noises, strict=True)]
-        return generator.context(*(x.to(self._context.device) for x in inputs))
+        noises = self._config.networks.input_noise, classes.noise
+        return generator.context(*self._inputs(samples, classes, noises))
 
     def _relevance(
         self, stage: Stage, generator: SentenceGenerator, classes: ClassInput, size: int
@@ -218,7 +297,7 @@ class TrainingPipeline:
         generator, (tokens, samples), means = self._description, self._task.corpus, []
         for rows, own in zip(tokens.split(ROWS), samples.split(ROWS), strict=True):
             rows = trimmed(rows).to(self._context.device)
-            context = self._context_of(generator, own, self.no_classes, noisy=False)
+            context = generator.context(*self._inputs(own, self.no_classes))
             mask = word_mask(rows)[:, :, None]
             means.append(((generator.hidden(rows, context) * mask).sum(1) / mask.sum(1)).cpu())
         return class_means(torch.cat(means), self._task.labels[samples])
@@ -273,82 +352,3 @@ class TrainingPipeline:
         epochs, rate = config.schedule.reward_epochs, config.schedule.reward_rate
         history = self._train(stage, generator, objective, epoch=epoch, epochs=epochs, rate=rate)
         return generator, history
-
-
-class Accuracy(NamedTuple):
-    percent: float | None
-    measured_on: str = "held-out samples"
-
-
-class ExplainerBuilder:
-    """Fits any variant on a captioned set. A class with a learned embedding needs a caption."""
-
-    def __init__(
-        self,
-        x: Tensor,
-        rows: Tensor,
-        captions: Sequence[Sequence[Words]],
-        classes: Classes,
-        config: Config,
-        context: Context,
-    ) -> None:
-        self._x, self._rows, self._captions = x, rows, captions
-        self._classes, self._config, self._context = classes, config, context
-        self._space, self._points = _classifier.fit_space(
-            x, rows.unique(return_inverse=True)[1], config.networks.components
-        )
-
-    def classifier(self, given: Classifier | None = None) -> tuple[Classifier, Accuracy]:
-        """Trains one, unless it is given."""
-        x, rows, classes, context = self._x, self._rows, self._classes, self._context
-        if given is not None:
-            hits = given.top(x, self._space)[:, 0] == rows
-            return given, Accuracy(100 * float(hits.double().mean()), "the training samples")
-        if not classes.attributes.numel():
-            accuracy = Accuracy(_classifier.held_out_accuracy(x, rows, context.seed))
-            return LinearClassifier.nearest_mean(self._points, rows), accuracy
-
-        def compute() -> StageResult:
-            model = GCMCF(seed=context.seed, progress=context.progress, device=context.device)
-            model.fit(x, rows, classes.attributes)
-            return StageResult(*ZeroShotClassifier(model, torch.arange(len(classes))).saved())
-
-        tensors, config = context.checkpoint.stage("classifier", compute)
-        classifier = _classifier.restore(tensors, config)
-        assert isinstance(classifier, ZeroShotClassifier)
-        state = classifier.model.state_
-        state = replace(state, fitted=replace(state.fitted.to(context.device), classes=classes))
-        classifier = classifier._replace(model=classifier.model.with_state(state))
-        if config["held_out"] and classes.seen.all():
-            hit, is_seen = (tensors[f"model.held_out.{name}"] for name in ("hit", "is_seen"))
-            return classifier, Accuracy(100 * float(hit[is_seen].double().mean()))
-        percent = (config["held_out"] or {}).get("harmonic")
-        return classifier, Accuracy(percent, "held-out samples and classes, as H")
-
-    @lazy
-    def _prepared(self) -> tuple[TrainingPipeline, Vocabulary, Scaler, Tensor]:
-        """The last is the classes that have captions."""
-        config, described = self._config, torch.tensor([*map(bool, self._captions)])
-        sentences = (sentence for own in self._captions for sentence in own)
-        vocabulary = Vocabulary.of(sentences, config.text.least_count, config.text.most_words)
-        corpus = Corpus.of([*filter(None, self._captions)], vocabulary, config.text.longest)
-        scaler = Scaler.of(self._points[:, : config.networks.components])
-        present, labels = self._rows[described].unique(return_inverse=True)
-        task = Task(scaler(self._points[described]), labels, corpus, len(vocabulary))
-        return TrainingPipeline(task, config, self._context), vocabulary, scaler, present
-
-    def captioner(self, variant: Variant, classifier: Classifier) -> tuple[Captioner, Losses]:
-        (pipeline, vocabulary, of_points, present), classes = self._prepared, self._classes
-        networks = self._config.networks
-        learned = variant.label and (networks.embed_classes or not classes.attributes.numel())
-        if learned:
-            embeddings = pipeline.class_embeddings()
-            classes = replace(classes, attributes=embeddings, columns=None, encoding=None)
-        read = classes.attributes[:, : None if variant.label else 0]
-        of_classes = Scaler.of(read, by_column=not learned)
-        # With little noise, it learns each class's attributes by heart, and fails on new ones.
-        noise = networks.input_noise if learned else networks.attribute_noise
-        inputs = ClassInput(of_classes(read[present]), noise)
-        generator, history = pipeline.generator(variant, inputs)
-        parts = self._config.text.longest, self._space, of_points, classes, of_classes, classifier
-        return Captioner(generator.requires_grad_(False), vocabulary, *parts), history

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 
 from pyzsl.metrics.gzsl import Array
 
-_ORDERS, _SIGMA, _SCALE = 4, 6.0, 10.0
+ORDERS, _SIGMA, SCALE = 4, 6.0, 10.0
 # N-grams are 64-bit hashes. Among a million, two collide with a chance of 3e-8.
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
@@ -51,7 +51,7 @@ class _Grams(NamedTuple):
         owner = np.repeat(np.arange(len(lengths)), lengths)
         starts, keys, parts = np.arange(len(words)), np.full(len(words), _MIX), []
         ends = lengths.cumsum()[owner]
-        for order in range(_ORDERS):
+        for order in range(ORDERS):
             fits = starts + order < ends[starts]
             starts = starts[fits]
             keys = _joined(keys[fits], words[starts + order])
@@ -66,7 +66,7 @@ class _Grams(NamedTuple):
 
     def norms(self, idf: Array) -> Array:
         """For each occurrence, the length of its sentence's tf-idf vector of that order."""
-        vector = self.sentence * _ORDERS + self.order
+        vector = self.sentence * ORDERS + self.order
         squares: Array = np.bincount(vector, self.times * idf**2)[vector]
         return np.sqrt(np.where(squares > 0, squares, 1))
 
@@ -77,10 +77,10 @@ def _find(table: Array, keys: Array) -> tuple[Array, Array]:
     return places, table[places] == keys
 
 
-def _penalty(length: Array, other: Array) -> Array:
+def length_factor(length: Array, other: Array) -> Array:
     """Lengths count bigrams, as in pycocoevalcap."""
     gap = np.maximum(length, 1) - np.maximum(other, 1)
-    penalty: Array = _SCALE / _ORDERS * np.exp(-(gap**2) / (2 * _SIGMA**2))
+    penalty: Array = SCALE / ORDERS * np.exp(-(gap**2) / (2 * _SIGMA**2))
     return penalty
 
 
@@ -126,7 +126,7 @@ class Cider:
         shift = self._counts.cumsum()[samples] - counts.cumsum()
         theirs = np.arange(len(own)) + shift[own]
         matches = self._vectors(sentences)[own].multiply(self._references[theirs]).sum(axis=1)
-        weighted = matches * _penalty(sentences.lengths[own], self._lengths[theirs])
+        weighted = matches * length_factor(sentences.lengths[own], self._lengths[theirs])
         means: Array = np.bincount(own, weighted) / counts
         return means
 
@@ -142,7 +142,7 @@ class Cider:
         # Sentences of one length have the same penalties, so each class's references add up.
         for length in np.unique(lengths):
             rows = np.flatnonzero(lengths == length)
-            weights = share * _penalty(length, self._lengths)
+            weights = share * length_factor(length, self._lengths)
             means = csr_array((weights, (np.arange(len(classes)), classes)))
             used = np.unique(vectors[rows].indices)
             pooled = by_column[used] @ means

@@ -79,6 +79,7 @@ def as_paragraph(sample: Name, reason: Reason | None) -> str:
         "runner-up": str(reason.runner_up),
         "contrast": reason.contrast,
         "sentence": reason.sentence,
+        "in words": reason.contrast_sentence,
     }
     chance = "" if reason.probability is None else f" ({reason.probability:.0%})"
     details = (f"  {title + ':':11}{text}" for title, text in lines.items() if text)
@@ -86,15 +87,17 @@ def as_paragraph(sample: Name, reason: Reason | None) -> str:
 
 
 def write_reasons(path: Path, samples: Sequence[Name], reasons: Sequence[Reason | None]) -> None:
-    with table_file(path, "log_odds", "runner_up", "contrast", "sentence") as table:
+    columns = "log_odds", "runner_up", "contrast", "sentence", "contrast_sentence"
+    with table_file(path, *columns) as table:
         for sample, r in zip(samples, reasons, strict=True):
             if r is None:
-                table.writerow([as_text(sample), *[""] * 7])
+                table.writerow([as_text(sample), *[""] * (3 + len(columns))])
                 continue
             numbers = (
                 "" if value is None else f"{value:.6g}" for value in (r.probability, r.log_odds)
             )
-            texts = map(as_text, (r.runner_up, str(r.contrast or ""), r.sentence or ""))
+            said = (str(own or "") for own in (r.contrast, r.sentence, r.contrast_sentence))
+            texts = map(as_text, (r.runner_up, *said))
             table.writerow([as_text(sample), as_text(r.label), r.is_seen, *numbers, *texts])
 
 

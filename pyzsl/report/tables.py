@@ -23,12 +23,19 @@ _SCORES = {
     "fpr_at_95_tpr": "FPR95",
     "accuracy": "Accuracy",
     "false_rejection": "Rejected",
+}
+_SENTENCE_SCORES = {
+    "class_accuracy": "Class recovered, by an LSTM",
+    "linear_accuracy": "Class recovered, by word pairs",
+    "truth": "Claims that captions support",
+    "distinct": "Distinct sentences",
+    "commonest_opening": "Commonest opening",
     "cider": "CIDEr",
     "meteor": "METEOR",
-    "class_similarity": "Similarity",
-    "class_rank": "Rank",
-    "class_accuracy": "Class accuracy",
-    "distinct": "Distinct",
+    "class_similarity": "Class similarity",
+    "class_rank": "Class rank",
+    "claims": "Claims in a sentence",
+    "words": "Words in a sentence",
     "label_accuracy": "Label accuracy",
 }
 HELD_OUT = "On held-out training classes, which also chose the settings; not a test set"
@@ -89,15 +96,28 @@ def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     return [["Method", *(_SCORES[name] for name in names)], *body]
 
 
-def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
-    (first, *others), *body = score_cells(rows)
+def _table(cells: list[list[str]], title: str, result: Mapping[str, Any]) -> Table:
+    (first, *others), *body = cells
     table = Table(first, title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    table.caption = remark_on(next(iter(rows.values())))
+    table.caption = remark_on(result)
     for name in others:
         table.add_column(name, justify="right")
-    for cells in body:
-        table.add_row(*cells)
+    for row in body:
+        table.add_row(*row)
     return table
+
+
+def scores_table(rows: Mapping[str, Mapping[str, Any]], title: str) -> Table:
+    return _table(score_cells(rows), title, next(iter(rows.values())))
+
+
+def sentences_table(results: Mapping[str, Mapping[str, Any]], title: str) -> Table:
+    """An explainer's scores, with a column for each result."""
+    body = [
+        [heading, *(_cell(own.get(name)) for own in results.values())]
+        for name, heading in _SENTENCE_SCORES.items()
+    ]
+    return _table([["Score", *results], *body], title, next(iter(results.values())))
 
 
 def evaluation_rows(result: Mapping[str, Any], method: str) -> tuple[dict[str, Any], str]:

@@ -88,7 +88,9 @@ class ModelSelection:
         if config.networks.space == "components":
             settings = replace(settings, shrinkage=1.0, width=Preprocessing.width)
         if config.networks.compositional:
-            settings = replace(settings, sharpness=_LINEAR, ridge=Preprocessing.ridge, residuals=False)
+            settings = replace(
+                settings, sharpness=_LINEAR, ridge=Preprocessing.ridge, residuals=False
+            )
         return settings
 
     def _train(

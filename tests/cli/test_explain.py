@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from typing import get_args
 
 import numpy as np
@@ -54,6 +55,8 @@ def test_table_has_the_label_gate_runner_up_contrast_and_sentence(run, folder, t
     assert seen["contrast"].startswith("'=red longbill, not ")
     assert unseen["contrast"].startswith(f"blue shortbill, not {unseen['runner_up']}, because")
     assert unseen["sentence"].startswith("a blue bird")
+    rival = seen["runner_up"]
+    assert seen["contrast_sentence"].startswith(f"a =red longbill, not a {rival}, because it ")
     assert set(failed.values()) == {"2", ""}
     assert "1 samples hold NaN" in err
 
@@ -74,6 +77,7 @@ def test_explainer_can_stand_beside_another_model(run, folder):
         == whole
     )
     assert "sentence:  a red bird" in whole
+    assert "in words:  a =red longbill, not a " in whole
 
 
 @pytest.mark.slow
@@ -93,7 +97,9 @@ def test_evaluate_and_report_take_an_explainer(run, folder, tmp_path):
         run("report", folder / "model", folder, "--out", tmp_path / "r.html", "--no-baselines")[0]
         == 0
     )
-    assert "<q>a blue bird" in (tmp_path / "r.html").read_text("utf-8")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert "<q>a blue bird" in page
+    assert re.search(r"<q>a \w+ \w+bill, not a [^<]*, because it (is|has) ", page)
 
 
 def test_folder_of_captions_brings_its_split_and_learned_embeddings(run, files, tmp_path):

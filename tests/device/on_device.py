@@ -99,9 +99,10 @@ def check_explanations(device):
         there.fit(x, labels, captions, classifier=given.fit(x, labels, birds.ATTRIBUTES))
         there.save(folder)
         here, there = pyzsl.load(folder, device="cpu"), pyzsl.load(folder, device=device)
-    for decoding in ("greedy", "beam", "sample"):
+    for decoding in ("search", "greedy", "beam", "sample"):
         said = (np.array(model.explain(x, decoding=decoding)) for model in (here, there))
         assert np.equal(*said).mean() > 0.8
+    assert np.equal(here.contrast(x), there.contrast(x)).mean() > 0.8
     gaps = ([own.gap for own in model.classifier_.contrast(x[:3])] for model in (here, there))
     np.testing.assert_allclose(*gaps, rtol=1e-2)
 

@@ -21,6 +21,8 @@ SMALL = {
     "relevance_epochs": 1,
     "classifier_epochs": 1,
     "reward_epochs": 1,
+    "listener_epochs": 1,
+    "grounding_epochs": 1,
     "longest": 10,
     "mixed_precision": False,
 }

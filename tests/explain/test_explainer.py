@@ -30,7 +30,7 @@ def model():
     return Explainer(settings=SMALL).fit(*TRAIN[:3])
 
 
-@pytest.mark.parametrize("decoding", ["greedy", "beam", "sample"])
+@pytest.mark.parametrize("decoding", ["search", "greedy", "beam", "sample"])
 def test_sentences_are_true_of_the_class_and_of_the_sample(model, decoding):
     sentences = model.explain(TEST.x, decoding=decoding)
     assert share_with(sentences, colours(TEST.labels)) > 0.9
@@ -41,7 +41,7 @@ def test_sentences_are_true_of_the_class_and_of_the_sample(model, decoding):
 def test_classifier_is_trained_and_its_accuracy_reported(model):
     assert np.mean(model.predict(TEST.x) == TEST.labels) > 0.95
     assert model.classifier_accuracy_ > 95
-    assert list(model.history_) == ["relevance", "discriminative", "cider"]
+    assert list(model.history_) == ["relevance"]
 
 
 @pytest.mark.slow
@@ -76,7 +76,9 @@ def test_each_variant_reads_what_the_paper_says(variant, sample, label, reward):
     usual = said(TEST.x, TEST.labels)
     assert (said(TEST.x[::-1], TEST.labels) != usual) == sample
     assert (said(TEST.x, TEST.labels[::-1]) != usual) == label
-    assert ("discriminative" in model.history_) == ("cider" in model.history_) == reward
+    assert ("discriminative" in model.history_) == reward
+    with pytest.raises(ValueError, match='variant="grounded"'):
+        model.explain(TEST.x, decoding="search")
 
 
 @pytest.mark.slow
@@ -84,9 +86,7 @@ def test_reward_makes_sentences_name_what_tells_the_classes_apart():
     captions = [["a bird sits here"] * 3 + [f"a {own} bird"] for own in colours(TRAIN.labels)]
     shares = {}
     for variant in ("explanation-label", "explanation"):
-        model = Explainer(
-            variant=variant, settings=SMALL | {"cider_weight": 0, "reward_rate": 5e-3}
-        )
+        model = Explainer(variant=variant, settings=SMALL | {"reward_rate": 5e-3})
         sentences = model.fit(TRAIN.x, colours(TRAIN.labels), captions).explain(TEST.x)
         shares[variant] = share_with(sentences, colours(TEST.labels))
     assert shares["explanation-label"] < 0.2
@@ -111,12 +111,14 @@ def test_attributes_let_it_explain_classes_without_samples(tmp_path):
 
 @pytest.mark.slow
 def test_evaluation_tells_good_sentences_from_bad(model):
-    good, bad = (own.evaluate(*TEST[:3]) for own in (model, quick_fit()))
+    good, bad = model.evaluate(*TEST[:3]), quick_fit().evaluate(*TEST[:3], decoding="greedy")
     assert good["cider"] > 700 > 300 > bad["cider"]
     assert good["class_rank"] < 1.2 < 2 < bad["class_rank"]
     assert good["class_accuracy"] > 90 > 50 > bad["class_accuracy"]
     assert good["distinct"] == pytest.approx(100 * len(set(model.explain(TEST.x))) / 120)
+    assert good["truth"] > 95
     assert good["meteor"] is None
+    assert good["baselines"]["human"]["cider"] == pytest.approx(1000)
 
 
 def test_saved_model_says_the_same(model, tmp_path):
@@ -131,6 +133,8 @@ def test_format_1_still_opens():
     then, model = np.load(FIXTURE / "answers.npz"), pyzsl.load(FIXTURE)
     assert model.explain(then["x"]) == then["sentences"].tolist()
     assert model.predict(then["x"]).tolist() == then["labels"].tolist()
+    with pytest.raises(ValueError, match="a contrast in words needs"):
+        model.contrast(then["x"])
 
 
 @pytest.mark.slow
@@ -162,24 +166,29 @@ def test_given_classifier_labels_the_samples_and_is_saved(kind, tmp_path):
 
 @pytest.mark.slow
 def test_interrupted_fit_resumes_to_the_same_model(tmp_path, monkeypatch):
-    whole, step, calls = quick_fit(), Trainer.step, []
+    def fit(captions=TRAIN.captions, **options):
+        model = Explainer(settings=QUICK | {"class_weight": 70, "cider_weight": 1})
+        return model.fit(TRAIN.x, TRAIN.labels, captions, **options)
+
+    whole, step, calls = fit(), Trainer.step, []
+    assert list(whole.history_) == ["relevance", "discriminative", "cider"]
 
     def failing(self):
         calls.append(None)
-        if len(calls) in (20, 50):
+        if len(calls) in (20, 50, 80, 95):
             raise KeyboardInterrupt
         step(self)
 
     monkeypatch.setattr(checkpoint.Checkpoint, "due", lambda _: True)
     monkeypatch.setattr(Trainer, "step", failing)
-    for resume in (False, True):
+    for resume in (False, True, True, True):
         with pytest.raises(KeyboardInterrupt):
-            quick_fit(checkpoint=tmp_path, resume=resume)
-    resumed = quick_fit(checkpoint=tmp_path, resume=True)
+            fit(checkpoint=tmp_path, resume=resume)
+    resumed = fit(checkpoint=tmp_path, resume=True)
     torch.testing.assert_close(resumed.state_.saved()[0], whole.state_.saved()[0], atol=0, rtol=0)
-    assert len(calls) == 3 * 15 + 30 + 2
+    assert len(calls) == 3 * 15 + 8 + 15 + 30 + 4
     with pytest.raises(ValueError, match="hash of the training data"):
-        quick_fit(captions=TRAIN.captions[::-1], checkpoint=tmp_path, resume=True)
+        fit(captions=TRAIN.captions[::-1], checkpoint=tmp_path, resume=True)
 
 
 def test_published_preset_has_the_published_size_and_weights():
@@ -245,7 +254,6 @@ def test_reward_does_not_make_sentences_run_on():
     for penalty in (0, 0.5):
         changes = {
             "length_penalty": penalty,
-            "cider_weight": 0,
             "class_weight": 1000,
             "reward_rate": 0.02,
         }

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from pyzsl._core import Context
-from pyzsl.explain import _model
+from pyzsl.explain import _decoding, _networks
 from pyzsl.explain._config import Config
-from pyzsl.explain._model import SentenceClassifier, SentenceGenerator
+from pyzsl.explain._networks import SentenceClassifier, SentenceGenerator
 from pyzsl.explain._text import END, RARE, Corpus, Vocabulary, for_cider
 from pyzsl.explain._training import (
     Task,
@@ -90,7 +90,7 @@ def test_training_step_estimates_that_gradient_and_its_baseline_removes_an_offse
 @torch.no_grad()
 def test_sampled_sentences_come_at_their_probabilities(generator):
     context = torch.randn(1, 3)
-    tokens = _model.sampled(generator, context.expand(20_000, -1), torch.rand(20_000, LONGEST))
+    tokens = _decoding.sampled(generator, context.expand(20_000, -1), torch.rand(20_000, LONGEST))
     shares = places(tokens).bincount(minlength=len(ALL)) / len(tokens)
     torch.testing.assert_close(shares, chances(generator, context).exp(), atol=0.012, rtol=0)
 
@@ -98,7 +98,7 @@ def test_sampled_sentences_come_at_their_probabilities(generator):
 @torch.no_grad()
 @pytest.mark.parametrize("draw", [0.0, 1 - 2**-24])
 def test_extreme_draws_give_no_banned_word(generator, draw):
-    tokens = _model.sampled(generator, torch.randn(50, 3), torch.full((50, LONGEST), draw))
+    tokens = _decoding.sampled(generator, torch.randn(50, 3), torch.full((50, LONGEST), draw))
     assert (tokens != RARE).all()
     assert (tokens[:, 0] != END).all()
 
@@ -109,9 +109,9 @@ def test_wide_beam_finds_the_best_sentence_and_a_beam_of_one_is_greedy(generator
     lengths = ((ALL != END).sum(1) + 1).clamp(max=LONGEST)
     best = torch.stack([(chances(generator, own[None]) / lengths).argmax() for own in contexts])
     assert len(best.unique()) > 1
-    assert torch.equal(places(_model.beam(generator, contexts, LONGEST, 20)), best)
-    narrow = _model.beam(generator, contexts, 12, 1)
-    assert torch.equal(narrow, _model.greedy(generator, contexts, 12))
+    assert torch.equal(places(_decoding.beam(generator, contexts, LONGEST, 20)), best)
+    narrow = _decoding.beam(generator, contexts, 12, 1)
+    assert torch.equal(narrow, _decoding.greedy(generator, contexts, 12))
 
 
 @torch.no_grad()
@@ -119,8 +119,8 @@ def test_no_three_words_are_repeated(generator):
     generator.output.bias[END] = -50
     contexts = torch.randn(20, 3)
     for tokens in (
-        _model.greedy(generator, contexts, 30),
-        _model.beam(generator, contexts, 30, 3),
+        _decoding.greedy(generator, contexts, 30),
+        _decoding.beam(generator, contexts, 30, 3),
     ):
         for row in tokens:
             triples = row[row != END].unfold(0, 3, 1)
@@ -151,7 +151,7 @@ def test_rare_words_go_only_when_the_rest_covers_the_text():
 
 def test_dropout_keeps_the_mean_and_has_one_mask_for_a_sentence():
     torch.manual_seed(0)
-    dropped = _model._dropped(torch.ones(100, 3, 100), 0.75)
+    dropped = _networks._dropped(torch.ones(100, 3, 100), 0.75)
     assert dropped.unique().tolist() == [0, 4]
     assert dropped.mean().item() == pytest.approx(1, abs=0.06)
     assert (dropped == dropped[:, :1]).all()

@@ -1,0 +1,99 @@
+"""The captions' common phrases, as a tree that a sentence walks down word by word."""
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from pyzsl.explain._text import END, RARE, Corpus, trimmed
+from pyzsl.metrics.cider import ORDERS, length_factor
+
+ROOT = 0  # the empty phrase
+_MOST = 16_384
+
+
+def paired(first: Tensor, second: Tensor) -> Tensor:
+    return first * 2**32 + second
+
+
+def closed(keys: Tensor) -> Tensor:
+    """Sorted keys, with a last one that stands for any other."""
+    return torch.cat([keys, torch.tensor([torch.iinfo(torch.int64).max])])
+
+
+def place_in(keys: Tensor, wanted: Tensor) -> Tensor:
+    places = torch.searchsorted(keys, wanted.contiguous())
+    return places.where(keys[places] == wanted, len(keys) - 1)
+
+
+def _keys(tokens: Tensor, least: int) -> tuple[Tensor, Tensor]:
+    """Of the phrases that occur so often, and how often. A key pairs a phrase with a next word."""
+    keys: list[Tensor] = []
+    counts, parents = [], torch.full_like(tokens, ROOT)
+    for _ in range(ORDERS):
+        usable = (parents >= 0) & (tokens > RARE)
+        found, places, count = paired(parents, tokens)[usable].unique(True, True, True)
+        kept, numbers = count >= least, torch.full_like(tokens, -1)
+        numbers[usable] = (kept.cumsum(0) + sum(map(len, keys))).where(kept, -1)[places]
+        parents = pad(numbers[:, :-1], (1, 0), value=-1)
+        keys.append(found[kept])
+        counts.append(count[kept])
+    return torch.cat(keys), torch.cat(counts)
+
+
+class Phrases(nn.Module):
+    """Phrase i is `keys[i - 1]`. The last number stands for any phrase that is not listed."""
+
+    keys: Tensor
+    idf: Tensor  # as in CIDEr
+    usual_squares: Tensor  # the mean idf² of a caption's phrases of 1, 2, 3 and 4 words
+    lengths: Tensor  # the captions' median length, and one that nine in ten keep within
+
+    def __init__(self, keys: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("keys", keys)
+        for name, size in [("idf", len(keys) + 1), ("usual_squares", ORDERS), ("lengths", 2)]:
+            self.register_buffer(name, torch.zeros(size, dtype=torch.float32))
+
+    @property
+    def unlisted(self) -> int:
+        return len(self.keys)
+
+    def extended(self, phrases: Tensor, words: Tensor) -> Tensor:
+        return place_in(self.keys, paired(phrases, words)) + 1
+
+    def ending_at(self, tokens: Tensor) -> Tensor:
+        """[S, T, ORDERS]: the phrases of 1, 2, 3 and 4 words that end at each word."""
+        found, parents = [], torch.full_like(tokens, ROOT)
+        for _ in range(ORDERS):
+            found.append(self.extended(parents, tokens))
+            parents = pad(found[-1][:, :-1], (1, 0), value=self.unlisted)
+        return torch.stack(found, dim=2)
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "tuple[Phrases, csr_array]":
+        """Also gives each sample's mean caption, as CIDEr weighs its phrases."""
+        tokens, samples = trimmed(corpus.tokens), corpus.samples
+        keys, counts = _keys(tokens, 2)
+        if len(keys) > _MOST:
+            keys = _keys(tokens, int(counts.topk(_MOST + 1).values[-1]) + 1)[0]
+        phrases, captions = cls(closed(keys)), samples.bincount()
+        lengths, places = (tokens != END).sum(1), torch.arange(tokens.shape[1])
+        whole = (places[:, None] >= torch.arange(ORDERS)) & (places < lengths[:, None])[:, :, None]
+        numbers = phrases.ending_at(tokens)
+
+        def by_sample(values: Tensor) -> csr_array:
+            listed = whole & (numbers != phrases.unlisted)
+            cells = samples[listed.nonzero()[:, 0]].numpy(), numbers[listed].numpy()
+            return csr_array((values[listed].numpy(), cells), (len(captions), len(phrases.idf)))
+
+        holders = np.bincount(by_sample(whole).indices, minlength=len(phrases.idf))
+        phrases.idf.copy_(torch.from_numpy(np.log(len(captions) / holders.clip(min=1))))
+        weights = phrases.idf[numbers] * whole
+        phrases.usual_squares.copy_(weights.square().sum((0, 1)) / whole.sum((0, 1)).clamp(min=1))
+        phrases.lengths.copy_(torch.from_numpy(np.quantile(lengths, [0.5, 0.9], method="higher")))
+        usual = phrases.lengths[0]
+        shares = torch.from_numpy(length_factor(lengths.numpy(), usual.numpy())) / captions[samples]
+        unit = weights / weights.norm(dim=1, keepdim=True).clamp(min=1e-9)
+        return phrases, by_sample(unit * shares.float()[:, None, None])
