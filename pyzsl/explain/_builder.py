@@ -111,7 +111,7 @@ class ExplainerBuilder:
 
     def _guide(self, classes: ClassInput) -> Guide:
         pipeline, vocabulary, _, present = self._prepared
-        phrases, mean_captions = Phrases.of(pipeline.corpus)
+        phrases, mean_captions = Phrases.of(pipeline.corpus, len(vocabulary))
         claims, made = Claims.of([*filter(None, self._captions)], vocabulary)
         networks = (
             pipeline.listener(classes, present),

@@ -1,8 +1,8 @@
 """The claims that a set of captions makes, and how they contrast two classes in words."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from itertools import pairwise, permutations, product
+from collections.abc import Iterator, Sequence
+from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyzsl._core import Name
 from pyzsl.explain._text import Vocabulary, Words
-from pyzsl.metrics.claims import Claim, Grammar, stem
+from pyzsl.metrics.claims import COPULAS, HAVING, Claim, Grammar, stem
 
 _MOST_CLAIMS = 2048
 # How much likelier a claim must be of the label than of the rival, to be given as a reason, and
@@ -21,54 +21,81 @@ _LEAST_GAP, _LEAST_TRUTH, _REASONS = 0.1, 0.75, 2
 # Two things exclude each other if chance would put them into so many captions together, and people
 # do so far less often.
 _COMMON_THINGS, _EXPECTED, _RARELY = 256, 20, 0.15
-_HAVING, _ARTICLES = {"has", "have", "having", "with"}, {"a", "an"}
 
 
 def _with_article(phrase: str) -> str:
     return f"{'an' if phrase[:1].lower() in 'aeiou' else 'a'} {phrase}"
 
 
+class _Mention(NamedTuple):
+    quality: str
+    thing: str
+    is_owned: bool  # "has a red door"
+    is_described: bool  # "the door is red"
+    is_one: bool  # so that it takes an article
+
+
+def _mentions(sentence: Words, grammar: Grammar) -> Iterator[_Mention]:
+    """Those that are plainly worded: "a red door", or "door is red"."""
+    padded = ["", "", *sentence, "", ""]
+    for place, thing in enumerate(sentence):
+        article, before, _, after, last = padded[place : place + 5]
+        if not grammar.is_thing(thing) or (after and grammar.is_thing(after)):
+            continue
+        if before in grammar.qualities:
+            is_owned = not HAVING.isdisjoint(sentence[:place])
+            yield _Mention(before, thing, is_owned, False, article in ("a", "an"))
+        elif after in COPULAS and last in grammar.qualities:
+            yield _Mention(last, thing, False, True, after == "is")
+
+
+def _named(captions: Sequence[Words], grammar: Grammar) -> list[list[str]]:
+    return [[stem(word) for word in own if grammar.is_thing(word)] for own in captions]
+
+
 def _predicates(captions: Sequence[Words], grammar: Grammar) -> dict[Claim, str]:
-    """For each claim that people write as two words, what follows "it": "has a red door"."""
-    forms: dict[Claim, Counter[str]] = defaultdict(Counter)
-    uses: Counter[str] = Counter()
-    had, counted = uses.copy(), uses.copy()
-    for sentence in captions:
-        for place, (quality, thing) in enumerate(pairwise(sentence)):
-            if quality in grammar.qualities and grammar.is_thing(thing):
-                forms[Claim(quality, stem(thing))][thing] += 1
-                uses[thing] += 1
-                had[thing] += not _HAVING.isdisjoint(sentence[:place])
-                counted[thing] += place > 0 and sentence[place - 1] in _ARTICLES
-
-    def predicate(quality: str, thing: str) -> str:
-        if (
-            had[thing] < uses[thing] / 4
-        ):  # it is what the captions are about, and not a part of that
-            return f"is {quality}"
-        phrase = f"{quality} {thing}"
-        return f"has {_with_article(phrase) if counted[thing] > uses[thing] / 8 else phrase}"
-
-    return {own: predicate(own.quality, seen.most_common(1)[0][0]) for own, seen in forms.items()}
+    """What follows "it", for the claims about the captions' subject and about what that has."""
+    found = Counter(own for sentence in captions for own in _mentions(sentence, grammar))
+    uses, owned, described, counted = (Counter[str]() for _ in range(4))
+    for own, count in found.items():
+        uses[own.thing] += count
+        owned[own.thing] += count * own.is_owned
+        described[own.thing] += count * own.is_described
+        counted[own.thing] += count * own.is_one
+    first = Counter(own[0] for own in _named(captions, grammar) if own)
+    predicates: dict[Claim, str] = {}
+    for (quality, thing, *_), _count in found.most_common():
+        claim, phrase = Claim(quality, stem(thing)), f"{quality} {thing}"
+        if owned[thing] < uses[thing] / 4 and first[claim.thing] > len(captions) / 2:
+            predicates.setdefault(claim, f"is {quality}")
+        elif owned[thing] + described[thing] >= uses[thing] / 4:
+            is_one = counted[thing] > uses[thing] / 8
+            predicates.setdefault(claim, f"has {_with_article(phrase) if is_one else phrase}")
+    return predicates
 
 
 def _exclusive(captions: Sequence[Words], grammar: Grammar) -> frozenset[tuple[str, str]]:
-    """Things that people do not name together. Most are synonyms, such as "sofa" and "couch"."""
-    named = [{stem(word) for word in own if grammar.is_thing(word)} for own in captions]
+    """Things that people do not name together: "sofa" and "couch", or one thing twice."""
+    listed = _named(captions, grammar)
+    named, again = (
+        [*map(set, listed)],
+        Counter(t for own in listed for t in set(own) if own.count(t) > 1),
+    )
     counts = Counter(thing for own in named for thing in own)
     common = set(sorted(counts, key=lambda thing: (-counts[thing], thing))[:_COMMON_THINGS])
     together = Counter(pair for own in named for pair in product(own & common, repeat=2))
     expected = {(a, b): counts[a] * counts[b] / len(named) for a, b in permutations(common, 2)}
-    return frozenset(
+    pairs = {
         pair
         for pair, own in expected.items()
         if own >= _EXPECTED and together[pair] < _RARELY * own
-    )
+    }
+    return frozenset(pairs | {(own, own) for own in counts if again[own] < _RARELY * counts[own]})
 
 
 def _details(captions: Sequence[Words], grammar: Grammar) -> frozenset[str]:
     """Things that people seldom name first. A sentence that starts with one lacks its subject."""
-    named = [[stem(word) for word in own if grammar.is_thing(word)] for own in captions]
+    named = _named(captions, grammar)
     counts = Counter(thing for own in named for thing in own)
     first = Counter(own[0] for own in named if own)
     return frozenset(thing for thing, count in counts.items() if first[thing] < _RARELY * count)
@@ -97,7 +124,8 @@ class Claims(NamedTuple):
         cells = [(row, columns[c]) for row, own in enumerate(made) for c in own if c in columns]
         values = np.ones(len(cells), np.float32), np.array(cells, np.int64).reshape(-1, 2).T
         predicates = [*map(_predicates(flat, grammar).get, columns)]
-        habits = _exclusive(flat, grammar), _details(flat, grammar) & stems
+        exclusive = frozenset(own for own in _exclusive(flat, grammar) if stems.issuperset(own))
+        habits = exclusive, _details(flat, grammar) & stems
         found = cls(Grammar(grammar.qualities & known), columns, predicates, *habits)
         return found, csr_array(values, (len(made), len(columns) + 1))
 

@@ -71,8 +71,8 @@ class LossOptions(Settings):
 @dataclass(frozen=True)
 class Search(Settings):
     search_width: int = bounded(16, most=256)
-    listener_weight: float = bounded(20.0, most=100)
-    phrase_weight: float = bounded(14.5, most=100)
+    listener_weight: float = bounded(17.0, most=100)
+    phrase_weight: float = bounded(17.0, most=100)
     grounding_weight: float = bounded(10.0, most=100)
     word_bonus: float = bounded(1.5, most=100)
 

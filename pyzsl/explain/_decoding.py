@@ -13,7 +13,7 @@ from pyzsl.explain._text import END
 Choose = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def unrepeated(choices: Tensor, said: Tensor) -> Tensor:
+def _unrepeated(choices: Tensor, said: Tensor) -> Tensor:
     """Bans a word that would repeat three in a row. The likeliest words soon run in circles."""
     if said.shape[1] < 3:
         return choices
@@ -39,7 +39,7 @@ def greedy(generator: SentenceGenerator, context: Tensor, longest: int) -> Tenso
     """[B, longest + 1] tokens, padded with END, as the next two give them."""
 
     def choose(choices: Tensor, said: Tensor, rows: Tensor) -> Tensor:
-        return unrepeated(choices, said).max(1).indices
+        return _unrepeated(choices, said).max(1).indices
 
     return _decode(generator, context, longest, choose)
 
@@ -69,7 +69,7 @@ def beam(generator: SentenceGenerator, context: Tensor, longest: int, width: int
     for place in range(longest):
         choices, state = generator.step(word, context, state)
         if place:
-            choices, ended = unrepeated(choices, tokens[:, :place]), word == END
+            choices, ended = _unrepeated(choices, tokens[:, :place]), word == END
             choices.masked_fill_(ended[:, None], -inf)[:, END].masked_fill_(ended, 0)
         totals, best = (totals.view(-1, 1) + choices).view(count, -1).topk(width)
         parents = (starts + best // choices.shape[1]).flatten()

@@ -7,9 +7,8 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.naive_bayes import MultinomialNB
-from sklearn.pipeline import Pipeline, make_pipeline
 from torch import Tensor
 
 from pyzsl._core import Context, Stage, plain_torch
@@ -21,6 +20,7 @@ from pyzsl.explain._text import Corpus, Vocabulary, Words, trimmed
 from pyzsl.explain._training import ROWS, Task, TrainingPipeline
 from pyzsl.metrics.cider import Cider, Sentences
 from pyzsl.metrics.claims import Grammar
+from pyzsl.metrics.gzsl import Array
 from pyzsl.metrics.meteor import meteor
 
 _CONFIG = Config()
@@ -59,14 +59,22 @@ class Judge:
         return pipeline.sentence_classifier(Stage("judge", "Training the judge")), vocabulary
 
     @lazy
-    def _linear(self) -> Pipeline:
-        """A judge of another kind: naive Bayes on words and pairs of words."""
-        most = max(1, _LINEAR_WEIGHTS // (int(self._labels.max()) + 1))
-        counts = CountVectorizer(token_pattern=r"\S+", ngram_range=(1, 2), max_features=most)
+    def _linear(self) -> tuple[CountVectorizer, Array]:
+        """A judge of another kind: naive Bayes on words and pairs of words.
+
+        scikit-learn's own would hold a number for each caption and class.
+        """
         labels = np.repeat(self._labels.numpy(), [*map(len, self._captions)])
-        judge: Pipeline = make_pipeline(counts, MultinomialNB(fit_prior=False))
-        judge.fit([" ".join(own) for own in self._flat], labels)
-        return judge
+        most = max(1, _LINEAR_WEIGHTS // (labels.max() + 1))
+        counter = CountVectorizer(token_pattern=r"\S+", ngram_range=(1, 2), max_features=most)
+        owners = csr_array((np.ones(len(labels)), (labels, np.arange(len(labels)))))
+        counts = (owners @ counter.fit_transform(map(" ".join, self._flat))).toarray() + 1
+        return counter, np.log(counts / counts.sum(1, keepdims=True)).T
+
+    def _linear_accuracy(self, lines: Sequence[str]) -> float:
+        (counter, weights), starts = self._linear, range(0, len(lines), ROWS)
+        named = [(counter.transform(lines[s : s + ROWS]) @ weights).argmax(1) for s in starts]
+        return float(np.mean(np.concatenate(named) == self._labels.numpy()))
 
     def _of_claims(self, sentences: Sequence[Words]) -> Scores:
         grammar = Grammar.of(self._flat)
@@ -105,7 +113,7 @@ class Judge:
             similarity, rank = self._cider.by_class(numbered, labels)
             found["class_similarity"], found["class_rank"] = 100 * fmean(similarity), fmean(rank)
             found["class_accuracy"] = 100 * self._class_accuracy(said)
-            found["linear_accuracy"] = 100 * float(self._linear.score(lines, labels))
+            found["linear_accuracy"] = 100 * self._linear_accuracy(lines)
         return found
 
 

@@ -126,7 +126,7 @@ class Captioner:
     def _read(self, rows: Tensor | slice) -> Tensor:
         return self.of_classes(self.classes.attributes[rows]).to(self.device)
 
-    def _guide_for(self, purpose: str) -> Guide:
+    def guide_for(self, purpose: str) -> Guide:
         if self.guide is None:
             raise ValueError(f'{purpose} needs an explainer that was trained as variant="grounded"')
         return self.guide
@@ -147,7 +147,7 @@ class Captioner:
     def _writer(self, how: Decoding) -> tuple[Callable[[Tensor, Tensor], list[str]], int]:
         """From samples and their classes to sentences, and the beginnings kept for each."""
         if how.kind == "search" or (how.kind is None and self.guide is not None):
-            guide, classes = self._guide_for('decoding="search"'), self._read(slice(None))
+            guide, classes = self.guide_for('decoding="search"'), self._read(slice(None))
             search = Searcher(self.generator, guide, self.vocabulary, classes, self.longest)
             width = guide.settings.search_width
             return lambda x, rows: search(self._points(x), rows.to(self.device)), width
@@ -165,7 +165,7 @@ class Captioner:
 
     def reasons(self, x: Tensor, labels: Tensor, rivals: Tensor) -> list[list[str]]:
         """What speaks for each label against its rival, such as "has a red door"."""
-        guide, found = self._guide_for("a contrast in words"), []
+        guide, found = self.guide_for("a contrast in words"), []
         with plain_torch(self.device):
             for block, own, other in zip(
                 *(t.split(_BATCH) for t in (x, labels, rivals)), strict=True

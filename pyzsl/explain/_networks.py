@@ -2,7 +2,9 @@
 
 from math import inf
 
+import numpy as np
 import torch
+from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, pad
 
@@ -127,11 +129,9 @@ class Listener(SentenceClassifier):
 
     def fit_attributes(self, rows: Tensor, attributes: Tensor, noise: float) -> None:
         """Ridge regression, which is least squares on attributes with that much noise."""
-        own, given = self._own.cpu().double(), attributes.double()
-        centred, mean = given - given.mean(0), own.mean(0, keepdim=True)
-        ridge = len(given) * max(noise, 0.03) ** 2 * torch.eye(given.shape[1])
-        slopes = torch.linalg.solve(centred.T @ centred + ridge, centred.T @ (own - mean))
-        self.of_attributes.copy_(torch.cat([slopes, mean - given.mean(0) @ slopes]))
+        ridge = Ridge(len(attributes) * max(noise, 0.03) ** 2)
+        ridge.fit(attributes.double().numpy(), self._own.cpu().double().numpy())
+        self.of_attributes.copy_(torch.from_numpy(np.vstack([ridge.coef_.T, ridge.intercept_])))
         self.rows.copy_(rows)
 
     def weights(self, attributes: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Reasoner:
             )
         columns = self.source.provenance.columns, explainer.state_.provenance.columns
         self._captioner = explainer.state_.fitted
+        if decoding == "search":
+            self._captioner.guide_for('decoding="search"')
         self._order = places_of("the model's input", *columns, others=False)
         self._rows = classes.places_in(self._captioner.classes)
         if (self._rows < 0).all():

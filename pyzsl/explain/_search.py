@@ -10,6 +10,7 @@ https://arxiv.org/abs/1604.00562), applied at every word.
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -21,7 +22,6 @@ from torch.nn.functional import linear, normalize, pad
 from pyzsl._core import storage
 from pyzsl.explain._claims import Claims
 from pyzsl.explain._config import Search
-from pyzsl.explain._decoding import unrepeated
 from pyzsl.explain._grounding import Grounder
 from pyzsl.explain._networks import Listener, SentenceGenerator
 from pyzsl.explain._phrases import ROOT, Phrases, closed, paired, place_in
@@ -68,7 +68,7 @@ class Guide(nn.Module):
             guide = cls(
                 Listener(words, classes, word_size, width, attributes),
                 Grounder(inputs - 2, hidden_size, *sizes),
-                Phrases(tensors["phrases.keys"]),
+                Phrases(tensors["phrases.keys"], tensors["phrases.edges"]),
                 Claims.restore(config),
                 Search(**config["settings"]),
             )
@@ -123,7 +123,7 @@ class Lexicon(NamedTuple):
         """Whether each word says a thing or its quality again, or a detail before any subject."""
         earlier, new = self.stems[said][:, None], self.stems[words][:, :, None]
         things, keys = self.is_thing[said], self.exclusive_keys
-        again = (earlier == new) & (things | self.since_last_thing(said))[:, None]
+        again = (earlier == new) & self.since_last_thing(said)[:, None]
         excluded = place_in(keys, paired(earlier, new)) < len(keys) - 1
         return (again | excluded).any(2) | (self.is_detail[words] & ~things.any(1, keepdim=True))
 
@@ -238,13 +238,15 @@ class Searcher:
 
     def _next_words(self, choices: Tensor, said: Tensor) -> tuple[Tensor, Tensor]:
         """END and the likeliest words, with their log-probabilities less what rules they break."""
-        choices = unrepeated(choices, said).clamp(min=-_BROKEN)
         known = choices[:, RARE + 1 :]
         words = pad(known.topk(min(_NEXT, known.shape[1])).indices + RARE + 1, (1, 0), value=END)
         logs = choices.gather(1, words)
         broken = (logs < _LEAST_WORD) | self._lexicon.misfits(said, words)
-        broken[:, 0] = logs[:, 0] < _LEAST_END
-        return words, logs - _BROKEN * broken
+        starts, ends = self._guide.phrases.edges
+        costs = _BROKEN * (broken if said.shape[1] else broken | ~starts[words])
+        # To break off is worse than any other fault.
+        costs[:, 0] = 4 * _BROKEN * ((logs[:, 0] < _LEAST_END) | ~ends[said[:, -1:]].all(1))
+        return words, logs - costs
 
     def _finished(self, points: Tensor, labels: Tensor, merits: Tensor) -> tuple[Tensor, ...]:
         """Every sentence that a beam could end as, with its objective and the grounding in that."""
@@ -292,11 +294,10 @@ class Searcher:
     def _grounding(self, sentence: str, merits: Array) -> float:
         """Of all its claims, wherever their words stand."""
         claims = self._guide.claims
-        made = claims.grammar.claims(sentence.split())
+        made = Counter(claims.grammar.claims(sentence.split()))
         merit = merits[[claims.columns.get(claim, -1) for claim in made]].sum()
-        return float(
-            self._guide.settings.grounding_weight * merit - _BROKEN * (len(set(made)) < len(made))
-        )
+        repeats = any(n > 1 and (own.thing,) * 2 in claims.exclusive for own, n in made.items())
+        return float(self._guide.settings.grounding_weight * merit - _BROKEN * repeats)
 
     def __call__(self, points: Tensor, labels: Tensor) -> list[str]:
         grounder = self._guide.grounder

@@ -1,7 +1,7 @@
 """What an English sentence claims, as pairs of a quality and a thing, such as "red door".
 
 It needs no tagger and no list of things. Captions show which words are qualities: those that more
-often stand before another content word than after one.
+often stand before another content word, or after "is", than after a content word.
 """
 
 from collections import Counter
@@ -14,7 +14,9 @@ def _listed(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-_JOINS, _DENIALS = _listed("and or"), _listed("no not without")
+COPULAS, HAVING = _listed("is are"), _listed("has have having with shows features wears wearing")
+_JOINS = _listed("and or")
+_DENIALS = _listed("no not never without lacks lacking doesn't don't isn't aren't hasn't")
 _PLACES = _listed("on in at around across along under over near above below")
 _DETERMINERS = _listed("a an the its it's his her their")
 # They leave a claim as it is: "mostly red in colour" says "red".
@@ -24,12 +26,12 @@ _FILLERS = _listed(
     coloured colouring size sized shape shaped"""
 )
 _FUNCTION_WORDS = _listed(
-    """this that these those it he she they there which who whose is are was were be been being has
-    have having had with of to for from by into onto as than but while also well both each other
-    through throughout between behind beneath down up out off can appears looks seems"""
-).union(_JOINS, _DENIALS, _PLACES, _DETERMINERS, _FILLERS)
-# Those words are about half of English captions, and under a tenth of other languages'.
-_ENGLISH = 0.2
+    """this that these those it he she they there which who whose was were be been being had does do
+    of to for from by into onto as than but while also well both each other through throughout
+    between behind beneath down up out off can appears looks seems"""
+).union(COPULAS, HAVING, _JOINS, _DENIALS, _PLACES, _DETERMINERS, _FILLERS)
+# Function words that other languages do not spell the same, and their least share of English text.
+_ONLY_ENGLISH, _ENGLISH = _listed("the this that it its has with and are"), 0.03
 
 
 def stem(thing: str) -> str:
@@ -48,14 +50,16 @@ class Grammar(NamedTuple):
     @classmethod
     def of(cls, captions: Iterable[Sequence[str]]) -> "Grammar":
         lead: Counter[str] = Counter()
-        functional: Counter[bool] = Counter()
+        english: Counter[bool] = Counter()
         for sentence in captions:
-            functional.update(word in _FUNCTION_WORDS for word in sentence)
+            english.update(word in _ONLY_ENGLISH for word in sentence)
             for first, second in pairwise(sentence):
                 if first not in _FUNCTION_WORDS and second not in _FUNCTION_WORDS:
                     lead[first] += 1
                     lead[second] -= 1
-        is_english = functional[True] >= _ENGLISH * functional.total()
+                elif first in COPULAS and second not in _FUNCTION_WORDS:
+                    lead[second] += 1
+        is_english = english[True] >= _ENGLISH * english.total()
         return cls(frozenset(+lead if is_english else ()))
 
     def is_thing(self, word: str) -> bool:
@@ -80,7 +84,7 @@ class Grammar(NamedTuple):
                 waiting, placed, denied = [], False, False
             else:
                 found += [Claim(own, thing) for own in waiting if thing]
-                denied = word in _DENIALS or (denied and word in _DETERMINERS)
+                denied = word in _DENIALS or (denied and word in _DETERMINERS | {"have"})
                 waiting, shared, placed = [], [], False
         return found
 

@@ -1,6 +1,7 @@
 """The search and its terms, on houses whose captions mostly say what tells nothing."""
 
 import copy
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -111,6 +112,37 @@ def test_captions_show_how_a_claim_is_worded_and_what_is_not_said_together():
     assert misfits("a house with a red roof and") == {"house", "roof", "rooftop"}
 
 
+@pytest.mark.parametrize(
+    ("captions", "expected"),
+    [
+        (["a cow on the green grass", "a dog runs in the park"], []),
+        (["the door is red", "the door is blue"], ["is red", "is blue"]),
+        (["the house is old and the doors are red"], ["is old", "has red doors"]),
+        (["this leaf shows red spots"], ["has red spots"]),
+        (["it has a big front wheel"], []),
+    ],
+)
+def test_a_reason_is_only_what_can_be_said_of_the_subject(captions, expected):
+    captions = as_captions(captions, len(captions))
+    claims = Claims.of(captions, Vocabulary.of([own for (own,) in captions], 1, 100))[0]
+    assert [*filter(None, claims.predicates)] == expected
+
+
+@pytest.mark.slow
+def test_a_thing_is_named_twice_if_people_do_that():
+    states = itertools.product(["clear", "opaque"], repeat=2)
+    said = ["the left lung is {} and the right lung is {}".format(*own) for own in states]
+    model = pyzsl.Explainer(settings=SMALL | {"least_steps": 240, "longest": 20})
+    assert model.fit(*TRAIN[:2], [said[own] for own in TRAIN[1]]).explain(X[:4]) == said
+
+
+@pytest.mark.slow
+def test_a_briefly_trained_explainer_starts_and_ends_as_people_do():
+    said = ["it has plain fur and hooves", "it has stripes and hooves", "it has stripes", "plain"]
+    model = pyzsl.Explainer(settings={"hidden_size": 16, "least_steps": 40})
+    assert model.fit(*TRAIN[:2], [said[own] for own in TRAIN[1]]).explain(X[1:2]) == said[1:2]
+
+
 def walked(term, sentence):
     """The term's value for a whole sentence, which is fed to it word by word."""
     said, first = torch.tensor([sentence]), torch.tensor([0])
@@ -126,7 +158,7 @@ def walked(term, sentence):
 def test_expected_cider_is_cider_if_the_captions_are_known(sentence):
     captions = [[2, 3, 4, 5, 6]] * 2 + [[7, 8, 4, 5, 9]] * 2 + [[9, 8, 7, 3, 2]] * 2
     corpus = Corpus(torch.tensor([[*own, END] for own in captions]), torch.arange(6) // 2)
-    phrases, means = Phrases.of(corpus)
+    phrases, means = Phrases.of(corpus, 10)
     expected = Cider(Sentences.of(captions), np.full(3, 2)).scores(
         Sentences.of([sentence]), np.array([0])
     )

@@ -32,6 +32,7 @@ def test_qualities_are_learned_from_the_captions():
         ("this house is mostly white in color with a porch", ["white house"]),
         ("a house without a red door and with green walls", ["green wall"]),
         ("the door is not red", []),
+        ("it doesn't have a red door and lacks white walls", []),
         ("it is red", []),
     ],
 )
@@ -45,8 +46,8 @@ def test_a_claim_is_supported_in_any_wording_and_counts_once():
     assert GRAMMAR.supported(sentence.split(), captions) == [True, False]
 
 
-def test_another_language_has_no_claims():
-    sentence = ["ein", "kleines", "haus", "in", "einem", "alten", "garten"]
-    grammar = Grammar.of([sentence])
-    assert grammar.claims(sentence) == []
-    assert not any(map(grammar.is_thing, sentence))
+@pytest.mark.parametrize("caption", ["ein kleines haus in einem alten garten", "het dak is groen"])
+def test_another_language_has_no_claims(caption):
+    grammar = Grammar.of([caption.split()])
+    assert grammar.claims(caption.split()) == []
+    assert not any(map(grammar.is_thing, caption.split()))
