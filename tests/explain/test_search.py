@@ -241,3 +241,19 @@ def test_a_class_without_samples_is_explained_and_contrasted():
     model.fit(*given, attributes=attributes[:7]).add_classes(attributes[7:])
     assert model.explain(unseen, [7])[0].startswith("a house with grey walls")
     assert model.contrast(unseen, [7], [6]) == ["class 7, not class 6, because it has grey walls"]
+
+
+def test_on_real_captions_the_search_tells_more_and_is_truer_than_the_generator(real_data):
+    data = pyzsl.load_dataset(real_data / "CUB")
+    captions = pyzsl.load_captions(real_data / "CUB" / "captions", data)
+    rows = np.flatnonzero(data.labels % 16 == 0)
+    train, held = (
+        (data.features[own], data.labels[own], [captions[row] for row in own])
+        for own in (rows[::2], rows[1::2])
+    )
+    model = pyzsl.Explainer(settings={"hidden_size": 96, "classifier_size": 96}).fit(*train)
+    found, plain = model.evaluate(*held), model.evaluate(*held, decoding="greedy", baselines=False)
+    assert found["class_accuracy"] > plain["class_accuracy"] + 5
+    assert found["linear_accuracy"] > plain["linear_accuracy"] + 5
+    assert found["truth"] > plain["truth"] + 5
+    assert found["words"] < found["baselines"]["human"]["words"]
