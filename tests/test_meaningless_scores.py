@@ -23,7 +23,7 @@ def talker():
     [
         ([0], None, {"cider", "distinct", "commonest_opening", *BY_CLASS}),
         ([0, 1, 12, 13], "all alike", {"cider", "truth", "claims", *BY_CLASS}),
-        ([0, 12, 24], "a bird {}", BY_CLASS),
+        ([0, 12, 24], "the red bird {}", BY_CLASS),
         ([0, 1, 2], None, BY_CLASS),
         ([0, 1, 12, 13], None, set()),
     ],
