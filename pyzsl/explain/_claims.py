@@ -40,10 +40,11 @@ def _mentions(sentence: Words, grammar: Grammar) -> Iterator[_Mention]:
     padded = ["", "", *sentence, "", ""]
     for place, thing in enumerate(sentence):
         article, before, _, after, last = padded[place : place + 5]
-        if not grammar.is_thing(thing) or (after and grammar.is_thing(after)):
+        is_owned = not HAVING.isdisjoint(sentence[:place])
+        # In "has a big front wheel", it does not have a front.
+        if not grammar.is_thing(thing) or (is_owned and after and grammar.is_thing(after)):
             continue
         if before in grammar.qualities:
-            is_owned = not HAVING.isdisjoint(sentence[:place])
             yield _Mention(before, thing, is_owned, False, article in ("a", "an"))
         elif after in COPULAS and last in grammar.qualities:
             yield _Mention(last, thing, False, True, after == "is")

@@ -1,6 +1,7 @@
 """The captions' common phrases, as a tree that a sentence walks down word by word."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -87,12 +88,13 @@ class Phrases(nn.Module):
 
     def _fit(self, corpus: Corpus) -> csr_array:
         captions = corpus.samples.bincount()
-        holders = means = csr_array((len(captions), len(self.idf)), dtype=np.float32)
+        shape = len(captions), len(self.idf)
+        holders = means = cast(csr_array, csr_array(shape, dtype=np.float32))
 
         def by_sample(samples: Tensor, numbers: Tensor, values: Tensor) -> csr_array:
             listed = (values > 0) & (numbers != self.unlisted)
             cells = samples[listed.nonzero()[:, 0]].numpy(), numbers[listed].numpy()
-            return csr_array((values[listed].float().numpy(), cells), means.shape)
+            return csr_array((values[listed].float().numpy(), cells), shape)
 
         for samples, _, numbers, whole in self._blocks(corpus):
             holders = holders + by_sample(samples, numbers, whole)

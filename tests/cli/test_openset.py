@@ -62,7 +62,7 @@ def test_the_protocol_averages_different_class_splits(run, vectors):
             ("train {v} --method open-set --preset cub --out {t}/n", "--preset does not apply"),
             ("train {v} --method open-set --false-rejection 5 --out {t}/n", "between 0 and 1"),
             ("train {v} --known b,c --out {t}/n", "--known does not apply to --method gcm-cf"),
-            ("evaluate {t}/m {v}", "v.npz: the dataset has no test samples"),
+            ("evaluate {t}/m {v}", "v.npz: the model was trained on all 900 test samples"),
             ("predict {t}/m {v} --top 2 --out {t}/n", "--top does not apply"),
             ("predict {t}/m {t}/x.npy --out {t}/n", "x.npy: a sample has shape [3]"),
             ("open-set {v} --known 6", "6 known classes are too many"),

@@ -119,9 +119,9 @@ def features(name, photos):
     return Backbone(str(name), CPU).extract(photos).features
 
 
-def check(name, photos, expected):
+def check(name, photos, expected, **preprocessing):
     """`expected` gets one photo at a time, and the backbone all at once."""
-    prepare = AutoImageProcessor.from_pretrained(name)
+    prepare = AutoImageProcessor.from_pretrained(name, **preprocessing)
     wanted = torch.cat([expected(**prepare(Image.open(p), return_tensors="pt")) for p in photos])
     found, scale = features(name, photos), wanted.std(0).mean().item()
     assert scale > 1e-4 * wanted.abs().mean()
@@ -191,9 +191,10 @@ def test_photos_that_keep_their_shapes_are_not_padded(tmp_path, photos):
 
 
 @pytest.mark.slow
-def test_default_backbone_gives_its_class_token(photos):
+def test_default_backbone_gives_its_class_token_for_the_whole_photo(photos):
     network = transformers.AutoModel.from_pretrained(BACKBONE).requires_grad_(False)
-    check(BACKBONE, photos, lambda **inputs: network(**inputs).last_hidden_state[:, 0])
+    whole = {"size": {"height": 224, "width": 224}, "do_center_crop": False}
+    check(BACKBONE, photos, lambda **inputs: network(**inputs).last_hidden_state[:, 0], **whole)
 
 
 @pytest.mark.parametrize("change", [lambda weight: None, lambda weight: weight[:-1]])

@@ -120,6 +120,7 @@ def test_captions_show_how_a_claim_is_worded_and_what_is_not_said_together():
         (["the house is old and the doors are red"], ["is old", "has red doors"]),
         (["this leaf shows red spots"], ["has red spots"]),
         (["it has a big front wheel"], []),
+        (["a red boat sailing with the wind"], ["is red"]),
     ],
 )
 def test_a_reason_is_only_what_can_be_said_of_the_subject(captions, expected):
