@@ -50,11 +50,9 @@ def _mentions(sentence: Words, grammar: Grammar) -> Iterator[_Mention]:
             yield _Mention(last, thing, False, True, after == "is")
 
 
-def _named(captions: Sequence[Words], grammar: Grammar) -> list[list[str]]:
-    return [[stem(word) for word in own if grammar.is_thing(word)] for own in captions]
-
-
-def _predicates(captions: Sequence[Words], grammar: Grammar) -> dict[Claim, str]:
+def _predicates(
+    captions: Sequence[Words], grammar: Grammar, first: Counter[str]
+) -> dict[Claim, str]:
     """What follows "it", for the claims about the captions' subject and about what that has."""
     found = Counter(own for sentence in captions for own in _mentions(sentence, grammar))
     uses, owned, described, counted = (Counter[str]() for _ in range(4))
@@ -63,7 +61,6 @@ def _predicates(captions: Sequence[Words], grammar: Grammar) -> dict[Claim, str]
         owned[own.thing] += count * own.is_owned
         described[own.thing] += count * own.is_described
         counted[own.thing] += count * own.is_one
-    first = Counter(own[0] for own in _named(captions, grammar) if own)
     predicates: dict[Claim, str] = {}
     for (quality, thing, *_), _count in found.most_common():
         claim, phrase = Claim(quality, stem(thing)), f"{quality} {thing}"
@@ -75,13 +72,10 @@ def _predicates(captions: Sequence[Words], grammar: Grammar) -> dict[Claim, str]
     return predicates
 
 
-def _exclusive(captions: Sequence[Words], grammar: Grammar) -> frozenset[tuple[str, str]]:
+def _exclusive(things: Sequence[Words]) -> frozenset[tuple[str, str]]:
     """Things that people do not name together: "sofa" and "couch", or one thing twice."""
-    listed = _named(captions, grammar)
-    named, again = (
-        [*map(set, listed)],
-        Counter(t for own in listed for t in set(own) if own.count(t) > 1),
-    )
+    named = [*map(set, things)]
+    again = Counter(thing for own in things for thing in set(own) if own.count(thing) > 1)
     counts = Counter(thing for own in named for thing in own)
     common = set(sorted(counts, key=lambda thing: (-counts[thing], thing))[:_COMMON_THINGS])
     together = Counter(pair for own in named for pair in product(own & common, repeat=2))
@@ -94,11 +88,9 @@ def _exclusive(captions: Sequence[Words], grammar: Grammar) -> frozenset[tuple[s
     return frozenset(pairs | {(own, own) for own in counts if again[own] < _RARELY * counts[own]})
 
 
-def _details(captions: Sequence[Words], grammar: Grammar) -> frozenset[str]:
+def _details(things: Sequence[Words], first: Counter[str]) -> frozenset[str]:
     """Things that people seldom name first. A sentence that starts with one lacks its subject."""
-    named = _named(captions, grammar)
-    counts = Counter(thing for own in named for thing in own)
-    first = Counter(own[0] for own in named if own)
+    counts = Counter(thing for own in things for thing in own)
     return frozenset(thing for thing, count in counts.items() if first[thing] < _RARELY * count)
 
 
@@ -124,9 +116,11 @@ class Claims(NamedTuple):
         columns = {claim: column for column, claim in enumerate(kept[:_MOST_CLAIMS])}
         cells = [(row, columns[c]) for row, own in enumerate(made) for c in own if c in columns]
         values = np.ones(len(cells), np.float32), np.array(cells, np.int64).reshape(-1, 2).T
-        predicates = [*map(_predicates(flat, grammar).get, columns)]
-        exclusive = frozenset(own for own in _exclusive(flat, grammar) if stems.issuperset(own))
-        habits = exclusive, _details(flat, grammar) & stems
+        things = [[stem(word) for word in own if grammar.is_thing(word)] for own in flat]
+        first = Counter(own[0] for own in things if own)  # how often each thing is named first
+        predicates = [*map(_predicates(flat, grammar, first).get, columns)]
+        exclusive = frozenset(own for own in _exclusive(things) if stems.issuperset(own))
+        habits = exclusive, _details(things, first) & stems
         found = cls(Grammar(grammar.qualities & known), columns, predicates, *habits)
         return found, csr_array(values, (len(made), len(columns) + 1))
 

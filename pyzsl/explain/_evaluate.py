@@ -78,9 +78,9 @@ class Judge:
 
     def _of_claims(self, sentences: Sequence[Words]) -> Scores:
         grammar = Grammar.of(self._flat)
-        verdicts = [*chain(*map(grammar.supported, sentences, self._captions))]
         if not grammar.qualities:
             return {}
+        verdicts = [*chain(*map(grammar.supported, sentences, self._captions))]
         truth = 100 * fmean(verdicts) if verdicts else None
         return {"truth": truth, "claims": len(verdicts) / len(sentences)}
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, pad, poisson_nll_loss
 
 from pyzsl._core import Terms
+from pyzsl.explain._networks import dropped
 from pyzsl.metrics.cider import ORDERS, SCALE
 
 _PHRASE_RANK, _DROPOUT, _LEAST_CIDER = 64, 0.2, 0.1
@@ -84,8 +85,7 @@ class Grounder(nn.Module):
         """A third of the rows hide the sample, and a third the class."""
         hides = torch.randint(3, (len(points), 1))
         hidden = self._hidden(points, classes, hides != torch.arange(2))
-        kept = torch.rand(hidden.shape, dtype=torch.float32) >= _DROPOUT
-        hidden = hidden * (kept / (1 - _DROPOUT)).to(hidden)
+        hidden = dropped(hidden[:, None], _DROPOUT)[:, 0]
         logs, logits = self.phrases(self.narrow(hidden)).float(), self.claims(hidden).float()
         made = binary_cross_entropy_with_logits(logits, claims.clamp(max=1), reduction="sum")
         return {

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, linear, pad
 from pyzsl.explain._text import END, RARE, word_mask
 
 
-def _dropped(values: Tensor, rate: float) -> Tensor:
+def dropped(values: Tensor, rate: float) -> Tensor:
     """Dropout of [B, T, H], with one mask for all of a sentence's words."""
     if not rate:
         return values
@@ -50,9 +50,9 @@ class SentenceGenerator(nn.Module):
     def hidden(self, tokens: Tensor, context: Tensor, dropout: float = 0) -> Tensor:
         """[B, T, H], from which each of `tokens` is predicted."""
         previous = pad(tokens[:, :-1], (1, 0), value=END)
-        first = self.first(_dropped(self.embedding(previous), dropout))[0]
+        first = self.first(dropped(self.embedding(previous), dropout))[0]
         both = torch.cat([first, context.to(first)[:, None].expand(-1, first.shape[1], -1)], dim=2)
-        return _dropped(self.second(_dropped(both, dropout))[0], dropout)
+        return dropped(self.second(dropped(both, dropout))[0], dropout)
 
     def relevance_loss(self, tokens: Tensor, context: Tensor, dropout: float) -> Tensor:
         """-log p(sentence), averaged over sentences."""
@@ -100,11 +100,11 @@ class SentenceClassifier(nn.Module):
 
     def forward(self, tokens: Tensor, dropout: float = 0) -> Tensor:
         """[B, C] logits, from the largest value that each hidden unit takes."""
-        hidden = self.lstm(_dropped(self.embedding(tokens), dropout))[0]
+        hidden = self.lstm(dropped(self.embedding(tokens), dropout))[0]
         pooled = (
             hidden.masked_fill(~word_mask(tokens)[:, :, None], -inf).max(1, keepdim=True).values
         )
-        logits: Tensor = self.output(_dropped(pooled, dropout)[:, 0])
+        logits: Tensor = self.output(dropped(pooled, dropout)[:, 0])
         return logits.float()
 
 

@@ -151,7 +151,7 @@ def test_rare_words_go_only_when_the_rest_covers_the_text():
 
 def test_dropout_keeps_the_mean_and_has_one_mask_for_a_sentence():
     torch.manual_seed(0)
-    dropped = _networks._dropped(torch.ones(100, 3, 100), 0.75)
+    dropped = _networks.dropped(torch.ones(100, 3, 100), 0.75)
     assert dropped.unique().tolist() == [0, 4]
     assert dropped.mean().item() == pytest.approx(1, abs=0.06)
     assert (dropped == dropped[:, :1]).all()
