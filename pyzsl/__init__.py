@@ -14,16 +14,18 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from pyzsl import nn, ops
+    from pyzsl._compare import Comparison, compare
     from pyzsl._core import BaseModel, ClassKFold, harmonic_score
+    from pyzsl._io.extract import extract
     from pyzsl._models import evaluate, load
-    from pyzsl.data import Dataset, load_captions, load_dataset
+    from pyzsl.data import Dataset, list_photos, load_captions, load_dataset
     from pyzsl.explain import Explainer
     from pyzsl.openset import OpenSetRecognizer
     from pyzsl.zeroshot import GCMCF, TFVAEGAN, Contrast
 
 __all__ = ["GCMCF", "TFVAEGAN", "BaseModel", "Contrast", "Explainer", "OpenSetRecognizer"]
 __all__ += ["ClassKFold", "Dataset", "evaluate", "harmonic_score", "load", "load_captions"]
-__all__ += ["load_dataset", "nn", "ops"]
+__all__ += ["Comparison", "compare", "extract", "list_photos", "load_dataset", "nn", "ops"]
 
 
 def __getattr__(name: str) -> Any:
@@ -31,7 +33,16 @@ def __getattr__(name: str) -> Any:
     if name in ("nn", "ops"):
         return import_module(f"pyzsl.{name}")
     if name in __all__:
-        for home in ("data", "_core", "_models", "zeroshot", "openset", "explain"):
+        for home in (
+            "data",
+            "_io.extract",
+            "_core",
+            "_models",
+            "zeroshot",
+            "openset",
+            "explain",
+            "_compare",
+        ):
             if name in vars(module := import_module(f"pyzsl.{home}")):
                 return getattr(module, name)
     raise AttributeError(f"module 'pyzsl' has no attribute {name!r}")

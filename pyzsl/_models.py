@@ -1,26 +1,27 @@
 """What works on a model of any kind."""
 
-import os
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
 
 import pyzsl
 from pyzsl._core import BaseModel
+from pyzsl._io.samples import File
 from pyzsl._runtime.device import Device
 from pyzsl.data import Dataset
 
 
-def load(folder: str | os.PathLike[str], *, device: Device = None) -> BaseModel[Any]:
+def load(folder: File, *, device: Device = None, backbone: File | None = None) -> BaseModel[Any]:
     """Opens a model of any class that `save` wrote. Nothing is unpickled.
 
     `device` is where it predicts: by default, a GPU if there is one. `GCMCF.load` and the like open
-    a model of their own class alone, and tell a type checker so.
+    a model of their own class alone, and tell a type checker so. `backbone` is the folder or hub name of
+    the network that reads its photos, if that has moved.
     """
     for module in iter_modules(pyzsl.__path__):  # a kind joins the registry when it is imported
         if module.name[0] != "_" and module.name not in ("cli", "kernels", "report"):
             import_module(f"pyzsl.{module.name}")
-    return BaseModel.load(folder, device=device)
+    return BaseModel.load(folder, device=device, backbone=backbone)
 
 
 def evaluate(

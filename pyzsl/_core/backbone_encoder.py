@@ -63,7 +63,7 @@ class BackboneEncoder(SampleNetwork):
 
     def _load(self) -> tuple[Backbone, SplitBackbone]:
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
-            backbone = Backbone.like(self._record, None, self.mean.device)
+            backbone = Backbone.like(self._record, self.mean.device)
             return backbone, _split(backbone, self._shape, self._blocks)
 
     @lazy

@@ -14,16 +14,20 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
-from pyzsl._core import storage
+from pyzsl._core import networks, storage
 from pyzsl._core.checkpoint import Checkpoint, Folder
 from pyzsl._core.distributed import ALONE, ProcessGroup
 from pyzsl._core.inputs import as_matrix, on_host, plain_torch
+from pyzsl._core.photo_input import NO_BACKBONE, LazyReader, Photos
+from pyzsl._core.protocol import Scored, protocol_of
 from pyzsl._core.provenance import Provenance
 from pyzsl._core.trainer import Context, Losses
 from pyzsl._io import convert
 from pyzsl._io.columns import only_numbered
 from pyzsl._io.dataset import Dataset
 from pyzsl._io.leaks import Fingerprints, Known, Overlap, known_from
+from pyzsl._io.photo_reader import PhotoReader
+from pyzsl._io.photos import as_photos, is_one_photo
 from pyzsl._io.reading import file_context
 from pyzsl._runtime.device import Device, resolve
 from pyzsl.metrics.gzsl import Array
@@ -37,6 +41,9 @@ class Parts(Protocol):
 
     @property
     def labels(self) -> Array: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
     def to(self, device: torch.device) -> Self:
         """May work in place, so it is only for parts that have just been restored."""
@@ -58,6 +65,7 @@ class ModelState(Generic[Fitted]):
     history: Losses
     # Of the samples that it has learnt from. Format 1 kept none.
     fingerprints: Known = field(default_factory=dict)
+    _reader: LazyReader = field(default_factory=LazyReader)
 
     @classmethod
     def of_fit(
@@ -67,8 +75,37 @@ class ModelState(Generic[Fitted]):
         known = known_from(x.numpy(), labels.numpy(), source)
         return cls(fitted, provenance.with_source(source, x), history, known)
 
+    @property
+    def reader(self) -> PhotoReader:
+        if self.provenance.backbone is None:
+            raise ValueError(f"got paths or photos, but {NO_BACKBONE}")
+        return self._reader(self.provenance.backbone, self.fitted.device)
+
+    def photos(self, values: Any) -> Photos | None:
+        """None if `values` are to be read as numbers."""
+        if isinstance(values, Photos):
+            return values
+        if self.provenance.backbone is None:
+            first = values[0] if isinstance(values, list | tuple) and values else values
+            if isinstance(first, str | os.PathLike):
+                raise ValueError(f"got paths, but {NO_BACKBONE}")
+            return None
+        found = as_photos(values)
+        if found is None:
+            return None
+        return Photos(found, is_one_photo(values) and len(found) == 1)
+
+    def read(self, photos: Photos, *, strict: bool, first_row: int = 0) -> tuple[Tensor, Array]:
+        """Their features and pictures. Unless `strict`, a broken one among several gives NaN."""
+        reader, strict = self.reader, strict or photos.is_single
+        with plain_torch(self.fitted.device):
+            x, pictures = reader.read(photos.items, strict=strict, first=first_row)
+        return torch.from_numpy(x), pictures
+
     def features(self, values: Any, *, allow_nan: bool = True, first_row: int = 0) -> Tensor:
         """[N, D], checked and in the columns' order. `first_row` places a block, for errors."""
+        if (photos := self.photos(values)) is not None:
+            return self.read(photos, strict=not allow_nan, first_row=first_row)[0]
         values, (width,) = self.provenance.in_order("features", values), self.fitted.input_shape
         if (own := self.provenance.images) is not None:
             values, shape = convert.flattened("features", on_host(values))
@@ -175,6 +212,27 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
         return self.state_.fitted.labels
 
     @property
+    def class_names_(self) -> Array:
+        """[C], the name of each of `classes_`. They are those labels if the classes have none."""
+        fitted = self.state_.fitted
+        return np.array(getattr(fitted, "titles", fitted.labels), object)
+
+    def names_of(self, labels: Any) -> Array:
+        """The class names for an array of this model's labels, with None for -1 and None."""
+        fitted, labels = self.state_.fitted, np.asarray(on_host(labels), object)
+        own = fitted.labels.tolist()
+        names = {-1: None, None: None} | dict(zip(own, getattr(fitted, "titles", own), strict=True))
+        if odd := [label for label in labels.flat if label not in names]:
+            raise ValueError(f"labels holds {odd[0]!r}, which is not in classes_")
+        return np.array([names[label] for label in labels.flat], object).reshape(labels.shape)
+
+    @property
+    def backbone_(self) -> dict[str, Any] | None:
+        """The `name` and `revision` of the pretrained network that reads photos, if there is one."""
+        found = networks.backbones(self.state_.saved()[1])
+        return {key: found[0].get(key) for key in ("name", "revision")} if found else None
+
+    @property
     def n_features_in_(self) -> int:
         """The number of features in a sample, or of values in an image."""
         return int(np.prod(self.state_.fitted.input_shape))
@@ -191,6 +249,22 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
     def history_(self) -> dict[str, Array]:
         """Each unweighted loss of the last training run, as its mean in each epoch."""
         return {name: np.array(values) for name, values in self.state_.history.items()}
+
+    def _config(self, state: ModelState[Fitted]) -> dict[str, Any]:
+        method = {"method": state.provenance.method} if len(self.methods) > 1 else {}
+        return method | deepcopy(self._saved_parameters(state))
+
+    @property
+    def config_(self) -> dict[str, Any]:
+        """The arguments with which its class trains this model again, given the same data.
+
+        Those of a zero-shot model hold every setting, and all that `fit` chose.
+        """
+        return self._config(self.state_)
+
+    def protocol(self, state: ModelState[Fitted], scored: Scored | None) -> dict[str, Any]:
+        # For a result's entry of that name. Without samples, the scores are the held-out ones.
+        return protocol_of(state.provenance, state.fingerprints, self._config(state), scored)
 
     def predict(self, features: Any, /) -> Array:
         """[N], a label for each sample."""
@@ -218,12 +292,20 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
         tensors, config = (state := self.state_).saved()
         storage.write(Path(folder), tensors, config | {"parameters": self._saved_parameters(state)})
 
+    def export(self, folder: Folder) -> None:
+        """Saves the model with copies of its pretrained networks, so that it needs no download."""
+        tensors, config = (state := self.state_).saved()
+        config |= {"parameters": self._saved_parameters(state)}
+        networks.export(Path(folder), tensors, config)
+
     @classmethod
-    def load(cls, folder: Folder, *, device: Device = None) -> Self:
+    def load(cls, folder: Folder, *, device: Device = None, backbone: Folder | None = None) -> Self:
         """Opens a saved model, as `pyzsl.load` does, but refuses one of another class."""
         file, _ = storage.locate(Path(folder)), resolve(device)  # whose errors name no file
         with file_context(file):
             saved = storage.read_model(file)
+            if backbone is not None:
+                networks.move_backbone(saved[1], str(backbone))
             try:
                 return cls.from_saved(saved, device)
             except (LookupError, TypeError, RuntimeError) as error:

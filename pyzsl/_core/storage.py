@@ -82,10 +82,12 @@ def take(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _with_paths(config: Mapping[str, Any], move: Callable[[Path], object]) -> dict[str, Any]:
-    """Moves the paths of a model's training set, and of any model that it holds."""
+    """Moves the paths of a model's training set and exported networks, at any depth."""
     found = {n: _with_paths(own, move) if type(own) is dict else own for n, own in config.items()}
     if noted := found.get("trained_on"):
         noted["files"] = {name: str(move(Path(path))) for name, path in noted["files"].items()}
+    if found.get("local_copy"):
+        found["local_copy"] = str(move(Path(found["local_copy"])))
     return found
 
 

@@ -1,5 +1,6 @@
 """The cells that describe each class, from a table, a DataFrame, or the field's own text files."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -23,7 +24,7 @@ from pyzsl._io.cells import (
 from pyzsl._io.columns import columns_of
 from pyzsl._io.names import loose
 from pyzsl._io.parts import are_parts
-from pyzsl._io.reading import MAX_NUMBERS, file_named, open_text, read_list, some
+from pyzsl._io.reading import MAX_NUMBERS, file_context, file_named, open_text, read_list, some
 from pyzsl._io.tables import Table
 from pyzsl._runtime.warn import warn
 
@@ -127,6 +128,27 @@ class AttributeFile:
             if re.fullmatch(".+ (idx?|key)", loose(name)) and not counts(cells):
                 warn(f"{self.path}: {note}; rename it if it is an attribute")
         return AttributeTable.of(columns[key][1], others, *self._form, notes)
+
+
+class AttributeFrame(NamedTuple):
+    """A DataFrame in the place of an `AttributeFile`. Its index names the classes."""
+
+    frame: Any
+    decimal: str | None = None
+    path: Path = Path("attributes")  # for messages
+
+    def table(self, labels: Collection[str] = ()) -> AttributeTable:
+        return AttributeTable.of_frame(self.frame)._replace(decimal=self.decimal)
+
+
+def attribute_source(attributes: Any, decimal: str | None) -> AttributeFile | AttributeFrame:
+    if hasattr(attributes, "itertuples"):
+        return AttributeFrame(attributes, decimal)
+    if not isinstance(attributes, str | os.PathLike):
+        kind = type(attributes).__name__
+        raise TypeError(f"attributes must be a table's path or a DataFrame, not {kind}")
+    with file_context(Path(attributes)):
+        return AttributeFile(Path(attributes), decimal)
 
 
 def _is_data(header: list[str], rows: list[list[str]]) -> bool:

@@ -16,7 +16,7 @@ from pyzsl._io.columns import places_of
 from pyzsl._io.convert import Floats, as_matrix
 from pyzsl._io.names import loose
 from pyzsl._io.parts import Parts, are_parts, split_cells
-from pyzsl._io.pretrained import TEXT_MODEL, Pooling, embed_texts, located, pooling_of
+from pyzsl._io.pretrained import TEXT_MODEL, Pooling, embed_texts, located, place_of, pooling_of
 from pyzsl._io.reading import some
 from pyzsl._runtime.warn import warn
 
@@ -187,6 +187,8 @@ class Encoding:
     pooling: Pooling = "declared"
     cased: bool = True  # format 1 kept units in lower case
     decimal: str | None = None  # the mark, if it was given
+    revision: str | None = None  # of the text model
+    local_copy: str | None = None
 
     @classmethod
     def fit(cls, table: AttributeTable, text_model: str = TEXT_MODEL) -> tuple["Encoding", Floats]:
@@ -196,6 +198,12 @@ class Encoding:
         units = {n: _usual_unit(table.columns[n]) for n, kind in kinds.items() if kind == "number"}
         if (sequences := [name for name, kind in kinds.items() if kind == "parts"])[1:]:
             raise ValueError(f"may have one column of parts, and has {some(sequences)}")
+        text_model, revision = located(text_model), None
+        if "text" in kinds.values():
+            from pyzsl._io.checkpoint import pinned  # imports torch, which tables do not need
+
+            text_model, revision = pinned(text_model)
+        place = place_of(text_model, revision, None)
         ranges, columns = _ranges(_numbers(table, units), units), []
         for name, kind in kinds.items():
             cells, details = table.columns[name], dict[str, Any]()
@@ -208,11 +216,11 @@ class Encoding:
                     raise ValueError(f"{name!r} has over the limit of {_MOST_WORDS} distinct words")
                 details = {"words": words, "width": len(words)}
             elif kind == "text":
-                details = {"width": embed_texts(cells[:1], text_model).shape[1]}
+                details = {"width": embed_texts(cells[:1], place).shape[1]}
             elif kind == "parts":
                 details = {"unit": " " * any(" " in cell for cell in cells), "width": 0}
             columns.append(Column(name, kind, **details))
-        encoding = cls(tuple(columns), located(text_model), decimal=table.decimal)
+        encoding = cls(tuple(columns), text_model, decimal=table.decimal, revision=revision)
         attributes = encoding.encode(table)
         check_told_apart(attributes, table.classes, encoding.parts(table))
         return encoding, attributes
@@ -226,6 +234,10 @@ class Encoding:
             for name in [f"{column.name}: {word}" for word in column.words]
             or [column.name] * column.width
         )
+
+    @property
+    def text_place(self) -> str:
+        return place_of(self.text_model, self.revision, self.local_copy)
 
     def _matched(self, table: AttributeTable) -> AttributeTable:
         """Columns match by name."""
@@ -255,7 +267,7 @@ class Encoding:
             if column.kind == "number":
                 return (numbers[column.name] - column.low) / column.span
             if column.kind == "text":
-                return embed_texts(_complete(table, column.name), self.text_model, self.pooling)
+                return embed_texts(_complete(table, column.name), self.text_place, self.pooling)
             return column.marks(table)
 
         return as_matrix("attributes", np.column_stack([*map(values, columns)]))
@@ -279,7 +291,7 @@ class Encoding:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoding":
         columns = tuple(Column(**column) for column in saved["columns"])
-        form = saved.get("cased", False), saved.get("decimal")
+        form = saved.get("cased", False), *map(saved.get, ("decimal", "revision", "local_copy"))
         return cls(columns, saved["text_model"], pooling_of(saved), *form)
 
 

@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 
 from pyzsl._io.backbone_blocks import SplitBackbone
-from pyzsl._io.checkpoint import Checkpoint, running
+from pyzsl._io.checkpoint import Checkpoint, pinned, running
 from pyzsl._io.convert import Floats
 from pyzsl._io.image_families import Inputs, family_of, uniform_family
 from pyzsl._io.photo_reader import PhotoReader
-from pyzsl._io.pretrained import Pooling, located, pooling_of
+from pyzsl._io.pretrained import Pooling, place_of, pooling_of
 
 # What a network sees of a photo, where its own preprocessing would cut out the middle. The whole
 # does better on held-out classes. Release 0.1 took the middle, and what it saved must keep to that.
@@ -28,8 +28,9 @@ class Backbone(PhotoReader):
     def __init__(
         self, name: str, device: torch.device, pooling: Pooling = "declared", view: View = "whole"
     ) -> None:
-        self._name, self._device, self._pooling = located(name), device, pooling
-        self._checkpoint = checkpoint = Checkpoint(name)
+        (self._name, self._revision), self._device, self._pooling = pinned(name), device, pooling
+        self.place = place_of(self._name, self._revision, None)
+        self._checkpoint = checkpoint = Checkpoint(self.place if self._revision else name)
         self._family = (
             family_of(checkpoint) if pooling == "declared" else uniform_family(checkpoint)
         )
@@ -46,15 +47,15 @@ class Backbone(PhotoReader):
         self._signature = (mixing @ features).round(4).tolist()
 
     @classmethod
-    def like(cls, saved: Mapping[str, Any], name: str | None, device: torch.device) -> "Backbone":
-        """The one that `record` described, perhaps from another place."""
-        backbone = cls(
-            name or saved["name"], device, pooling_of(saved), saved.get("view", "middle")
-        )
+    def like(cls, saved: Mapping[str, Any], device: torch.device) -> "Backbone":
+        """The one that `record` described."""
+        place = place_of(saved["name"], saved.get("revision"), saved.get("local_copy"))
+        place = saved.get("moved_to", place)
+        backbone = cls(place, device, pooling_of(saved), saved.get("view", "middle"))
         if not cls.alike(backbone.record, saved):
             raise ValueError(
                 f"{backbone._name}: gives other features than {saved['name']} did for training; "
-                "--backbone can name a copy of that one"
+                "--backbone, or backbone= in pyzsl.load, can name a copy of that one"
             )
         return backbone
 
@@ -69,6 +70,7 @@ class Backbone(PhotoReader):
     def record(self) -> dict[str, Any]:
         return {
             "name": self._name,
+            "revision": self._revision,
             "signature": self._signature,
             "pooling": self._pooling,
             "view": self._view,

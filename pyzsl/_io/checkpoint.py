@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -10,8 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyzsl._io.pretrained import Pooling
+from pyzsl._io.pretrained import Pooling, located, split_revision
 from pyzsl._io.reading import some
+
+# Of a checkpoint's files, those that it can be loaded from, and its terms of use.
+_NEEDED = re.compile(r"(?i).*\.(json|safetensors|txt|model|md)|licen[cs]e.*|notice.*")
 
 
 def _transformers() -> Any:
@@ -62,17 +66,46 @@ def find_file(name: str, path: str) -> Path | None:
     with _loading(name):
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+        repository, revision = split_revision(name)
         try:
-            return Path(hf_hub_download(name, path))
+            return Path(hf_hub_download(repository, path, revision=revision))
         except errors.LocalEntryNotFoundError as error:
             # A mirror may answer with a bare 404, and the cache remembers what the hub lacks.
             cause = error.__cause__
             is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
-            if not is_404 and try_to_load_from_cache(name, path) is None:
+            if not is_404 and try_to_load_from_cache(repository, path, revision=revision) is None:
                 raise
         except errors.EntryNotFoundError:
             pass
     return None
+
+
+def _folder_of(name: str) -> Path:
+    """In the hub's cache, it is named after the commit, and holds what has been loaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    for file in ("config.json", "modules.json"):
+        if found := find_file(name, file):
+            return found.parent
+    raise ValueError(f"{name}: cannot be loaded from a folder or the Hugging Face hub")
+
+
+def pinned(name: str) -> tuple[str, str | None]:
+    """A name on the hub and the commit that it now stands for, or else a folder's full path."""
+    if Path(name).is_dir():
+        return located(name), None
+    return split_revision(name)[0], _folder_of(name).name
+
+
+def copy_checkpoint(name: str, folder: Path) -> None:
+    """Of one that has been loaded. The copy has no links into the hub's cache."""
+    source = _folder_of(name)
+    for file in sorted(source.rglob("*")):
+        inner = file.relative_to(source)
+        is_hidden = any(part.startswith(".") for part in inner.parts)
+        if file.is_file() and _NEEDED.fullmatch(file.name) and not is_hidden:
+            (folder / inner).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / inner)
 
 
 def read_json(name: str, path: str) -> Any:
@@ -89,9 +122,11 @@ class Checkpoint:
 
     def __init__(self, name: str, subfolder: str = "") -> None:
         self.name, self._subfolder, self._lacking = name, subfolder, dict[str, Tensor]()
+        self._repository, revision = split_revision(name)
         self._options = {"subfolder": subfolder, "trust_remote_code": False}
+        self._options |= {} if revision is None else {"revision": revision}
         with _loading(name) as transformers:
-            self.config = transformers.AutoConfig.from_pretrained(name, **self._options)
+            self.config = transformers.AutoConfig.from_pretrained(self._repository, **self._options)
 
     @property
     def saved_as(self) -> str:
@@ -103,7 +138,7 @@ class Checkpoint:
             # From 5.4 to 5.17, `transformers.AutoImageProcessor` demands torchvision needlessly.
             from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-            return AutoImageProcessor.from_pretrained(self.name, **self._options)
+            return AutoImageProcessor.from_pretrained(self._repository, **self._options)
 
     def tokenizer(self) -> Any:
         reader = "AutoTokenizer"
@@ -113,7 +148,9 @@ class Checkpoint:
         ):
             reader = "PreTrainedTokenizerFast"
         with _loading(self.name) as transformers:
-            tokenizer = getattr(transformers, reader).from_pretrained(self.name, **self._options)
+            tokenizer = getattr(transformers, reader).from_pretrained(
+                self._repository, **self._options
+            )
         # Without its files a tokenizer is made up: of its special tokens, and T5's of a space too.
         if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
             raise ValueError(f"{self.name}: lacks its tokenizer's vocabulary")
@@ -123,7 +160,7 @@ class Checkpoint:
         """As this class of `transformers`. Call `check_weights` before trusting its output."""
         with _loading(self.name) as transformers:
             network, report = getattr(transformers, architecture).from_pretrained(
-                self.name,
+                self._repository,
                 config=self.config,
                 use_safetensors=True,
                 dtype="float32",

@@ -61,8 +61,8 @@ class Fingerprints(NamedTuple):
     chance: float  # that a new sample equals one of them, which discrete features allow
 
     @classmethod
-    def of(cls, samples: NDArray[Any], labels: NDArray[Any]) -> "Fingerprints":
-        keys = fingerprints(samples)
+    def of(cls, samples: NDArray[Any], labels: NDArray[Any] | None = None) -> "Fingerprints":
+        keys, labels = fingerprints(samples), np.zeros(len(samples)) if labels is None else labels
         return cls(np.sort(keys), _chance(samples, labels, keys))
 
     def met(self, samples: NDArray[Any]) -> Mask:

@@ -12,7 +12,7 @@ import numpy as np
 from pyzsl._checks import choice
 from pyzsl._io import tables
 from pyzsl._io.arrays import read_npz
-from pyzsl._io.attribute_table import AttributeFile
+from pyzsl._io.attribute_table import AttributeFile, AttributeFrame
 from pyzsl._io.attributes import Encoding
 from pyzsl._io.convert import as_text
 from pyzsl._io.dataset import OPTIONAL_KEYS, Dataset
@@ -31,7 +31,7 @@ class EncodedClasses:
 
     def __init__(
         self,
-        file: AttributeFile,
+        file: AttributeFile | AttributeFrame,
         labels: Collection[str],
         source: str,
         text_model: str = TEXT_MODEL,

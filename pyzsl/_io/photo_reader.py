@@ -1,9 +1,8 @@
 """Turns files of photos into samples, in batches, and keeps what is finished."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from PIL import Image
 
 from pyzsl._io.arrays import read_npz
 from pyzsl._io.convert import Floats
-from pyzsl._io.photos import open_photo, picture_of
+from pyzsl._io.photos import PICTURE, Photo, open_photo, picture_of
 from pyzsl._io.reading import FileError, files_in
 from pyzsl._runtime.files import replacing
 from pyzsl._runtime.progress import track
@@ -58,15 +57,17 @@ class _Cache:
 
 
 def _stamp(path: Path) -> str:
-    """Changes when the file does."""
-    try:
-        status = path.stat()
-    except OSError:
-        return ""
-    return ascii((os.path.realpath(path), status.st_size, status.st_mtime_ns))
+    """Of the content, so that a copy or another name changes nothing. Empty if there is none."""
+    with suppress(OSError):
+        if path.is_file():  # a pipe would never end
+            with path.open("rb") as file:
+                return file_digest(file, "sha256").hexdigest()
+    return ""
 
 
 class PhotoReader:
+    size: int  # of a sample
+
     @property
     def record(self) -> dict[str, Any]:
         """What a dataset notes, so that later photos are read in the same way."""
@@ -79,24 +80,55 @@ class PhotoReader:
         """[N, D], from what `inputs` gave."""
         raise NotImplementedError
 
-    def extract(self, paths: Sequence[Path], cache: Path | None = None) -> Extracted:
+    def _batches(
+        self, photos: Sequence[Photo], failed: Callable[[FileError], None], first: int, title: str
+    ) -> Iterator[tuple[list[int], Floats, NDArray[np.uint8]]]:
+        """The places of those that could be read, their features and their pictures."""
+        for start in track(range(0, len(photos), _BATCH), title, show=bool(title and photos)):
+            batch = []
+            for place, photo in enumerate(photos[start : start + _BATCH], start):
+                try:
+                    image = open_photo(photo, f"photo {first + place}")
+                except FileError as error:
+                    failed(error)
+                else:
+                    batch.append((place, self.inputs(image), picture_of(image)))
+            if batch:
+                places, inputs, pictures = zip(*batch, strict=True)
+                yield [*places], self._embed(inputs), np.stack(pictures)
+
+    def read(
+        self, photos: Sequence[Photo], *, strict: bool, first: int = 0
+    ) -> tuple[Floats, NDArray[np.uint8]]:
+        """Features and pictures. A broken photo is an error if `strict`, and else gives NaN.
+
+        `first` places them in a longer list, for messages.
+        """
+
+        def failed(error: FileError) -> None:
+            if strict:
+                raise error
+            warn(f"{error}; it gets no label")
+
+        features = np.full((len(photos), self.size), np.nan, np.float32)
+        pictures = np.zeros((len(photos), PICTURE, PICTURE, 3), np.uint8)
+        for places, *found in self._batches(photos, failed, first, ""):
+            features[places], pictures[places] = found
+        return features, pictures
+
+    def extract(
+        self, paths: Sequence[Path], cache: Path | None = None, *, progress: bool = True
+    ) -> Extracted:
         """Names and skips a broken file. What the folder `cache` holds is not computed again."""
-        key = sha256(repr([self.record, _READING]).encode()).hexdigest()[:16]
-        done, stamps = _Cache(cache and cache / key), {path: _stamp(path) for path in paths}
+        # The signature stands for the weights, wherever they lie.
+        same = {key: own for key, own in self.record.items() if key not in ("name", "revision")}
+        done = _Cache(cache and cache / sha256(repr([same, _READING]).encode()).hexdigest()[:16])
+        stamps = {path: _stamp(path) if cache else ascii(path) for path in paths}
         wanted = [path for path in paths if stamps[path] not in done.known]
         title = f"Reading {len(wanted)} photos" + f" of {len(paths)}" * (len(wanted) < len(paths))
-        for start in track(range(0, len(wanted), _BATCH), title, show=bool(wanted)):
-            batch = []
-            for path in wanted[start : start + _BATCH]:
-                try:
-                    image = open_photo(path)
-                except FileError as error:
-                    warn(f"{error}; skipped")
-                else:
-                    batch.append((stamps[path], self.inputs(image), picture_of(image)))
-            if batch:
-                names, inputs, pictures = zip(*batch, strict=True)
-                done.add(np.array(names), self._embed(inputs), np.stack(pictures))
+        batches = self._batches(wanted, lambda e: warn(f"{e}; skipped"), 0, title * progress)
+        for places, features, pictures in batches:
+            done.add(np.array([stamps[wanted[place]] for place in places]), features, pictures)
         read = [path for path in paths if stamps[path] in done.known]
         if not read:
             raise ValueError("no photo could be read")
@@ -108,7 +140,7 @@ class Pixels(PhotoReader):
     """The whole photo as a square RGB image from 0 to 1, for a model that learns its features."""
 
     def __init__(self, side: int) -> None:
-        self.shape = 3, side, side
+        self.shape, self.size = (3, side, side), 3 * side * side
 
     @property
     def record(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,9 @@ _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 _MOST_ASPECT = 4
 # JPEG's decoder can shrink a large photo at no cost. No side falls below this.
 _DECODED_SIDE = 768
-_PICTURE = 64
+PICTURE = 64
+
+Photo = Path | Image.Image | BinaryIO
 
 
 def is_photo(path: Path) -> bool:
@@ -39,6 +42,43 @@ def photos_in(path: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]
             yield from photos_in(entry, above | {real})
 
 
+def list_photos(folder: str | os.PathLike[str]) -> list[Path]:
+    """The photos in a folder and its subfolders, in the order in which a model answers for them."""
+    path = Path(folder)
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    if not (found := [*photos_in(path)]):
+        raise FileError(path, "holds no photo" if path.is_dir() else "is not a photo")
+    return found
+
+
+def is_one_photo(value: Any) -> bool:
+    """Or a folder of them."""
+    return isinstance(value, str | os.PathLike | Image.Image) or hasattr(type(value), "readinto")
+
+
+def as_photos(values: Any) -> list[Photo] | None:
+    """From a photo, a folder, or a sequence of either. None if `values` are something else."""
+    is_column = getattr(values, "ndim", None) == 1 and getattr(values.dtype, "kind", "") in "OU"
+    if is_one_photo(values):
+        values = [values]
+    elif not (is_column or isinstance(values, list | tuple | Iterator)):
+        return None
+    if not any(map(is_one_photo, (values := list(values))[:1])):
+        return None
+    photos: list[Photo] = []
+    for place, value in enumerate(values):
+        if not is_one_photo(value):
+            raise ValueError(
+                f"photos must be paths, PIL images or open files; number {place} is {value!r:.40}"
+            )
+        if not isinstance(value, str | os.PathLike):
+            photos.append(value)
+        else:  # a file that is named outright need not have a photo's suffix
+            photos += [Path(value)] if Path(value).is_file() else list_photos(value)
+    return photos
+
+
 def folders_in(folder: Path) -> list[Path]:
     return [entry for entry in _entries(folder) if entry.is_dir()]
 
@@ -55,17 +95,28 @@ def photos_by_class(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
-def open_photo(path: Path) -> Image.Image:
-    """Upright and in RGB, with white behind what is transparent. Raises ValueError if broken."""
+def _upright(photo: Photo) -> Image.Image:
+    """A copy, so that a caller's image stays as it is."""
+    if isinstance(photo, Image.Image):
+        return ImageOps.exif_transpose(photo)
+    if isinstance(photo, Path) and not photo.is_file():
+        raise OSError("not a file")
+    with Image.open(photo, formats=_FORMATS) as stored:
+        stored.draft(None, (_DECODED_SIDE, _DECODED_SIDE))
+        return ImageOps.exif_transpose(stored)
+
+
+def open_photo(photo: Photo, name: str = "the photo") -> Image.Image:
+    """Upright and in RGB, with white behind what is transparent. Raises ValueError if broken.
+
+    The error has its path or, if it has none, `name`.
+    """
     import pillow_heif
 
     pillow_heif.register_heif_opener()
+    path = photo if isinstance(photo, Path) else Path(name)
     try:
-        if not path.is_file():
-            raise OSError("not a file")
-        with Image.open(path, formats=_FORMATS) as stored:
-            stored.draft(None, (_DECODED_SIDE, _DECODED_SIDE))
-            image = ImageOps.exif_transpose(stored)
+        image = _upright(photo)
         if image.mode.startswith(("I", "F")):
             # Pillow would clip deep grey at 255. A scale from its own maximum would brighten it.
             values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
@@ -88,4 +139,4 @@ def open_photo(path: Path) -> Image.Image:
 
 def picture_of(image: Image.Image) -> NDArray[np.uint8]:
     """The middle square, small."""
-    return np.asarray(ImageOps.fit(image, (_PICTURE, _PICTURE), Image.Resampling.HAMMING))
+    return np.asarray(ImageOps.fit(image, (PICTURE, PICTURE), Image.Resampling.HAMMING))

@@ -24,6 +24,19 @@ def located(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A name on the hub may end in a branch, tag or commit, as in "facebook/dinov2-small@main"."""
+    repository, _, revision = name.partition("@")
+    return (name, None) if Path(name).is_dir() else (repository, revision or None)
+
+
+def place_of(name: str, revision: str | None, local_copy: str | None) -> str:
+    """Where a saved model finds its network: in the copy that was exported with it, if it can."""
+    if local_copy is not None and Path(local_copy).is_absolute() and Path(local_copy).is_dir():
+        return local_copy
+    return name if revision is None else f"{name}@{revision}"
+
+
 def embed_texts(texts: Sequence[str], name: str, pooling: Pooling = "declared") -> Floats:
     """A vector of unit length for each text."""
     from pyzsl._io.text_model import text_model  # imports torch, which tables do not need

@@ -100,19 +100,21 @@ def _on_model(name: str, context: typer.Context, options: Values, **own: Any) ->
 def evaluate(
     context: typer.Context,
     folder: common.ModelArgument,
+    backbone: common.BackboneOption = None,
     device: common.DeviceOption = None,
     **options: Any,
 ) -> None:
     """Score a model on test samples, in percent. Without any, show its held-out scores."""
-    _on_model("evaluate", context, options, folder=folder, device=device)
+    _on_model("evaluate", context, options, folder=folder, device=device, backbone=backbone)
 
 
 @_with_every_kinds_options
 def predict(
     context: typer.Context,
     folder: common.ModelArgument,
+    backbone: common.BackboneOption = None,
     device: common.DeviceOption = None,
     **options: Any,
 ) -> None:
     """Label samples, and write a row for each."""
-    _on_model("predict", context, options, folder=folder, device=device)
+    _on_model("predict", context, options, folder=folder, device=device, backbone=backbone)

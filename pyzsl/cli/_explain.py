@@ -70,7 +70,7 @@ def train(
     from pyzsl._io.reading import file_context
     from pyzsl.zeroshot import ZeroShotModel
 
-    common.refuse_torchrun(method)
+    common.refuse_torchrun(f"--method {method}")
     variant = variant or "grounded"
     model = pyzsl.Explainer(variant=variant, preset=preset, seed=seed, epochs=epochs, device=device)
     model.settings, model.progress = common.settings_of(changes), True
@@ -181,12 +181,12 @@ def predict(model: Any, folder: Path, **options: Any) -> None:
 
 
 def _open_pair(
-    folder: Path, explainer: Path | None, device: str | None
+    folder: Path, explainer: Path | None, device: str | None, backbone: str | None
 ) -> "tuple[ZeroShotModel | None, pyzsl.Explainer | None]":
     """The zero-shot model and the explainer, of which one may be missing."""
     from pyzsl.zeroshot import ZeroShotModel
 
-    model = pyzsl.load(folder, device=device)
+    model = pyzsl.load(folder, device=device, backbone=backbone)
     other = pyzsl.load(explainer, device=device) if explainer else None
     if isinstance(model, pyzsl.Explainer):
         common.refuse("a model that is an explainer", explainer=explainer)
@@ -225,11 +225,11 @@ def explain(
     from pyzsl.report import predictions
 
     with file_context(explainer or model):
-        reasoner = Reasoner(*_open_pair(model, explainer, device), top, decoding)
+        reasoner = Reasoner(*_open_pair(model, explainer, device, backbone), top, decoding)
     if out is not None:
         common.refuse("--out", json=as_json)
         predictions.check_table_name(out, samples, *own_files(reasoner.source, model))
-    found = read_input(reasoner.source, samples, table, backbone, device)
+    found = read_input(reasoner.source, samples, table)
     names, reasons = found.names, []
     with file_context(samples):
         for start in track(range(0, len(names), reasoner.pace), "Explaining"):
@@ -270,12 +270,10 @@ def report(
 
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise ValueError(f"{out}: --out is a page, whose name must end in .html")
-    loaded, other = _open_pair(model, explainer, device)
+    loaded, other = _open_pair(model, explainer, device, backbone)
     if loaded is None:
         raise ValueError(f"{model}: a report needs a zero-shot model, and this explainer has none")
-    own, test = read_splits(
-        loaded.state_, data, table, splits, labels, train, backbone, device, include_training
-    )
+    own, test = read_splits(loaded.state_, data, table, splits, labels, train, include_training)
     with file_context(data):
         write_report(out, loaded, other, own, test, title=f"{model} on {data}", baselines=baselines)
     print(f"Wrote {out}")

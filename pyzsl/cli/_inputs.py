@@ -4,19 +4,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pyzsl._core import ModelState
+from pyzsl._core import NO_BACKBONE, ModelState
 from pyzsl._io.backbone import Backbone
 from pyzsl._io.captions import with_caption_split
 from pyzsl._io.dataset import Dataset, made_with
 from pyzsl._io.extract import path_name, read_photos, sides_of
 from pyzsl._io.feature_table import Known
 from pyzsl._io.load import load_dataset
-from pyzsl._io.photo_reader import PhotoReader, Pixels
+from pyzsl._io.photo_reader import PhotoReader
 from pyzsl._io.photos import is_photo, photos_by_class, photos_in
 from pyzsl._io.reading import FileError, file_context
 from pyzsl._io.samples import Samples, holds_features, load_samples
 from pyzsl._io.tables import TableOptions
-from pyzsl._runtime.device import resolve
 from pyzsl._runtime.warn import warn
 
 State = ModelState[Any]
@@ -37,18 +36,16 @@ def has_photos(path: Path) -> bool:
     return False
 
 
-def _backbone(state: State, path: Path, name: str | None, device: str | None) -> PhotoReader:
-    if (saved := state.provenance.backbone) is None:
-        raise FileError(
-            path, "holds photos, but the model was not trained on a dataset from `pyzsl extract`"
-        )
-    return Pixels(saved["side"]) if "side" in saved else Backbone.like(saved, name, resolve(device))
+def _reader(state: State, path: Path) -> PhotoReader:
+    if state.provenance.backbone is None:
+        raise FileError(path, f"holds photos, but {NO_BACKBONE}")
+    return state.reader
 
 
 def read_samples(state: State, path: Path, table: TableOptions, **options: Any) -> Samples:
     """With all that the model knows of them. `options` are those of `load_samples`."""
     shape, provenance, labels = state.fitted.input_shape, state.provenance, state.fitted.labels
-    classes = [*map(str, getattr(state.fitted.classes, "titles", labels))]
+    classes = [*map(str, getattr(state.fitted, "titles", labels))]
     options.setdefault("images", len(shape) > 1)
     found = load_samples(
         path,
@@ -61,23 +58,21 @@ def read_samples(state: State, path: Path, table: TableOptions, **options: Any) 
     return found.tell(path)
 
 
-def read_input(
-    state: State, path: Path, table: TableOptions, backbone: str | None, device: str | None
-) -> Samples:
+def read_input(state: State, path: Path, table: TableOptions) -> Samples:
     """Photos are searched recursively, and go by their paths."""
     if len(state.fitted.input_shape) > 1 or not has_photos(path):
         return read_samples(state, path, table)
-    network = _backbone(state, path, backbone, device)
+    network = _reader(state, path)
     with file_context(path):
         paths, features, pictures = network.extract(list(photos_in(path)))
     return Samples(features, [*map(path_name, paths)], pictures=pictures)
 
 
-def read_test_photos(state: State, path: Path, backbone: str | None, device: str | None) -> Samples:
+def read_test_photos(state: State, path: Path) -> Samples:
     folders = photos_by_class(sides_of(path)[1] or path)
-    network = _backbone(state, path, backbone, device)
+    network = _reader(state, path)
     with file_context(path):
-        return read_photos(network, folders)
+        return read_photos(network, folders, progress=True)
 
 
 def check_backbone(state: State, data: Dataset) -> None:

@@ -63,7 +63,7 @@ def train(
 
     from pyzsl._io.reading import file_context
 
-    common.refuse_torchrun(method)
+    common.refuse_torchrun(f"--method {method}")
     model = pyzsl.OpenSetRecognizer(seed=seed, epochs=epochs, progress=True, device=device)
     _set_decision(model, rule, false_rejection)
     source = _labelled(data, table, splits)
@@ -116,8 +116,6 @@ def evaluate(
     out: _FiguresOption = None,
     rule: _RuleOption = None,
     false_rejection: _RejectionOption = None,
-    backbone: common.BackboneOption = None,
-    device: common.DeviceOption = None,
 ) -> None:
     import numpy as np
 
@@ -127,7 +125,7 @@ def evaluate(
 
     _set_decision(model, rule, false_rejection)
     if has_photos(data):
-        source = read_test_photos(model.state_, data, backbone, device)
+        source = read_test_photos(model.state_, data)
         train, test = np.arange(0), np.arange(len(source.names))
     else:
         options = {"labelled": True, "images": True, "by_name": model.classes_.dtype.kind != "i"}
@@ -164,8 +162,6 @@ def predict(
     out: common.TableOutOption,
     rule: _RuleOption = None,
     false_rejection: _RejectionOption = None,
-    backbone: common.BackboneOption = None,
-    device: common.DeviceOption = None,
 ) -> None:
     from pyzsl._io.reading import file_context
     from pyzsl._runtime.progress import track
@@ -176,7 +172,7 @@ def predict(
     _set_decision(model, rule, false_rejection)
     state, threshold, shape = model.state_, model.threshold_, model.state_.fitted.input_shape
     check_table_name(out, samples, *own_files(state, folder))
-    found = read_input(state, samples, table, backbone, device)
+    found = read_input(state, samples, table)
     names, step = found.names, max(1, _BLOCK // prod(shape))
     classes = [as_text(label) for label in model.classes_.tolist()]
     with file_context(samples):

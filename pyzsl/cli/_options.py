@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -118,14 +119,14 @@ def refuse(model: str, **given: object) -> None:
             raise ValueError(f"--{name.replace('_', '-')} does not apply to {model}")
 
 
-def settings_of(pairs: list[str] | None) -> dict[str, Any]:
+def settings_of(pairs: list[str] | None, option: str = "--set") -> dict[str, Any]:
     """A value is JSON, or else a word. A backbone's name or path is taken as it is."""
     settings = {}
     for pair in pairs or []:
         name, equals, text = (part.strip() for part in pair.partition("="))
         name = name.lower()
         if not equals:
-            raise ValueError(f"--set takes NAME=VALUE, not {pair!r}")
+            raise ValueError(f"{option} takes NAME=VALUE, not {pair!r}")
         try:
             value = text if name == "backbone" else json.loads(text.lower())
         except ValueError:
@@ -134,17 +135,24 @@ def settings_of(pairs: list[str] | None) -> dict[str, Any]:
     return settings
 
 
-def check_settings(model: Any) -> None:
-    """Before any file is read. On the command line, a value of a wrong type is a plain mistake."""
+@contextmanager
+def as_mistakes() -> Iterator[None]:
+    """On the command line, a value of a wrong type is a plain mistake."""
     try:
-        model.configs()
+        yield
     except TypeError as error:
         raise ValueError(error) from None
 
 
-def refuse_torchrun(method: str) -> None:
+def check_settings(model: Any) -> None:
+    """Before any file is read."""
+    with as_mistakes():
+        model.configs()
+
+
+def refuse_torchrun(what: str) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValueError(f"--method {method} trains in one process; run it without torchrun")
+        raise ValueError(f"{what} trains in one process; run it without torchrun")
 
 
 def _table_options(

@@ -65,15 +65,13 @@ def read_splits(
     splits: Path | None,
     labels: Path | None,
     train: Path | None,
-    backbone: str | None,
-    device: str | None,
     include_training: bool,
 ) -> tuple[Split | None, Split | None]:
     """The training samples, if they can be found, and those to score. The rest are options."""
     source: Dataset | Samples
     if _inputs.has_photos(path):
         refuse("photos", splits=splits, labels=labels)
-        source = _inputs.read_test_photos(state, path, backbone, device)
+        source = _inputs.read_test_photos(state, path)
     elif splits or (labels is None and is_dataset(path)):
         source = _inputs.as_in_training(
             state, load_dataset(path, splits=splits, labels=labels, **table._asdict())

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+import pyzsl
 from pyzsl.cli._options import DecimalOption, DeviceOption, JsonOption, ModelArgument
 
 _FILE, _CACHE = "dataset.npz", "cache"
@@ -147,14 +148,10 @@ def extract(
     import numpy as np
 
     from pyzsl._io.arrays import keys_of
-    from pyzsl._io.attribute_table import AttributeFile
     from pyzsl._io.attributes import Encoding
     from pyzsl._io.dataset import made_with
-    from pyzsl._io.extract import extract as from_photos
     from pyzsl._io.leaks import warn_of_leaks
-    from pyzsl._io.pretrained import BACKBONE, TEXT_MODEL
-    from pyzsl._io.reading import file_context, files_in, some
-    from pyzsl._runtime.device import resolve
+    from pyzsl._io.reading import files_in, some
 
     if pixels and backbone:
         raise ValueError("--pixels runs no backbone; to tune one, train with --set backbone=NAME")
@@ -165,17 +162,17 @@ def extract(
             raise FileExistsError(f"{file}: is another dataset; choose another folder")
     if any(out.resolve().is_relative_to(path.resolve()) for path in (images, test) if path):
         raise ValueError(f"{out}: lies among the photos, and would count as a class")
-    with file_context(attributes):
-        place, table = resolve(device), AttributeFile(attributes, decimal)
-    data = from_photos(
+    data = pyzsl.extract(
         images,
-        test,
-        table,
-        backbone or BACKBONE,
-        text_model or TEXT_MODEL,
-        place,
-        out / _CACHE,
-        pixels,
+        attributes,
+        test=test,
+        backbone=backbone,
+        text_model=text_model,
+        pixels=pixels,
+        cache=out / _CACHE,
+        decimal=decimal,
+        device=device,
+        progress=True,
     )
     _make_writable(out)
     data.save(out / _FILE)
@@ -206,7 +203,6 @@ def history(
     ] = None,
 ) -> None:
     """Print the losses of each training epoch as CSV, or plot them."""
-    import pyzsl
     from pyzsl.report.figures import plot_history
     from pyzsl.report.tables import write_history
 

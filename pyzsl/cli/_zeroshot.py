@@ -37,6 +37,13 @@ _GateOption = Annotated[
     Literal["distance", "prototypes", "joint", "classifier", "discriminant"] | None,
     typer.Option(case_sensitive=False, help="In place of the model's own, and with no margin."),
 ]
+TransductiveOption = Annotated[
+    bool, typer.Option("--transductive", help="Also learn from unlabelled unseen samples.")
+]
+UnlabeledOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Those samples, if not the dataset's unseen test ones."),
+]
 _AgreementOption = Annotated[
     float | None,
     typer.Option(
@@ -67,19 +74,20 @@ def _torchrun(device: str | None) -> Iterator[tuple["torch.device", int | None]]
         dist.destroy_process_group()
 
 
-def _unlabeled(data: Path, dataset: "pyzsl.Dataset", file: Path | None, table: common.Table) -> Any:
+def read_unlabeled(
+    data: Path, dataset: "pyzsl.Dataset", file: Path | None, table: common.Table
+) -> Any:
     from pyzsl._io.columns import in_order
     from pyzsl._io.convert import as_matrix
     from pyzsl._io.feature_table import Known
     from pyzsl._io.reading import file_context
     from pyzsl._io.samples import load_samples
+    from pyzsl.zeroshot import unseen_test_features
 
     width = dataset.features.shape[1]
     if file is None:
-        rows = dataset.test[~dataset.seen[dataset.test_labels]]
-        if not len(rows):
-            raise ValueError(f"{data}: has no test sample of an unseen class; give --unlabeled")
-        return dataset.features[rows]
+        with file_context(data):
+            return unseen_test_features(dataset)
     with file_context(file):
         given = (
             load_samples(file, Known((width,), dataset.columns), table).tell(file).rows(slice(None))
@@ -119,13 +127,8 @@ def train(
     labels: common.LabelsOption = None,
     seed: common.SeedOption = 0,
     epochs: common.EpochsOption = None,
-    transductive: Annotated[
-        bool, typer.Option("--transductive", help="Also learn from unlabelled unseen samples.")
-    ] = False,
-    unlabeled: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Those samples, if not the dataset's unseen test ones."),
-    ] = None,
+    transductive: TransductiveOption = False,
+    unlabeled: UnlabeledOption = None,
     protocol: Annotated[
         Literal["validated", "published"],
         typer.Option(case_sensitive=False, help="published also prints the best test epoch."),
@@ -145,7 +148,9 @@ def train(
             data, splits=splits, attributes=attributes, labels=labels, **table._asdict()
         )
         warn_of_leaks(data, dataset)
-        extra = _unlabeled(data, dataset, unlabeled, table) if transductive or unlabeled else None
+        extra = (
+            read_unlabeled(data, dataset, unlabeled, table) if transductive or unlabeled else None
+        )
         monitor = None
         if protocol == "published":
             rows = dataset.test[~overlap_of(dataset).met]
@@ -186,8 +191,6 @@ def evaluate(
     baselines: common.BaselinesOption = True,
     agreement: _AgreementOption = None,
     gate: _GateOption = None,
-    backbone: common.BackboneOption = None,
-    device: common.DeviceOption = None,
 ) -> None:
     from pyzsl import zeroshot
     from pyzsl._io.reading import file_context
@@ -197,9 +200,7 @@ def evaluate(
     mode = zeroshot.as_mode(agreement=agreement)
     _set_gate(model, folder, gate)
     state = model.state_
-    own, test = read_splits(
-        state, data, table, splits, labels, train, backbone, device, include_training
-    )
+    own, test = read_splits(state, data, table, splits, labels, train, include_training)
     if test is None:
         what = "held-out scores, and there are no test samples"
         common.refuse(what, gate=gate, agreement=agreement)
@@ -237,8 +238,6 @@ def predict(
     ] = None,
     agreement: _AgreementOption = None,
     gate: _GateOption = None,
-    backbone: common.BackboneOption = None,
-    device: common.DeviceOption = None,
 ) -> None:
     from pyzsl._io.reading import file_context
     from pyzsl._runtime.progress import track
@@ -253,7 +252,7 @@ def predict(
         (predictor := state.fitted).check(mode)
     if top > len(predictor.classes):
         raise ValueError(f"--top is {top}, but {folder} has {len(predictor.classes)} classes")
-    found = read_input(state, samples, table, backbone, device)
+    found = read_input(state, samples, table)
     names = found.names
 
     def block(start: int, count: int) -> "torch.Tensor":

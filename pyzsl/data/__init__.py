@@ -3,5 +3,6 @@
 from pyzsl._io.captions import load_captions
 from pyzsl._io.dataset import Dataset
 from pyzsl._io.load import load_dataset
+from pyzsl._io.photos import list_photos
 
-__all__ = ["Dataset", "load_captions", "load_dataset"]
+__all__ = ["Dataset", "list_photos", "load_captions", "load_dataset"]

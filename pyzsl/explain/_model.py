@@ -1,6 +1,6 @@
 """A trained explainer: its networks, what they read, and its saved form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -13,6 +13,7 @@ from pyzsl._core import (
     Classes,
     FeatureSpace,
     ModelState,
+    Name,
     as_seed,
     plain_torch,
     sample_encoders,
@@ -93,6 +94,10 @@ class Captioner:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return (len(self.space.mean),)
+
+    @property
+    def titles(self) -> Sequence[Name]:
+        return self.classes.titles
 
     @property
     def labels(self) -> Array:

@@ -119,6 +119,9 @@ def _as_samples(values: Any, first_row: int = 0) -> Tensor:
 
 
 def _samples_for(state: State, values: Any, first_row: int = 0) -> Tensor:
+    if (photos := state.photos(values)) is not None:
+        values = state.read(photos, strict=True, first_row=first_row)[0]
+        values = values.reshape(-1, *state.fitted.input_shape)
     shape, values = state.fitted.input_shape, state.provenance.in_order("samples", values)
     if tuple(getattr(values, "shape", ())) == (0, *shape):
         return torch.empty(0, *shape, dtype=torch.float32)
@@ -225,7 +228,7 @@ class OpenSetRecognizer(BaseModel[_Fitted]):
             samples: images or vectors.
             labels: [N], non-negative integers or names.
             dataset: the one that the samples come from. The model then notes its backbone, and so
-                can be given photos on the command line.
+                can be given photos.
         """
         decision, seed, device = self.decision(), as_seed(self.seed), resolve(self.device)
         epochs = None if self.epochs is None else integer("epochs", self.epochs, 1, 10**6)
@@ -300,7 +303,7 @@ class OpenSetRecognizer(BaseModel[_Fitted]):
             redrawn = [
                 fitted.network.counterfactuals(p.to(fitted.device), wanted).cpu() for p in parts
             ]
-        is_last = convert.has_channels_last(np.shape(samples))
+        is_last = state.provenance.backbone is None and convert.has_channels_last(np.shape(samples))
         return torch.cat(redrawn).movedim(2, -1 if is_last else 2).numpy()
 
     def evaluate(

@@ -10,13 +10,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_SCORES = {
+SCORE_TITLES = {
     "zsl_top1": "ZSL",
     "unseen": "Unseen",
     "seen": "Seen",
     "harmonic": "H",
     "ausuc": "AUSUC",
     "gate_auroc": "Gate AUROC",
+    "held_out_ausuc": "Held-out AUSUC",
     "macro_f1": "Macro-F1",
     "auroc": "AUROC",
     "oscr": "OSCR",
@@ -45,7 +46,7 @@ _METHODS = {
     "f-vaegan-d2": "f-VAEGAN-D2",
     "f-clswgan": "f-CLSWGAN",
 }
-_BASELINES = {
+BASELINES = {
     "embeddings": "One embedding a class",
     "kernel_ridge": "Kernel-ridge prototypes",
     "eszsl": "ESZSL",
@@ -54,6 +55,23 @@ _BASELINES = {
 
 def method_title(method: str) -> str:
     return _METHODS.get(method, method)
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    """As `--set` takes them."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, float):
+            return repr(value).removesuffix(".0")
+        return value if isinstance(value, str) else str(value).lower()
+
+    return ", ".join(f"{name}={text(value)}" for name, value in settings.items())
+
+
+def uses_text(protocol: Mapping[str, Any]) -> str:
+    """What the scored samples have served for, beside scoring."""
+    uses = protocol["test_samples_used_for"]
+    return "unknown" if uses is None else ", ".join(uses) or "scoring only"
 
 
 def show(table: Table) -> None:
@@ -91,9 +109,9 @@ def remark_on(result: Mapping[str, Any]) -> str | None:
 
 def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """The header, then a row for each method."""
-    names = [name for name in _SCORES if any(name in scores for scores in rows.values())]
+    names = [name for name in SCORE_TITLES if any(name in scores for scores in rows.values())]
     body = [[method, *(_cell(scores[name]) for name in names)] for method, scores in rows.items()]
-    return [["Method", *(_SCORES[name] for name in names)], *body]
+    return [["Method", *(SCORE_TITLES[name] for name in names)], *body]
 
 
 def _table(cells: list[list[str]], title: str, result: Mapping[str, Any]) -> Table:
@@ -123,7 +141,7 @@ def sentences_table(results: Mapping[str, Mapping[str, Any]], title: str) -> Tab
 def evaluation_rows(result: Mapping[str, Any], method: str) -> tuple[dict[str, Any], str]:
     """What `pyzsl.evaluate` returns, as scores by method, and their title."""
     found = result.get("baselines", {})
-    baselines = {title: found[name] for name, title in _BASELINES.items() if name in found}
+    baselines = {title: found[name] for name, title in BASELINES.items() if name in found}
     title = HELD_OUT if result.get("held_out") else "Test scores in percent"
     name = method_title(method) + ", by prototypes" * (result.get("labelled_by") == "prototypes")
     return {name: result, **baselines}, title

@@ -1,6 +1,7 @@
 """Zero-shot models: training, prediction and evaluation."""
 
 # What `__all__` lacks is for pyzsl's other packages, and may change in any release.
+from pyzsl.zeroshot._baselines import Baselines
 from pyzsl.zeroshot._classifiers import synthesise
 from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._estimator import GCMCF, TFVAEGAN, ZeroShotModel, drawn_rows
@@ -12,7 +13,9 @@ from pyzsl.zeroshot._evaluate import (
     recognise,
     without_leaks,
 )
+from pyzsl.zeroshot._fit import Problem, choose_recipe, train, unseen_test_features
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._predictor import EXACT, Predictor, as_mode
+from pyzsl.zeroshot._shared import SharedWork
 
 __all__ = ["GCMCF", "TFVAEGAN", "Contrast"]

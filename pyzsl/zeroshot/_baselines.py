@@ -1,6 +1,6 @@
 """Classic methods without a generator, tuned on the same held-out classes as the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import product
@@ -65,11 +65,14 @@ def _gate(method: Method, prepared: Prepared, x: Tensor) -> GateOutput:
 class Baselines:
     """`held_out` is their scores on the folds that tune them."""
 
-    def __init__(self, task: Task, seed: int, *, progress: bool) -> None:
+    def __init__(
+        self, task: Task, seed: int, *, progress: bool, searched: Mapping[str, Any] = {}
+    ) -> None:
+        """`searched` is the result of the search for their preprocessing, if that is known."""
         methods: dict[str, Method] = {"eszsl": eszsl, "kernel_ridge": kernel_ridge}
         folds, prepare = make_folds(task, seed), cache(Preparer)
         self._task, self._methods = task, methods
-        self._settings = search(task, folds, prepare, progress=progress)
+        self._settings = search(task, folds, prepare, searched, progress=progress)
         self._margins, self.held_out = dict.fromkeys(methods, 0.0), dict[str, Scores]()
         if not folds:
             return

@@ -17,6 +17,7 @@ from pyzsl.metrics.gzsl import Array, Outcome, ausuc, best_margin, class_weights
 from pyzsl.metrics.sides import CLEAR_SEPARATION, crowding, fit_separation, fit_sharpness
 from pyzsl.nn import concatenate, outcome_of
 from pyzsl.ops import GateOutput, decide
+from pyzsl.zeroshot._config import Pins
 from pyzsl.zeroshot._task import Fold, Task
 
 # Distances have unit variance in each dimension, so a scale of 0.5 would be right if the generator
@@ -118,11 +119,12 @@ def fit_calibration(
     unseen: float,
     rescale: bool,
     balance: bool = False,
+    gate_scale: float | None = None,
 ) -> tuple[Calibration, Outcome]:
     """Also gives the outcome at the fitted scale. `out` was gated at `start.scale`.
 
     A sample chose among `unseen` unseen classes. With `balance`, both sides are taken as equally
-    likely. `rescale` needs log-odds that follow from the lists.
+    likely. `rescale` needs log-odds that follow from the lists, and takes `gate_scale` if given.
     """
     seen_scale, unseen_scale = (
         fit_sharpness((logits / start.scale).numpy(), classes.numpy(), labels.numpy(), usual)
@@ -138,9 +140,9 @@ def fit_calibration(
 
     if rescale:
         enough = outcomes[start.scale].unseen_classes >= _ENOUGH_CLASSES
+        scales = [gate_scale] if gate_scale else _GATE_SCALES if enough else [SAFE_GATE_SCALE]
         outcomes = {
-            scale: outcome_of(_rescaled(out, scale / start.scale), labels, seen)
-            for scale in (_GATE_SCALES if enough else [SAFE_GATE_SCALE])
+            scale: outcome_of(_rescaled(out, scale / start.scale), labels, seen) for scale in scales
         }
     scale, outcome = max(outcomes.items(), key=lambda item: ausuc(item[1]))
     margin, is_seen = best_margin(outcome), outcome.is_seen
@@ -230,10 +232,17 @@ class Validation(NamedTuple):
     outcome: Outcome
     seen: float  # the mean number of classes on each side of a fold
     unseen: float
+    given_margin: float | None
 
     @classmethod
     def of(
-        cls, folds: Sequence[Fold], outs: Sequence[GateOutput], start: Calibration, *, rescale: bool
+        cls,
+        folds: Sequence[Fold],
+        outs: Sequence[GateOutput],
+        start: Calibration,
+        *,
+        rescale: bool,
+        pins: Pins = Pins(),
     ) -> "Validation":
         """Pools the folds as one task, in which each fold's classes have numbers of their own."""
         shifted, labels, offset = [], [], 0
@@ -248,12 +257,16 @@ class Validation(NamedTuple):
         pooled = concatenate(shifted), torch.cat(labels), torch.cat([f.task.seen for f in folds])
         seen = fmean(int(fold.task.seen.sum()) for fold in folds)
         unseen = offset / len(folds) - seen
-        fitted = fit_calibration(start, *pooled, unseen=unseen, balance=True, rescale=rescale)
-        return cls(*fitted, seen, unseen)
+        fitted = fit_calibration(
+            start, *pooled, unseen=unseen, balance=True, rescale=rescale, gate_scale=pins.gate_scale
+        )
+        return cls(*fitted, seen, unseen, pins.margin)
 
     @property
     def margin(self) -> float:
         """At which the folds are scored."""
+        if self.given_margin is not None:
+            return self.given_margin
         return self.best.shrunk(self.outcome.unseen_classes).margin
 
     @property

@@ -1,7 +1,7 @@
 """Every setting of a method. Their names are public, and docs/settings.md explains each."""
 
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from pyzsl._core import Settings, bounded
 from pyzsl._io.pretrained import BACKBONE
@@ -132,6 +132,28 @@ class Inference(Settings):
 
 
 @dataclass(frozen=True)
+class Pins(Settings):
+    """What `fit` chooses on held-out classes, unless it is given."""
+
+    recipe: Literal["auto", "gentle", "free"] = "auto"
+    feature_scaling: Literal["auto", "root", "unit", "standard", "plain"] = "auto"
+    shrinkage: float | None = bounded(None, most=1)
+    width: int | None = bounded(None, most=4096)
+    attribute_scaling: Literal["auto", "soft", "standard", "plain"] = "auto"
+    sharpness: float | None = bounded(None, least=1e-6)
+    ridge: float | None = bounded(None, least=1e-6)
+    residuals: bool | None = None
+    gate_scale: float | None = bounded(None, least=1e-9)
+    margin: float | None = bounded(None, least=-(10**9))
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """Those fields of `Preprocessing` that are given."""
+        own = replace(self, recipe="auto", gate_scale=None, margin=None).flat()
+        return {name: value for name, value in own.items() if value not in ("auto", None)}
+
+
+@dataclass(frozen=True)
 class Config(Settings):
     representation: Representation = Representation()
     networks: Networks = Networks()
@@ -142,6 +164,13 @@ class Config(Settings):
     inference: Inference = Inference()
     calibrated: bool = True
     fallback: bool = True  # to the prototypes, if they do better on held-out classes
+    pins: Pins = Pins()
+
+    @property
+    def of_training(self) -> "Config":
+        """Without the settings that leave the trained networks as they are."""
+        pins = Pins().changed(self.pins.preprocessing)
+        return replace(self, inference=Inference(), calibrated=True, fallback=True, pins=pins)
 
     def check(self) -> Self:
         networks, weights, values = self.networks, self.weights, self.flat()
@@ -157,6 +186,10 @@ class Config(Settings):
         ]
         if self.inference.gate == "prototypes" and networks.space == "min-max":
             raise ValueError("the min-max space has no prototypes")
+        if networks.space == "min-max" and (pinned := self.pins.preprocessing):
+            raise ValueError(f"{min(pinned)} does not apply to the min-max space")
+        if self.pins.gate_scale is not None and not self.inference.by_distance:
+            raise ValueError("gate_scale applies to a model that labels by distance alone")
         for applies, what, setting in needs:
             if applies and not values[setting]:
                 raise ValueError(f"{what} needs {setting} above 0")

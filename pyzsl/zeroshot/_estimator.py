@@ -12,25 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._checks import choice, integer, sizes
+from pyzsl._checks import choice, integer
 from pyzsl._core import (
     BaseModel,
-    Classes,
-    ModelState,
+    Context,
     Name,
     ProcessGroup,
     Provenance,
-    as_samples,
     as_seed,
     as_settings,
     plain_torch,
-    training_columns,
 )
 from pyzsl._io.columns import columns_of, in_order, with_columns
 from pyzsl._io.convert import has_channels_last
 from pyzsl._io.dataset import Dataset
 from pyzsl._io.leaks import Fingerprints
-from pyzsl._io.parts import Parts
 from pyzsl._runtime.device import Device, resolve
 from pyzsl.metrics.gzsl import Array
 from pyzsl.nn import Tuning, concatenate
@@ -39,12 +35,11 @@ from pyzsl.zeroshot import _evaluate
 from pyzsl.zeroshot._config import Config
 from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._evaluate import Split, State
+from pyzsl.zeroshot._fit import Configs, Problem, pinned_arguments, train, training_side
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor, as_mode
-from pyzsl.zeroshot._presets import FINE_TUNING, RELATIVES, configs_of
-from pyzsl.zeroshot._representation import learn
-from pyzsl.zeroshot._selection import ModelSelection
-from pyzsl.zeroshot._task import Task
+from pyzsl.zeroshot._presets import RELATIVES, changed_configs
+from pyzsl.zeroshot._shared import Result, SharedWork
 from pyzsl.zeroshot._two_stage import restore
 
 # Settings that are arguments too.
@@ -57,32 +52,6 @@ class _ModeOptions(TypedDict, total=False):
     precision: str
     shortlist: int | None
     agreement: float | None
-
-
-def _more(name: str, values: Any, x: Tensor, columns: list[str] | None) -> Tensor | None:
-    """Samples that come beside the training features `x`."""
-    if values is None:
-        return None
-    samples = as_samples(name, in_order(name, values, columns))[0]
-    sizes(name, samples.shape[1], "columns", "features", x.shape[1], "a sample's width")
-    return samples
-
-
-def _bytes_of(parts: Parts | None) -> Tensor | None:
-    return (
-        None
-        if parts is None
-        else torch.frombuffer(bytearray(ascii(parts), "ascii"), dtype=torch.uint8)
-    )
-
-
-def _check_transductive(task: Task, configs: Mapping[str, Config]) -> None:
-    if task.unlabeled is None:
-        return
-    if task.seen.all():
-        raise ValueError("unlabeled holds samples of unseen classes, but every class is seen")
-    if not all(config.weights.of_unlabeled for config in configs.values()):
-        raise ValueError("unlabeled needs the setting unlabeled_weight above 0")
 
 
 def _some(state: State, features: Any) -> Tensor:
@@ -153,23 +122,8 @@ class ZeroShotModel(BaseModel[Predictor]):
         own = {name: value for name in _SHORTCUTS if (value := getattr(self, name)) is not None}
         if twice := own.keys() & given.keys():
             raise ValueError(f"{min(twice)} is given twice: as an argument, and in settings")
-        changes = own | given
-        if changes.keys() & {"backbone", "tuned_blocks"}:
-            changes = {"feature_encoder": "backbone"} | changes
-        if "epochs" in changes:
-            limits = {"least_steps": 0, "most_steps": None, "epochs": changes["epochs"]}
-            changes = limits | {f"feature_{name}": own for name, own in limits.items()} | changes
-        if changes.get("feature_encoder") == "backbone":
-            changes = FINE_TUNING | changes
-        if changes.keys() & {"gate", "classifier"}:
-            changes = {"fallback": False} | changes
-        if changes.get("space") == "min-max":
-            changes = {"noise": 0.0} | changes
-        configs: dict[str, Config] = {}
-        for name, config in configs_of(self._method, self.preset).items():
-            if (changed := config.changed(changes).check()) not in configs.values():
-                configs[name] = changed
-        values = changed.flat()
+        configs = changed_configs(self._method, self.preset, own | given)
+        values = next(iter(configs.values())).flat()
         return configs, {
             "seed": as_seed(self.seed),
             **{name: values[name] if name in own else None for name in _SHORTCUTS},
@@ -180,8 +134,8 @@ class ZeroShotModel(BaseModel[Predictor]):
     def fit(
         self,
         features: Any,
-        labels: Any,
-        attributes: Any,
+        labels: Any = None,
+        attributes: Any = None,
         *,
         class_names: Any = None,
         attribute_names: Any = None,
@@ -191,6 +145,9 @@ class ZeroShotModel(BaseModel[Predictor]):
         resume: bool = False,
     ) -> Self:
         """Trains on the seen classes. Those with no sample in `labels` are the unseen ones.
+
+        `fit(dataset)` trains on a `Dataset`'s training samples. The model then answers with the
+        names of its classes, if they have any.
 
         Args:
             features: [N, D]. A DataFrame's column names are kept, and later frames match by them.
@@ -209,51 +166,43 @@ class ZeroShotModel(BaseModel[Predictor]):
             checkpoint: a folder in which `checkpoint.safetensors` records the progress.
             resume: whether to go on from that file, if it exists.
         """
-        method, (configs, parameters) = self._method, self.configs()
+        self.configs()  # a wrong setting is found before the data are read
+        if isinstance(features, Dataset) and labels is None and attributes is None:
+            features, labels, attributes = training_side(features)
+        elif labels is None or attributes is None:
+            raise TypeError("fit takes features, labels and attributes, or a Dataset alone")
+        with plain_torch(resolve(self.device)):
+            problem = Problem.read(
+                features,
+                labels,
+                attributes,
+                class_names=class_names,
+                attribute_names=attribute_names,
+                unlabeled=unlabeled,
+                monitor=monitor,
+            )
+        return self._swap(self.run(train, problem, None, checkpoint, resume))
+
+    def run(
+        self,
+        step: Callable[[Problem, Configs, Provenance, Context, SharedWork], Result],
+        problem: Problem,
+        shared: SharedWork | None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+    ) -> Result:
+        # `train`, or a part of it, with this model's arguments. The model stays as it is.
+        configs, parameters = self.configs()
+        problem.check(configs)
+        shared = shared or SharedWork(next(iter(configs.values())).pins.preprocessing)
         group = ProcessGroup.of_default_group() if self.distributed else ProcessGroup()
         with plain_torch(resolve(self.device)):
-            x, shape = as_samples("features", features)
-            classes, rows = Classes.read(attributes, labels, class_names, len(x), attribute_names)
-            if classes.seen.sum() < 2:
-                raise ValueError("labels must cover at least two classes, got one class")
-            columns = training_columns(features, x, attributes)
-            more = partial(_more, x=x, columns=columns)
-            task = Task(x, rows, classes.attributes, more("unlabeled", unlabeled))
-            _check_transductive(task, configs)
-            each_epoch = None
-            if monitor is not None:
-                test = more("monitor", monitor[0])
-                assert test is not None
-                truth = classes.rows("monitor's labels", monitor[1], len(test))
-                if len(classes.seen[truth].unique()) < 2:
-                    raise ValueError("the published protocol needs seen and unseen test samples")
-                each_epoch = partial(_evaluate.best_scores, test, truth)
-
-            data = task.x, task.labels, task.attributes, task.unlabeled, _bytes_of(classes.parts)
-            provenance = Provenance.of_fit(method, parameters, columns, *data).changed(
-                transductive=unlabeled is not None,
-                protocol="validated" if monitor is None else "published",
-                image_shape=shape and [*shape[shape[0] == 1 :]],
-            )
-            provenance = provenance.with_source(attributes, x)
+            provenance = problem.provenance(self._method, parameters)
             context = self._context(provenance, checkpoint, resume, group)
-            (name, config), learned = next(iter(configs.items())), None
-            settings = config.representation
-            if kind := settings.encoder_for(bool(provenance.images), bool(classes.parts)):
-                shape = provenance.images or x.shape[1:]
-                learned = learn(
-                    task, classes, kind, shape, settings, context, validated=config.calibrated
-                )
-                # The other recipes model the style of a sample, which learned features leave out.
-                task, classes, configs = (
-                    learned.task,
-                    classes.embedded(learned.encoders),
-                    {name: config},
-                )
-            selection = ModelSelection(task, classes, context, learned)
-            fitted, chosen, history = selection.fit(configs, each_epoch)
-        provenance = provenance.changed(**chosen)
-        return self._swap(ModelState.of_fit(fitted, provenance, history, (x, rows, attributes)))
+            return step(problem, configs, provenance, context, shared)
+
+    def _config(self, state: State) -> dict[str, Any]:
+        return super()._config(state) | pinned_arguments(state.provenance)
 
     @property
     def seen_(self) -> Array:

@@ -51,7 +51,11 @@ class Split(NamedTuple):
         return cls(x, labels, [names[row] if names else row for row in rows.tolist()], pictures)
 
     def known(self) -> Known:
-        return known_by(self.x.numpy(), self.labels.numpy(), self.pictures)
+        return known_by(*self.scored)
+
+    @property
+    def scored(self) -> tuple[Array, Array, Array | None]:
+        return self.x.numpy(), self.labels.numpy(), self.pictures
 
     def among(self, other: "Split") -> Array:
         return Overlap.of(other.known(), self.x.numpy(), self.pictures).met

@@ -1,6 +1,6 @@
 """A trained model with its classes and calibration: everything that inference needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from math import inf, nan, prod
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyzsl._checks import MAX_K, choice, integer, number
-from pyzsl._core import Classes, full_precision, plain_torch, seeded, storage
+from pyzsl._core import Classes, Name, full_precision, plain_torch, seeded, storage
 from pyzsl._runtime.lazy import lazy
 from pyzsl.metrics.gzsl import Array
 from pyzsl.nn import PRECISIONS, CounterfactualGate, Tuning, concatenate, fingerprints, on_host
@@ -90,6 +90,14 @@ class Predictor:
     def labeller(self) -> GenerativeModel:
         """Whose counterfactuals the gate measures distances to."""
         return Prototypes(self.model) if self.inference.gate == "prototypes" else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def titles(self) -> Sequence[Name]:
+        return self.classes.titles
 
     @property
     def labels(self) -> Array:
@@ -261,6 +269,10 @@ class Predictor:
 
     def with_calibration(self, calibration: Calibration, anchor: Anchor | None = None) -> Self:
         return self._changed(calibration=calibration, anchor=anchor)
+
+    def at_margin(self, margin: float) -> Self:
+        """Another point on the curve of seen against unseen accuracy. Probabilities stay."""
+        return self.with_calibration(replace(self.calibration, margin=margin))
 
     def extended(self, classes: Classes) -> "Predictor":
         """The margin follows the new classes, however many calls bring them."""

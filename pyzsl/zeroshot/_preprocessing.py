@@ -1,7 +1,7 @@
 """Chooses how features and attributes are prepared, by how well plain prototypes then do."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import accumulate
 from math import sqrt
@@ -160,8 +160,10 @@ def search(
 ) -> Preprocessing:
     """Varies one setting at a time, in two passes. Without folds, only the scaling is chosen.
 
-    `fixed` are settings that stay as they are, and include the features' scaling if there are any.
+    `fixed` are settings that stay as they are.
     """
+    if len(fixed) == len(fields(Preprocessing)):
+        return Preprocessing(**fixed)
     used = deciding_folds(folds) or sample_folds(task)
 
     @cache
@@ -170,14 +172,17 @@ def search(
             [prepare(f.task)(settings).nearest_prototype(f.x, f.labels) for f in used]
         )
 
-    if fixed:
-        best = Preprocessing(**fixed, residuals=int(task.seen.sum()) < 2 * _CLEAR_CLASSES)
+    if "feature_scaling" in fixed:
+        best = Preprocessing(residuals=int(task.seen.sum()) < 2 * _CLEAR_CLASSES)
     else:
-        best = _initial(task.x.shape[1], outcome if used else None)
+        best = _initial(
+            task.x.shape[1], (lambda own: outcome(replace(own, **fixed))) if used else None
+        )
+    best = replace(best, **fixed)
     if not folds:
         return best
     options = {name: values for name, values in _OPTIONS.items() if name not in fixed}
-    if outcome(best).is_seen.sum() >= _CLEAR_SAMPLES:
+    if "residuals" not in fixed and outcome(best).is_seen.sum() >= _CLEAR_SAMPLES:
         options = options | {"residuals": (False, True)}
     for name in track(2 * list(options), "Choosing preprocessing", show=progress):
         rivals = (replace(best, **{name: value}) for value in options[name])

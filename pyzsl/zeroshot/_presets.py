@@ -27,6 +27,7 @@ FREE = Config(
     schedule=Schedule(epochs=30, least_steps=400, most_steps=5000),
     optimizer=Optimizer(encoder_rate=5e-3, generator_rate=5e-3, weight_decay=0.1),
 )
+RECIPES = {"gentle": GENTLE, "free": FREE}
 _FAST_TF_VAEGAN = Config(
     networks=Networks(feedback="decoder"),
     weights=Weights(vae_weight=1.0, critic_weight=1.0, decoder_weight=1.0, unlabeled_weight=10.0),
@@ -165,7 +166,30 @@ def configs_of(method: str, preset: str) -> dict[str, Config]:
     """By name. Held-out classes choose among several, and the first is the default."""
     choice("preset", preset, PRESETS)
     if (method, preset) == ("gcm-cf", "fast"):
-        return {"gentle": GENTLE, "free": FREE}
+        return dict(RECIPES)
     base = _FAST_TF_VAEGAN if preset == "fast" else _TF_VAEGAN_ON_CUB.changed(_DATASETS[preset])
     changes = _GCM_CF | _GCM_CF_ON.get(preset, {}) if method == "gcm-cf" else RELATIVES[method]
     return {preset: base.changed(changes)}
+
+
+def changed_configs(method: str, preset: str, changes: Changes) -> dict[str, Config]:
+    """Those that `fit` chooses among, after a user's changes and the ones that they imply."""
+    if changes.keys() & {"backbone", "tuned_blocks"}:
+        changes = {"feature_encoder": "backbone"} | changes
+    if "epochs" in changes:
+        limits = {"least_steps": 0, "most_steps": None, "epochs": changes["epochs"]}
+        changes = limits | {f"feature_{name}": own for name, own in limits.items()} | changes
+    if changes.get("feature_encoder") == "backbone":
+        changes = FINE_TUNING | changes
+    if changes.keys() & {"gate", "classifier"}:
+        changes = {"fallback": False} | changes
+    if changes.get("space") == "min-max":
+        changes = {"noise": 0.0} | changes
+    configs: dict[str, Config] = {}
+    for name, config in configs_of(method, preset).items():
+        changed = config.changed(changes).check()
+        if changed.pins.recipe in ("auto", name) and changed not in configs.values():
+            configs[name] = changed
+    if not configs:
+        raise ValueError("recipe applies to GCM-CF with the preset fast; the others have just one")
+    return configs

@@ -17,7 +17,7 @@ from pyzsl.ops import GateOutput
 from pyzsl.zeroshot import _baselines, _calibration, _classifiers
 from pyzsl.zeroshot._calibration import Calibration, Validation
 from pyzsl.zeroshot._classifiers import Real
-from pyzsl.zeroshot._config import Config
+from pyzsl.zeroshot._config import Config, Inference
 from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import Predictor
 from pyzsl.zeroshot._preprocessing import (
@@ -29,9 +29,10 @@ from pyzsl.zeroshot._preprocessing import (
     search,
 )
 from pyzsl.zeroshot._representation import Learned, learn_decoder
+from pyzsl.zeroshot._shared import Result, SharedWork
 from pyzsl.zeroshot._task import Fold, Task, make_folds
 from pyzsl.zeroshot._training import GenerativeTrainer
-from pyzsl.zeroshot._two_stage import TwoStagePredictor
+from pyzsl.zeroshot._two_stage import LEAST_LISTED, TwoStagePredictor
 
 # The typical latents that a model keeps for its shortlists, and the samples they are found among.
 _LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096
@@ -44,6 +45,11 @@ _START = replace(Calibration.usual(True), scale=Calibration.scale)
 Monitor = Callable[[Predictor], dict[str, float]]
 
 
+def prototype_list(inference: Inference) -> int:
+    """The K of the prototypes' gate, where it stands in for this one."""
+    return inference.k if inference.by_distance else max(inference.k, LEAST_LISTED)
+
+
 class Selected(NamedTuple):
     predictor: Predictor
     details: dict[str, Any]  # what was chosen, and how it did on the held-out classes
@@ -54,32 +60,47 @@ class ModelSelection:
     """A training set with its folds and preprocessing, on which any config can be fitted."""
 
     def __init__(
-        self, task: Task, classes: Classes, context: Context, learned: Learned | None = None
+        self,
+        task: Task,
+        classes: Classes,
+        context: Context,
+        learned: Learned | None,
+        shared: SharedWork,
     ) -> None:
         """With `learned` features, `task` is its own."""
         self._task, self._classes, self._context, self._learned = task, classes, context, learned
-        self._preparer = cache(Preparer)
+        self._shared, self._outs = shared, dict[str, list[GateOutput]]()
+        self._preparer = self._once("preparers", None, lambda: cache(Preparer))
 
-    @lazy
+    def _once(self, step: str, inputs: object, compute: Callable[[], Result]) -> Result:
+        return self._shared.once(step, (self._task, self._context.seed, inputs), compute)
+
+    @property
     def _folds(self) -> list[Fold]:
-        return self._learned.folds if self._learned else make_folds(self._task, self._context.seed)
+        if self._learned:
+            return self._learned.folds
+        return self._once("folds", None, lambda: make_folds(self._task, self._context.seed))
 
     @lazy
     def _preprocessing(self) -> Preprocessing:
+        kind = self._learned.encoders.sizes.kind if self._learned else "none"
         fixed: dict[str, Any] = {"feature_scaling": "unit"} if self._learned else {}
         if self._classes.parts:
             fixed["attribute_scaling"] = "plain"
-        elif self._learned and self._learned.encoders.sizes.kind == "convolutional":
+        elif kind == "convolutional":
             # Its features were trained to be linear in the attributes. A sharper kernel loses the
             # rare ones, which held-out seen classes hardly have.
             fixed["sharpness"] = _LINEAR
-        context, given = self._context, (self._task, self._folds, self._preparer, fixed)
+        context, known = self._context, self._shared.preprocessing
+        given = self._task, self._folds, self._preparer, {**fixed, **self._shared.pins}
 
         def choose() -> StageResult:
             found = context.group.broadcast(lambda: search(*given, progress=context.progress))
             return StageResult({}, asdict(found))
 
-        return Preprocessing(**context.checkpoint.stage("preprocessing", choose).notes)
+        if kind not in known:
+            known[kind] = context.checkpoint.stage("preprocessing", choose).notes
+        return Preprocessing(**known[kind])
 
     def _preprocessing_of(self, config: Config) -> Preprocessing | None:
         if config.networks.space == "min-max":
@@ -91,14 +112,17 @@ class ModelSelection:
             settings = replace(
                 settings, sharpness=_LINEAR, ridge=Preprocessing.ridge, residuals=False
             )
-        return settings
+        return replace(settings, **config.pins.preprocessing)
 
     def _train(
         self, stage: Stage, prepared: Prepared, config: Config, monitor: Callable[..., Any] | None
     ) -> tuple[GenerativeModel, Losses]:
-        trainer = GenerativeTrainer(stage, prepared, config, self._context)
-        history = trainer.run(monitor and (lambda: monitor(trainer.model)))
-        return trainer.model.requires_grad_(False), history
+        def train() -> tuple[GenerativeModel, Losses]:
+            trainer = GenerativeTrainer(stage, prepared, config, self._context)
+            history = trainer.run(monitor and (lambda: monitor(trainer.model)))
+            return trainer.model.requires_grad_(False), history
+
+        return self._once(f"train {stage.key}", (config.of_training, monitor), train)
 
     def _run(
         self, stage: Stage, task: Task, classes: Classes, config: Config, monitor: Monitor | None
@@ -131,6 +155,9 @@ class ModelSelection:
 
     def _trial(self, stage: Stage, fold: Fold, config: Config) -> GateOutput:
         """Gates a fold's samples at the default scale."""
+        if config.inference.gate == "prototypes":
+            return self._context.group.broadcast(lambda: self._by_prototypes(fold, config))
+        config = replace(config, pins=config.of_training.pins)
         # Only a large training set meets this limit, and there a trial need not run as long.
         if (most := config.schedule.most_steps) is not None:
             config = replace(config, schedule=replace(config.schedule, most_steps=most // 2))
@@ -141,51 +168,66 @@ class ModelSelection:
             out = self._context.group.broadcast(lambda: predictor.gate(fold.x))
             return StageResult({n: t.clone() for n, t in vars(out).items() if t is not None}, {})
 
-        return GateOutput(**self._context.checkpoint.stage(stage.key, run).tensors)
+        result = self._context.checkpoint.stage(
+            stage.key, lambda: self._once(f"trial {stage.key}", config, run)
+        )
+        return GateOutput(**result.tensors)
 
     def _prepared_folds(self, config: Config) -> list[Prepared]:
         return [self._preparer(fold.task)(self._preprocessing_of(config)) for fold in self._folds]
 
+    def _by_prototypes(self, fold: Fold, config: Config) -> GateOutput:
+        """They have a closed form, so no generator is trained."""
+        own = self._preparer(fold.task)(self._preprocessing_of(config))
+        gate = CounterfactualGate.from_prototypes(
+            own.prototypes, own.task.seen, k=prototype_list(config.inference), scale=_START.scale
+        )
+        out: GateOutput = gate(own.space(fold.x))
+        return out
+
     def _of_prototypes(self, config: Config) -> Validation:
-        """How the closed-form prototypes do on the folds, with no generator."""
-        k = config.inference.k if config.inference.by_distance else max(config.inference.k, 10)
-        outs = [
-            CounterfactualGate.from_prototypes(
-                own.prototypes, own.task.seen, k=k, scale=_START.scale
-            )(own.space(fold.x))
-            for own, fold in zip(self._prepared_folds(config), self._folds, strict=True)
+        outs = [self._by_prototypes(fold, config) for fold in self._folds]
+        return Validation.of(self._folds, outs, _START, rescale=True, pins=config.pins)
+
+    def _trial_folds(self, config: Config) -> list[Fold]:
+        if config.inference.gate != "classifier":
+            return self._folds
+        strides = (max(1, len(fold.x) // _COSTLY_SAMPLES) for fold in self._folds)
+        return [
+            Fold(fold.task, fold.x[::stride], fold.labels[::stride])
+            for fold, stride in zip(self._folds, strides, strict=True)
         ]
-        return Validation.of(self._folds, outs, _START, rescale=True)
 
-    def _select(self, configs: Mapping[str, Config]) -> tuple[str, Validation]:
-        """Chooses on the first fold, and calibrates on all. A win on few classes must repeat."""
-        default, folds = next(iter(configs)), self._folds
-        if configs[default].inference.gate == "classifier":
-            strides = (max(1, len(fold.x) // _COSTLY_SAMPLES) for fold in folds)
-            folds = [
-                Fold(fold.task, fold.x[::stride], fold.labels[::stride])
-                for fold, stride in zip(folds, strides, strict=True)
-            ]
-
-        @cache
-        def trial(name: str, number: int) -> GateOutput:
+    def _trials(self, name: str, config: Config, count: int | None = None) -> list[GateOutput]:
+        """On the first `count` folds."""
+        folds, outs = self._trial_folds(config), self._outs.setdefault(name, [])
+        for number in range(len(outs), count or len(folds)):
             title = f"Trying the {name} recipe"
             title += f", fold {number + 1} of {len(folds)}" if number else ""
-            return self._trial(Stage(f"{name}-{number}", title), folds[number], configs[name])
+            outs.append(self._trial(Stage(f"{name}-{number}", title), folds[number], config))
+        return outs[:count]
+
+    def choose(self, configs: Mapping[str, Config]) -> str:
+        """On the first fold. A win on few classes must repeat on more."""
+        default = next(iter(configs))
+        if len(configs) == 1 or not (configs[default].calibrated and self._folds):
+            return default
+        folds = self._trial_folds(configs[default])
 
         def outcome(name: str, count: int) -> Outcome:
-            some = enumerate(folds[:count])
-            return Outcome.pooled(
-                [outcome_of(trial(name, n), f.labels, f.task.seen) for n, f in some]
-            )
+            pairs = zip(self._trials(name, configs[name], count), folds, strict=False)
+            return Outcome.pooled([outcome_of(out, f.labels, f.task.seen) for out, f in pairs])
 
         best = max(configs, key=lambda name: ausuc(outcome(name, 1)))
         counts = 1, len(deciding_folds(folds))
-        if not all(clearly_beats(outcome(best, n), outcome(default, n)) for n in counts):
-            best = default
-        outs, config = [trial(best, number) for number in range(len(folds))], configs[best]
-        start = replace(Calibration.usual(config.inference.by_distance), scale=Calibration.scale)
-        return best, Validation.of(folds, outs, start, rescale=config.inference.by_distance)
+        wins = all(clearly_beats(outcome(best, n), outcome(default, n)) for n in counts)
+        return best if wins else default
+
+    def _validation(self, name: str, config: Config) -> Validation:
+        by_distance = config.inference.by_distance
+        start = replace(Calibration.usual(by_distance), scale=Calibration.scale)
+        folds, outs = self._trial_folds(config), self._trials(name, config)
+        return Validation.of(folds, outs, start, rescale=by_distance, pins=config.pins)
 
     def _below_ceiling(self, predictor: Predictor) -> Predictor:
         """With a margin that leaves the training samples on their own side."""
@@ -200,7 +242,8 @@ class ModelSelection:
         name, calibration, validation = next(iter(configs)), Calibration(), None
         broadcast, default, merits = self._context.group.broadcast, name, dict[str, float]()
         if configs[name].calibrated and self._folds:
-            name, validation = self._select(configs)
+            name = self.choose(configs)
+            validation = self._validation(name, configs[name])
             if configs[name].fallback and configs[default].networks.space != "min-max":
                 closed = broadcast(lambda: self._of_prototypes(configs[default]))
                 merits = {
@@ -230,14 +273,18 @@ class ModelSelection:
             if best == "prototypes":
                 predictor = predictor.with_gate(replace(config.inference, gate="prototypes"))
         if (learned := self._learned) is not None:
-            drawing = learn_decoder(learned, predictor.model, self._context)
-            history = learned.history | history | drawing
+            history = learned.history | history
+            if self._shared.draws:
+                history |= learn_decoder(learned, predictor.model, self._context)
             details["baselines"] = broadcast(
                 lambda: _baselines.learned_margins(predictor, learned, self._prepared_folds(config))
             )
         if validation is not None:
             kept = validation.outcome._asdict() | {"margin": np.array(validation.margin)}
             predictor = replace(predictor, held_out={n: torch.tensor(a) for n, a in kept.items()})
+        calibration = replace(calibration, scale=config.pins.gate_scale or calibration.scale)
         predictor = replace(predictor, calibration=calibration)
         predictor = self._below_ceiling(predictor) if config.calibrated else predictor
+        if (margin := config.pins.margin) is not None:
+            predictor = predictor.at_margin(margin)
         return Selected(predictor, details, history)

@@ -26,7 +26,7 @@ from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
 
 # The lists give the probabilities, so they stay this long when the gate's K is 1.
-_LEAST_LISTED = 10
+LEAST_LISTED = 10
 # Of the covariance, toward a multiple of the identity.
 _SHRINKAGE = 0.5
 # Samples whose counterfactuals show how far those scatter, and the most that are drawn for each.
@@ -136,7 +136,7 @@ class TwoStagePredictor(Predictor):
     @property
     def listed(self) -> int:
         own = self.inference
-        return own.k if own.gate == own.classifier == "distance" else max(own.k, _LEAST_LISTED)
+        return own.k if own.gate == own.classifier == "distance" else max(own.k, LEAST_LISTED)
 
     def by_epoch(self) -> Iterator["TwoStagePredictor"]:
         """Trains the classifiers afresh, and yields after each of their epochs."""

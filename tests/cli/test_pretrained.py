@@ -58,7 +58,7 @@ def test_model_of_a_released_dataset_gets_that_datasets_features(released):
 
 
 def test_new_dataset_has_other_features_whatever_the_cache_holds(released, run):
-    old = Backbone.like(pyzsl.load("model").state_.provenance.backbone, None, CPU)
+    old = Backbone.like(pyzsl.load("model").state_.provenance.backbone, CPU)
     old.extract(sorted(PHOTOS.rglob("*.png")), Path("data/cache"))
     succeed(*EXTRACT, *NETWORKS)
     data = pyzsl.load_dataset("data")
@@ -85,7 +85,7 @@ def test_released_model_keeps_lacking_weights_that_were_constant():
     change_weights(Path("hiera"), "pooler.layernorm.weight", torch.ones_like)
     saved = {"name": "hiera", "signature": Backbone("hiera", CPU).record["signature"]}
     change_weights(Path("hiera"), "pooler.layernorm.weight")
-    assert Backbone.like(saved, None, CPU).record["signature"] == saved["signature"]
+    assert Backbone.like(saved, CPU).record["signature"] == saved["signature"]
 
 
 def test_one_clip_serves_for_photos_and_descriptions():

@@ -95,7 +95,7 @@ def test_the_ends_of_a_long_photo_count_except_in_earlier_models(tmp_path, kind,
     del earlier["view"]
     for backbone, counts in [
         (Backbone(str(tmp_path), CPU), True),
-        (Backbone.like(earlier, None, CPU), False),
+        (Backbone.like(earlier, CPU), False),
     ]:
         one, other = backbone._embed([*map(backbone.inputs, (plain, marked))])
         assert np.allclose(one, other, atol=1e-4) != counts
