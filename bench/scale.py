@@ -22,6 +22,7 @@ from pyzsl.nn import CounterfactualGate, Generator
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import counterfactual_gate
 from pyzsl.report.tables import show
+from pyzsl.zeroshot._catalogue import extended
 
 LATENT = 16
 COUNTS = (10**3, 10**4, 10**5, 10**6)
@@ -127,8 +128,8 @@ def margin(arguments):
         rows = order[:count]
         return Classes.numbered(whole.classes.attributes[rows], whole.classes.seen[rows])
 
-    small = replace(whole, classes=classes(few)).calibrated(x[first], labels[first])
-    model, gate = small.extended(classes(len(order))), copy(small._gate())
+    small = replace(whole, classes=classes(few), trained=None).calibrated(x[first], labels[first])
+    model, gate = extended(small, classes(len(order))), copy(small._gate())
     gate.fit_margin(*whole.labeller.encode(x[first]), labels[first])
     gate.add_classes(model._gate().attributes[few:], seen=False)
     fitted, scored = (

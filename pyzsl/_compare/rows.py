@@ -55,7 +55,7 @@ class Row:
     def key(self) -> str:
         """For the names of its files."""
         changes = sha256(json.dumps(self.varied, sort_keys=True).encode()).hexdigest()[:10]
-        return self["method"] + f"-{changes}" * bool(self.varied)  # type: ignore[no-any-return]
+        return str(self["method"]) + f"-{changes}" * bool(self.varied)
 
     @property
     def has_recipes(self) -> bool:
@@ -79,7 +79,7 @@ def _values(name: str, values: Any) -> list[Any]:
         raise TypeError(f"vary must hold a list of values for {name}, not {values!r}")
     if not (values := list(values)):
         raise ValueError(f"vary has no value for {name}")
-    return values  # type: ignore[no-any-return]
+    return values
 
 
 def rows_of(

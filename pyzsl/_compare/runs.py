@@ -91,11 +91,11 @@ class Runner:
         folder.share(preprocessing=self._shared.preprocessing)
         test = Split.of(state, self._data, self._test)
         # With no training split, only the baselines of learned features come, and cost nothing.
-        result = zeroshot.evaluate(state, None, test, baselines=True, progress=False).scores
-        result["protocol"] = protocol = model.protocol(state, test and test.scored)
+        trained = model.with_state(state)
+        result = zeroshot.evaluate(trained, None, test, baselines=True, progress=False).scores
         if row["protocol"] == "published":
             result |= {"ausuc": None, "gate_auroc": None} | zeroshot.best_epoch(state.history)
-            protocol["test_samples_used_for"].append("choice of the epoch")
+            result["protocol"]["test_samples_used_for"].append("choice of the epoch")
         if left_out := len(self._data.test) - len(self._test):
             result["left_out"] = left_out
         held_out = state.provenance.details["held_out"]

@@ -9,18 +9,14 @@ from typing import Any
 import pandas as pd
 from scipy.special import stdtrit
 
-from pyzsl._compare.folder import TABLES, Record, TableFolder, write_text
+from pyzsl._compare.folder import Record, TableFolder, write_text
 from pyzsl._compare.rows import Row
-from pyzsl.report.predictions import as_text
+from pyzsl.report.predictions import write_frame
 from pyzsl.report.tables import BASELINES, SCORE_TITLES, settings_text, uses_text
 
 SCORES = ["zsl_top1", "unseen", "seen", "harmonic", "ausuc", "gate_auroc", "held_out_ausuc"]
 _PAIRED = ["zsl_top1", "harmonic", "ausuc", "held_out_ausuc"]
 _USES = "test_samples_used_for"
-
-
-def _csv(frame: pd.DataFrame) -> str:
-    return frame.map(as_text).to_csv(index=False, lineterminator="\n")
 
 
 def _runs(records: Sequence[Record], rows: Sequence[Row]) -> pd.DataFrame:
@@ -53,7 +49,7 @@ def _runs(records: Sequence[Record], rows: Sequence[Row]) -> pd.DataFrame:
 
 def write_runs(folder: TableFolder, rows: Sequence[Row]) -> None:
     if records := folder.records():
-        write_text(folder.path / "runs.csv", _csv(_runs(records, rows)))
+        write_frame(folder.path / "runs.csv", _runs(records, rows))
 
 
 def _baseline_runs(folder: TableFolder, first_row: Sequence[Record]) -> pd.DataFrame:
@@ -208,11 +204,10 @@ class Comparison:
 
     def write(self, folder: Path) -> None:
         # `runs.csv` is written as the runs finish.
-        texts = _csv(self.summary.reset_index()), _csv(self.differences)
-        for name, text in zip(
-            TABLES[1:], (*texts, self.to_markdown(), self.to_latex()), strict=True
-        ):
-            write_text(folder / name, text)
+        write_frame(folder / "table.csv", self.summary.reset_index())
+        write_frame(folder / "differences.csv", self.differences)
+        write_text(folder / "table.md", self.to_markdown())
+        write_text(folder / "table.tex", self.to_latex())
 
 
 _END = r" \\"
@@ -229,10 +224,9 @@ def _caption(shared: Record, first: Record, seeds: Sequence[int]) -> str:
         del identity[name]
     version = identity.pop("pyzsl version")
     scored = "held-out training classes" if first.get("held_out") else "test samples"
+    over = "mean and standard deviation over the seeds" if len(seeds) > 1 else "the seed"
     sentences = [
-        f"Percent on {scored}: mean and standard deviation over the seeds {', '.join(map(str, seeds))}"
-        if len(seeds) > 1
-        else f"Percent on {scored}, with the seed {seeds[0]}",
+        f"Percent on {scored}: {over} {', '.join(map(str, seeds))}",
         f"Split {protocol['split']}, pyzsl {version}, {settings_text(identity)}",
     ]
     if left_out := first.get("left_out"):

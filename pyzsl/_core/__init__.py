@@ -5,7 +5,7 @@ from pyzsl._core.backbone_encoder import BackboneEncoder
 from pyzsl._core.base import BaseModel, ModelState, Update
 from pyzsl._core.checkpoint import Checkpoint, StageResult
 from pyzsl._core.class_encoders import ClassEmbedding, UnitAttributes
-from pyzsl._core.classes import Classes, Name
+from pyzsl._core.classes import UNKNOWN, Classes, Name, as_several
 from pyzsl._core.distributed import ProcessGroup
 from pyzsl._core.encoders import Encoders, Sizes
 from pyzsl._core.inputs import (
@@ -23,4 +23,5 @@ from pyzsl._core.provenance import Provenance, training_columns
 from pyzsl._core.random import BatchSampler, as_seed, seeded
 from pyzsl._core.sample_encoders import FeatureSpace, MinMaxSpace, Scatter, class_means
 from pyzsl._core.settings import Settings, as_settings, bounded
+from pyzsl._core.threshold import as_rate, threshold, warn_if_few
 from pyzsl._core.trainer import Context, Losses, Stage, Terms, Trainer, means, one_cycle, step_count

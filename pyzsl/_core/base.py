@@ -29,6 +29,7 @@ from pyzsl._io.leaks import Fingerprints, Known, Overlap, known_from
 from pyzsl._io.photo_reader import PhotoReader
 from pyzsl._io.photos import as_photos, is_one_photo
 from pyzsl._io.reading import file_context
+from pyzsl._io.samples import Samples
 from pyzsl._runtime.device import Device, resolve
 from pyzsl.metrics.gzsl import Array
 
@@ -90,7 +91,7 @@ class ModelState(Generic[Fitted]):
             if isinstance(first, str | os.PathLike):
                 raise ValueError(f"got paths, but {NO_BACKBONE}")
             return None
-        found = as_photos(values)
+        found = [] if isinstance(values, list) and not values else as_photos(values)
         if found is None:
             return None
         return Photos(found, is_one_photo(values) and len(found) == 1)
@@ -124,6 +125,16 @@ class ModelState(Generic[Fitted]):
                 f"features has {x.shape[1]} columns but the model was trained on {width}"
             )
         return x
+
+    def some(self, values: Any) -> tuple[Tensor, Array | None]:
+        """At least one sample, all of them finite, and their pictures if they are photos."""
+        if (photos := self.photos(values)) is not None:
+            x, pictures = self.read(photos, strict=True)
+        else:
+            x, pictures = self.features(values, allow_nan=False), None
+        if not len(x):
+            raise ValueError("features must hold at least one sample, got none")
+        return x, pictures
 
     @property
     def has_fingerprints(self) -> bool:
@@ -228,7 +239,7 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
 
     @property
     def backbone_(self) -> dict[str, Any] | None:
-        """The `name` and `revision` of the pretrained network that reads photos, if there is one."""
+        """The `name` and `revision` of the pretrained network that reads photos, if any."""
         found = networks.backbones(self.state_.saved()[1])
         return {key: found[0].get(key) for key in ("name", "revision")} if found else None
 
@@ -280,7 +291,7 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
         convert.check_length("labels", len(right), len(answers), "samples")
         return float(np.average(answers.astype(object) == right, weights=sample_weight))
 
-    def evaluate_on(self, data: Dataset, rows: Array, **options: Any) -> dict[str, Any]:
+    def evaluate_on(self, data: Dataset | Samples, rows: Array, **options: Any) -> dict[str, Any]:
         # What `pyzsl.evaluate` calls, with the rows to score and its own options.
         raise NotImplementedError
 

@@ -1,8 +1,9 @@
 """A model's classes: their attributes, their names, and the labels that users give and get."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from pyzsl._core.inputs import as_tensor, on_host
 from pyzsl._core.storage import Saved
 from pyzsl._io import convert
 from pyzsl._io.attribute_table import AttributeFile, AttributeTable
-from pyzsl._io.attributes import Encoding
+from pyzsl._io.attributes import Encoding, plain_numbers
 from pyzsl._io.columns import check_order, columns_of, in_order
 from pyzsl._io.dataset import Dataset, made_with
 from pyzsl._io.names import match, normalised
@@ -26,6 +27,8 @@ from pyzsl._runtime.warn import warn
 from pyzsl.metrics.gzsl import Array
 
 Name = str | int
+# The row of a sample that is of no class. Its label is -1, among names too.
+UNKNOWN = -2
 
 
 def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
@@ -35,6 +38,13 @@ def _as_names(name: str, values: Any, count: int) -> tuple[Name, ...]:
         raise ValueError(f"{name} must be strings or integers, got dtype {array.dtype}")
     convert.check_distinct(name, array.tolist())
     return tuple(array.tolist())
+
+
+def as_several(labels: Any) -> Any:
+    """One label stands for a list of it."""
+    if isinstance(labels, str | int | np.generic):
+        return [labels]
+    return sorted(labels) if isinstance(labels, Set) else labels
 
 
 def _is_frame(values: Any) -> bool:
@@ -71,6 +81,8 @@ class Classes:
     parts: Parts | None = None
     # Once parts have been read, `attributes` are learned embeddings, and these are the user's.
     given: Tensor | None = None
+    # The number and the title of each class that was removed. No other class gets that number.
+    removed: tuple[tuple[int, Name], ...] = ()
 
     @classmethod
     def read(
@@ -122,6 +134,18 @@ class Classes:
     def __len__(self) -> int:
         return len(self.attributes)
 
+    @lazy
+    def numbers(self) -> Array:
+        """[C], rising: each class's row, had none been removed."""
+        gone = [number for number, _ in self.removed]
+        return np.delete(np.arange(len(self) + len(gone)), gone)
+
+    def _rows_of_numbers(self, numbers: Array) -> Array:
+        """-1 for a class that was removed."""
+        rows = np.full(len(self) + len(self.removed), -1)
+        rows[self.numbers] = np.arange(len(self))
+        return rows[numbers]
+
     def rows(self, name: str, labels: Any, samples: int | None = None) -> Tensor:
         array = convert.as_complete(name, on_host(labels))
         if samples is not None:
@@ -135,7 +159,10 @@ class Classes:
                 "indexed by name, or give class_names"
             )
         if self.names is None or not (is_text or self.by_name):
-            return torch.from_numpy(convert.as_indices(name, array, len(self), "classes"))
+            numbers = convert.as_indices(name, array, len(self) + len(self.removed), "classes")
+            if gone := numbers[(rows := self._rows_of_numbers(numbers)) < 0].tolist():
+                raise ValueError(f"{name} holds {gone[0]}, a class that was removed")
+            return torch.from_numpy(rows)
         given, inverse = np.unique(array, return_inverse=True)
         if is_text and self.is_named:
             rows = match(given.astype(str).tolist(), [*map(str, self.names)], normalised)
@@ -149,42 +176,52 @@ class Classes:
     def labels(self, rows: Tensor | None = None) -> Array:
         """By default, of all classes. The row -1 has the label -1, or None among strings."""
         rows = torch.arange(len(self)) if rows is None else rows
-        if self.names is None or not self.by_name:
-            return rows.numpy()
         return self._labels.take(rows.numpy())
 
     @lazy
     def _labels(self) -> Array:
-        assert self.names is not None
-        return np.array([*self.names, -1 if isinstance(self.names[0], int) else None])
+        """With those of the rows `UNKNOWN` and -1 at the end."""
+        if self.names is None or not self.by_name:
+            return np.append(self.numbers, [-1, -1])
+        return np.array([*self.names, -1, -1 if isinstance(self.names[0], int) else None])
 
-    @property
+    @lazy
     def titles(self) -> Sequence[Name]:
         """For people: the classes' names if they have any, whatever their labels are."""
-        return self.names or range(len(self))
+        return self.names or (self.numbers.tolist() if self.removed else range(len(self)))
 
-    def rows_by_title(self, titles: Array) -> Tensor:
-        """For a file's labels, which may be spelt loosely."""
+    def rows_by_title(self, titles: Array, *, absent: str = "refused") -> Tensor:
+        """For a file's labels, which may be spelt loosely.
+
+        `absent` says which classes that the model lacks get -1: "removed", "any" or none.
+        """
         given, inverse = np.unique(titles.astype(str), return_inverse=True)
         rows = match(given.tolist(), [*map(str, self.titles)])
-        if (rows < 0).any():
-            missing = some(given[rows < 0].tolist())
-            raise ValueError(f"the dataset has the class {missing}, and the model does not")
+        missing = given[rows < 0]
+        if absent == "removed":
+            missing = missing[match(missing.tolist(), [str(own) for _, own in self.removed]) < 0]
+        if len(missing) and absent != "any":
+            raise ValueError(f"the model has no class {some(missing.tolist())}")
         return torch.from_numpy(rows[inverse])
 
-    def rows_in(self, data: Dataset, samples: Array) -> Tensor:
+    def rows_in(self, data: Dataset, samples: Array, *, absent: str = "refused") -> Tensor:
         """The class of each of these samples: by name if both sides have names, or else by row."""
+        labels, count = data.labels[samples], len(self) + len(self.removed)
         if data.class_names is not None and self.names is not None:
-            return self.rows_by_title(np.array(data.class_names)[data.labels[samples]])
+            return self.rows_by_title(np.array(data.class_names)[labels], absent=absent)
+        shared = self.numbers < len(data.attributes)
         if self.encoding is not None and not np.array_equal(
-            data.attributes, self.described[: len(data.attributes)].numpy()
+            data.attributes[self.numbers[shared]], self.described.numpy()[shared]
         ):
             raise ValueError("the dataset has no class names, and the model's classes go by name")
-        if data.labels.max() >= len(self):
+        if data.labels.max() >= count and absent != "any":
             raise ValueError(
                 f"the dataset has {len(data.attributes)} classes but the model has {len(self)}"
             )
-        return torch.from_numpy(data.labels[samples])
+        rows = np.where(labels < count, self._rows_of_numbers(labels.clip(max=count - 1)), -1)
+        if absent == "refused" and (gone := labels[rows < 0].tolist()):
+            raise ValueError(f"the model has no class {gone[0]}")
+        return torch.from_numpy(rows)
 
     @property
     def is_named(self) -> bool:
@@ -230,22 +267,22 @@ class Classes:
             attributes = AttributeTable.of_frame(attributes)
         if isinstance(attributes, AttributeTable) and self.encoding is not None:
             return self.encoding.encode(attributes), self.encoding.parts(attributes)
+        if isinstance(attributes, AttributeTable):
+            attributes = plain_numbers(attributes)
         return on_host(in_order("attributes", attributes, self.columns, others=False)), None
 
-    def extended(
-        self, attributes: Any, names: Sequence[Name] | None, encoders: Encoders | None = None
-    ) -> "Classes":
-        """With more unseen classes at the end. `encoders` read their parts."""
-        if isinstance(attributes, str | os.PathLike):
-            with file_context(Path(attributes)):
-                if self.encoding is None:
-                    raise ValueError(
-                        "the model's attributes were not made from a table; give them as "
-                        + ("lists of parts" if self.parts else "numbers")
-                    )
-                wanted = [column.name for column in self.encoding.columns]
-                table = AttributeFile(Path(attributes)).table(wanted=wanted)
-                return self.extended(table, table.classes if names is None else names, encoders)
+    def _table(self, path: Path) -> AttributeTable:
+        if self.encoding is None and self.parts:
+            raise ValueError(
+                "the model's attributes were not made from a table; give them as lists of parts"
+            )
+        wanted = self.columns or ()
+        if self.encoding is not None:
+            wanted = tuple(column.name for column in self.encoding.columns)
+        return AttributeFile(path).table(wanted=wanted)
+
+    def _like(self, attributes: Any, encoders: Encoders | None) -> "Classes":
+        """Other classes, of which only the attributes and the parts count."""
         array, parts = described(*self._new_values(attributes))
         if (parts is None) != (self.parts is None):
             kind = "a list of parts" if self.parts else "a row of numbers"
@@ -255,15 +292,69 @@ class Classes:
                 f"attributes has {array.shape[1]} columns but the model was trained with "
                 f"{self.described.shape[1]}"
             )
-        names = self._joined_names(_names_of(attributes, names, "names", len(array)), len(array))
-        new = replace(self, attributes=as_tensor(array), parts=parts).embedded(encoders)
+        return replace(self, attributes=as_tensor(array), parts=parts).embedded(encoders)
+
+    def extended(
+        self, attributes: Any, names: Sequence[Name] | None, encoders: Encoders | None = None
+    ) -> "Classes":
+        """With more unseen classes at the end. `encoders` read their parts."""
+        if isinstance(attributes, str | os.PathLike):
+            with file_context(Path(attributes)):
+                table = self._table(Path(attributes))
+                return self.extended(table, table.classes if names is None else names, encoders)
+        new = self._like(attributes, encoders)
         return replace(
             self,
             attributes=torch.cat([self.attributes, new.attributes]),
-            seen=torch.cat([self.seen, self.seen.new_zeros(len(array))]),
-            names=names,
-            parts=self.parts and parts and self.parts + parts,
+            seen=torch.cat([self.seen, self.seen.new_zeros(len(new))]),
+            names=self._joined_names(_names_of(attributes, names, "names", len(new)), len(new)),
+            parts=self.parts and new.parts and self.parts + new.parts,
             given=None if self.given is None else torch.cat([self.given, new.described]),
+        )
+
+    def updated(self, attributes: Any, names: Any, encoders: Encoders | None) -> "Classes":
+        """Some of them with other attributes. Without names, `attributes` describes them all."""
+        if isinstance(attributes, str | os.PathLike):
+            with file_context(Path(attributes)):
+                return self.updated(self._table(Path(attributes)), names, encoders)
+        new = self._like(attributes, encoders)
+        names = _names_of(attributes, as_several(names), "names", len(new))
+        if names is not None:
+            rows = self.rows("names", names)
+        elif isinstance(attributes, AttributeTable):
+            rows = self.rows_by_title(np.array(attributes.classes))
+        elif len(new) == len(self):
+            rows = torch.arange(len(self))
+        else:
+            raise ValueError(
+                f"attributes describes {len(new)} of the {len(self)} classes, so names must say "
+                "which"
+            )
+        convert.check_distinct("names", [self.titles[row] for row in rows.tolist()])
+        parts = dict(zip(rows.tolist(), new.parts or (), strict=False))
+        return replace(
+            self,
+            attributes=self.attributes.index_copy(0, rows, new.attributes),
+            parts=self.parts and tuple(parts.get(row, own) for row, own in enumerate(self.parts)),
+            given=None if self.given is None else self.given.index_copy(0, rows, new.described),
+        )
+
+    def only(self, kept: Tensor) -> "Classes":
+        """Those of a mask. Each keeps its label."""
+        flags = kept.tolist()
+        gone = [
+            (int(self.numbers[row]), self.titles[row])
+            for row, stays in enumerate(flags)
+            if not stays
+        ]
+        return replace(
+            self,
+            attributes=self.attributes[kept],
+            seen=self.seen[kept],
+            names=self.names and tuple(compress(self.names, flags)),
+            parts=self.parts and tuple(compress(self.parts, flags)),
+            given=None if self.given is None else self.given[kept],
+            removed=(*self.removed, *gone),
         )
 
     def _joined_names(self, new: tuple[Name, ...] | None, count: int) -> tuple[Name, ...] | None:
@@ -272,7 +363,8 @@ class Classes:
         if self.by_name and new is None:
             raise ValueError("names must be given, since the model's labels are names")
         # Where labels are row numbers, a class without a name goes by its number.
-        old, added = self.titles, new or range(len(self), len(self) + count)
+        first = len(self) + len(self.removed)
+        old, added = self.titles, new or range(first, first + count)
         if not self.by_name:
             return _as_names("names", [*map(str, old), *map(str, added)], len(self) + count)
         if type(old[0]) is not type(added[0]):
@@ -285,6 +377,7 @@ class Classes:
             "columns": self.columns,
             "names": self.names,
         }
+        config |= {"removed": self.removed} if self.removed else {}
         tensors = {"attributes": self.attributes, "seen": self.seen}
         if self.given is not None:
             config["parts"], tensors["given"] = self.parts, self.given
@@ -305,4 +398,5 @@ class Classes:
             encoding and Encoding.from_json(encoding),
             saved.get("parts") and tuple(map(tuple, saved["parts"])),
             tensors.pop("given", None),
+            tuple(map(tuple, saved.get("removed", ()))),
         )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pyzsl._io.attribute_table import TEXT_WORDS, AttributeTable
 from pyzsl._io.cells import FLAGS, as_number, decimal_mark, is_missing, split_unit
-from pyzsl._io.columns import places_of
+from pyzsl._io.columns import places_of, with_columns
 from pyzsl._io.convert import Floats, as_matrix
 from pyzsl._io.names import loose
 from pyzsl._io.parts import Parts, are_parts, split_cells
@@ -291,8 +291,10 @@ class Encoding:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoding":
         columns = tuple(Column(**column) for column in saved["columns"])
-        form = saved.get("cased", False), *map(saved.get, ("decimal", "revision", "local_copy"))
-        return cls(columns, saved["text_model"], pooling_of(saved), *form)
+        more = {name: saved.get(name) for name in ("decimal", "revision", "local_copy")}
+        return cls(
+            columns, saved["text_model"], pooling_of(saved), saved.get("cased", False), **more
+        )
 
 
 def check_told_apart(attributes: Floats, classes: Sequence[object], parts: Parts | None) -> None:
@@ -303,3 +305,11 @@ def check_told_apart(attributes: Floats, classes: Sequence[object], parts: Parts
         raise ValueError(
             f"no model can tell classes with the same attributes apart: {'; '.join(groups[:5])}"
         )
+
+
+def plain_numbers(table: AttributeTable) -> NDArray[Any]:
+    """[C, A] with the columns' names, as they stand: for a model that was given plain numbers."""
+    numbers = _numbers(table, dict.fromkeys(table.columns, ""))
+    return with_columns(
+        np.column_stack([numbers[name] for name in table.columns]), [*table.columns]
+    )

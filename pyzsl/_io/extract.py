@@ -49,6 +49,13 @@ def read_photos(
     return Samples(features, [*map(path_name, paths)], labels, pictures=pictures)
 
 
+def read_test_photos(reader: PhotoReader, folder: Path, *, progress: bool) -> Samples:
+    """From a folder for each class, or from the test side of a split."""
+    folders = photos_by_class(sides_of(folder)[1] or folder)
+    with file_context(folder):
+        return read_photos(reader, folders, progress=progress)
+
+
 def extract(
     images: File,
     attributes: Any,
@@ -62,7 +69,7 @@ def extract(
     device: Device = None,
     progress: bool = False,
 ) -> Dataset:
-    """Makes a dataset from photos, as the command `pyzsl extract` does. It needs the extra `images`.
+    """Makes a dataset from photos, as `pyzsl extract` does. It needs the extra `images`.
 
     Every mistake in names is found before the backbone is loaded.
 

@@ -74,20 +74,33 @@ class Fingerprints(NamedTuple):
         is_leak = found.sum() > by_chance or (found.all() and self.are_of(samples))
         return found if is_leak else np.zeros(count, bool)
 
+    def joined(self, other: "Fingerprints | None") -> "Fingerprints":
+        if other is None:
+            return self
+        return Fingerprints(np.union1d(self.keys, other.keys), max(self.chance, other.chance))
+
     def are_of(self, samples: NDArray[Any]) -> bool:
         """Whether these are the whole set, in any order."""
         keys = self.keys
         return len(samples) == len(keys) and np.array_equal(np.sort(fingerprints(samples)), keys)
 
 
-# By kind: "features"; "pictures", since a photo's features differ by rounding from one extraction
-# to the next; and "calibration", the features of the samples that `calibrate` was last given.
+# By kind: "features" of the training set; its "pictures", since a photo's features differ by
+# rounding from one extraction to the next; the same two for the samples that `calibrate` was last
+# given, and for all that `add_samples` was; and the "unlabeled" ones of transductive training.
+TRAINED, CALIBRATED = ("features", "pictures"), ("calibration", "calibration_pictures")
+ADDED = ("added", "added_pictures")
 Known = Mapping[str, Fingerprints]
 
 
-def known_by(features: NDArray[Any], labels: NDArray[Any], pictures: NDArray[Any] | None) -> Known:
-    kinds = {"features": features, "pictures": pictures}
-    return {kind: Fingerprints.of(own, labels) for kind, own in kinds.items() if own is not None}
+def known_by(
+    features: NDArray[Any],
+    labels: NDArray[Any],
+    pictures: NDArray[Any] | None,
+    kinds: tuple[str, str] = TRAINED,
+) -> Known:
+    pairs = zip(kinds, (features, pictures), strict=True)
+    return {kind: Fingerprints.of(own, labels) for kind, own in pairs if own is not None}
 
 
 def known_from(features: NDArray[Any], labels: NDArray[Any], source: object) -> Known:
@@ -111,13 +124,14 @@ class Overlap(NamedTuple):
 
     @classmethod
     def of(cls, known: Known, features: NDArray[Any], pictures: NDArray[Any] | None) -> "Overlap":
-        def among(kind: str, samples: NDArray[Any] | None) -> Mask:
-            if kind not in known or samples is None:
-                return np.zeros(len(features), bool)
-            return known[kind].met(samples)
+        def among(kinds: tuple[str, str]) -> Mask:
+            found = np.zeros(len(features), bool)
+            for kind, samples in zip(kinds, (features, pictures), strict=True):
+                if kind in known and samples is not None:
+                    found |= known[kind].met(samples)
+            return found
 
-        trained = among("features", features) | among("pictures", pictures)
-        return cls(trained, among("calibration", features), "features" in known)
+        return cls(among(TRAINED) | among(ADDED), among(CALIBRATED), "features" in known)
 
     @property
     def met(self) -> Mask:

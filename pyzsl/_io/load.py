@@ -21,6 +21,7 @@ from pyzsl._io.names import loose, match
 from pyzsl._io.pretrained import TEXT_MODEL
 from pyzsl._io.reading import FileError, file_context, file_named, some
 from pyzsl._io.samples import PLAIN_SUFFIXES, File, Samples, find_file, load_samples
+from pyzsl._io.splits import beside, with_split
 from pyzsl._io.tables import TableOptions
 from pyzsl._io.xian import read_xian
 from pyzsl._runtime.warn import warn
@@ -90,8 +91,8 @@ def load_dataset(
     Args:
         path: an `.npz` whose keys are `Dataset`'s fields, the `.mat` file that holds `features`,
             or a folder with one such file. With `attributes`, any file of features.
-        splits: for the `.mat` layout, the file of attributes and splits: a name in the same
-            folder, or a path. By default `att_splits.mat`.
+        splits: a file that `pyzsl split` wrote, in place of the dataset's own split. For the
+            `.mat` layout, also any other than `att_splits.mat`. A path, or a name in its folder.
         attributes: a table with a row for each class, or the field's matrix or word vectors.
         labels: with `attributes`, a file of labels, if the features have none.
         header: whether the first row of a table of features names its columns.
@@ -107,17 +108,24 @@ def load_dataset(
         columns = [*map(str, columns)]
     options, file = TableOptions(header, columns, decimal), find_file(path)
     is_plain, table = file.name.lower().endswith(PLAIN_SUFFIXES), attributes
+    split = None if splits is None else Path(splits)
     if table is None and is_plain and Path(path).is_dir():
         table = file_named(Path(path), "attributes", *tables.SUFFIXES)
     if table is not None:
-        if splits is not None:
-            raise FileError(file, "takes an attribute table or a splits file, not both")
         data = _joined(path, Path(table), labels, options)
     elif is_plain or labels is not None:
         raise FileError(file, "needs a table of the classes' attributes (--attributes)")
     else:
-        data = read_xian(file, splits) if file.suffix.lower() == ".mat" else _from_npz(file, splits)
+        if file.suffix.lower() != ".mat":
+            data = _from_npz(file)
+        elif split is not None and tables.is_table(split):
+            data = read_xian(file, None)
+        else:
+            data, split = read_xian(file, splits), None
         Samples(data.features, ()).tell(path)
+    if split is not None:
+        data = with_split(data, split := beside(file, split))
+        splits = split
     return noting_files(data, path=path, splits=splits, attributes=attributes, labels=labels)
 
 
@@ -138,11 +146,9 @@ def _joined(path: File, table: Path, labels: File | None, options: TableOptions)
     return data
 
 
-def _from_npz(path: Path, splits: File | None) -> Dataset:
+def _from_npz(path: Path) -> Dataset:
     if path.suffix.lower() != ".npz":
         raise FileError(path, "a dataset must be a .mat or .npz file, or a folder with one")
-    if splits is not None:
-        raise FileError(path, "an .npz holds its own train and test rows, so takes no splits file")
     required = ["features", "labels", "attributes"]
     arrays: dict[str, Any] = read_npz(path, required, OPTIONAL_KEYS, allow_others=False)
     with file_context(path):

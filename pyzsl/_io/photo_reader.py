@@ -112,8 +112,8 @@ class PhotoReader:
 
         features = np.full((len(photos), self.size), np.nan, np.float32)
         pictures = np.zeros((len(photos), PICTURE, PICTURE, 3), np.uint8)
-        for places, *found in self._batches(photos, failed, first, ""):
-            features[places], pictures[places] = found
+        for places, own, shown in self._batches(photos, failed, first, ""):
+            features[places], pictures[places] = own, shown
         return features, pictures
 
     def extract(

@@ -21,6 +21,7 @@ from pyzsl._io.labels import read_labels
 from pyzsl._io.mat import read_mat
 from pyzsl._io.names import loose
 from pyzsl._io.reading import FileError, file_context, file_named, files_in, some
+from pyzsl._io.splits import beside, read_split_table
 from pyzsl._io.tables import TableOptions
 from pyzsl._io.xian import find_features, read_xian, samples_of
 
@@ -233,10 +234,16 @@ def load_samples(
             raise ValueError("the folder itself holds no .mat, .npz, IDX or CIFAR .bin file")
         path = given if parts else find_file(given)
         suffix = path.suffix.lower()
+        if splits is not None and tables.is_table(Path(splits)):
+            found = load_samples(
+                given, known, options, labelled=True, labels=labels, images=images, by_name=by_name
+            )
+            sides = read_split_table(beside(path, Path(splits)), found.labelled)
+            return found._replace(train=sides[0], test=sides[1])
         if splits is not None and (parts or suffix != ".mat"):
-            raise ValueError("only the .mat layout takes a splits file")
-    beside = file_named(given, "labels", *PLAIN_SUFFIXES) if labelled and given.is_dir() else None
-    if file := Path(labels) if labels else beside:
+            raise ValueError("only the .mat layout takes a .mat file of splits; give a table")
+    listing = file_named(given, "labels", *PLAIN_SUFFIXES) if labelled and given.is_dir() else None
+    if file := Path(labels) if labels else listing:
         with file_context(file):
             listed = read_labels(file, known.classes)
         known = known._replace(

@@ -37,14 +37,8 @@ def read_xian(path: Path, splits: str | os.PathLike[str] | None) -> Dataset:
         features, sample_names = samples_of(stored)
         # The range is checked against the attributes, in the other file.
         labels = convert.as_indices("labels", stored["labels"], 2**31, "possible classes", first=1)
-    split = read_mat(
-        splits,
-        ["att", "test_unseen_loc"],
-        ["trainval_loc", "test_seen_loc", "train_loc", "val_loc", "allclasses_names"],
-    )
+    attributes, class_names, train, test = read_split(splits, labels, path.name)
     with file_context(splits):
-        attributes, class_names = _classes(split, int(labels.max()) + 1, path)
-        train, test = _rows(split, labels)
         # The list may be of another splits file's attributes, so it counts only if it fits.
         names = numbered_list([splits.parent], "attribute_names") or []
         return Dataset(
@@ -57,6 +51,19 @@ def read_xian(path: Path, splits: str | os.PathLike[str] | None) -> Dataset:
             sample_names=sample_names,
             attribute_names=names if len(names) == attributes.shape[1] else None,
         )
+
+
+def read_split(
+    path: Path, labels: Indices, source: str
+) -> tuple[Floats, tuple[str, ...] | None, Indices, Indices]:
+    """The attributes, the classes' names, and the training and test rows."""
+    split = read_mat(
+        path,
+        ["att", "test_unseen_loc"],
+        ["trainval_loc", "test_seen_loc", "train_loc", "val_loc", "allclasses_names"],
+    )
+    with file_context(path):
+        return *_classes(split, int(labels.max()) + 1, source), *_rows(split, labels)
 
 
 def samples_of(
@@ -97,7 +104,7 @@ def _find_splits(folder: Path, splits: str | os.PathLike[str] | None) -> Path:
     )
 
 
-def _classes(split: Arrays, labelled: int, source: Path) -> tuple[Floats, tuple[str, ...] | None]:
+def _classes(split: Arrays, labelled: int, source: str) -> tuple[Floats, tuple[str, ...] | None]:
     """`[C, A]` attributes and their names. The labels in `source` run up to `labelled`."""
     att, names = split["att"], split.get("allclasses_names")
     count = labelled if names is None else names.size
@@ -107,7 +114,7 @@ def _classes(split: Arrays, labelled: int, source: Path) -> tuple[Floats, tuple[
     if len(attributes) < labelled:
         raise ValueError(
             f"att of shape {att.shape} describes {len(attributes)} classes, "
-            f"but the labels in {source.name} run up to {labelled}"
+            f"but the labels in {source} run up to {labelled}"
         )
     if names is None:
         return attributes, None

@@ -12,11 +12,12 @@ from typing import Any
 import typer
 
 from pyzsl.cli._commands import evaluate, predict, train
-from pyzsl.cli._compare import compare
+from pyzsl.cli._compare import compare, split
 from pyzsl.cli._demo import demo
 from pyzsl.cli._explain import explain, report
 from pyzsl.cli._openset import open_set
 from pyzsl.cli._tools import bench, extract, history, info
+from pyzsl.cli._update import export, update
 
 __all__ = ["main"]
 
@@ -30,7 +31,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
 )
 _COMMANDS: list[Any] = [demo, extract, train, evaluate, predict, explain, report, history, open_set]
-for _command in [*_COMMANDS, compare, bench, info]:
+for _command in [*_COMMANDS, update, export, compare, split, bench, info]:
     _app.command()(_command)
 
 

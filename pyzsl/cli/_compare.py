@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -113,3 +114,56 @@ def compare(
         print(json.dumps(tables | {"runs": found.records}, indent=2))
     else:
         print(f"{found}\n\nWrote the tables to {out}")
+
+
+@common.reads_tables
+def split(
+    data: common.DataArgument,
+    table: common.Table,
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="A .csv, or a .mat like the field's att_splits.mat."),
+    ],
+    folds: Annotated[
+        int, typer.Option(min=2, metavar="N", help="One class in so many is unseen.")
+    ] = 4,
+    fold: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Which part of the classes that is, from 0.")
+    ] = 0,
+    seen_share: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="Of the seen samples, to test on.")
+    ] = 0.15,
+    seed: common.SeedOption = 0,
+    training_only: Annotated[
+        bool, typer.Option("--training-only", help="Leave the test samples out, for validation.")
+    ] = False,
+    splits: common.SplitsOption = None,
+    attributes: common.AttributesOption = None,
+    labels: common.LabelsOption = None,
+) -> None:
+    """Draw a split by class, as pyzsl.ClassKFold does, and write it for --splits."""
+    import numpy as np
+
+    from pyzsl._io.reading import file_context
+    from pyzsl._io.splits import write_split
+
+    if out.suffix.lower() not in (".csv", ".mat"):
+        raise ValueError(f"{out}: a split's name must end in .csv or .mat")
+    if out.exists():  # it may be data, or the only record of a result's split
+        raise FileExistsError(f"{out}: exists already; delete it, or choose another name")
+    if fold >= folds:
+        raise ValueError(f"--fold counts from 0, so it must be below {folds}; got {fold}")
+    dataset = pyzsl.load_dataset(
+        data, splits=splits, attributes=attributes, labels=labels, **table._asdict()
+    )
+    rows = np.sort(dataset.train) if training_only else np.arange(len(dataset.labels))
+    with file_context(data):
+        drawn = pyzsl.ClassKFold(folds, seen_share, seed).split(rows, dataset.labels[rows])
+        train, test = (rows[own] for own in next(islice(drawn, fold, None)))
+        write_split(out, dataset, train, test)
+    seen = len(np.unique(dataset.labels[train]))
+    unseen = len(np.unique(dataset.labels[rows])) - seen
+    print(
+        f"Wrote {len(train)} training and {len(test)} test samples, of {seen} seen and {unseen} "
+        f"unseen classes, to {out}"
+    )

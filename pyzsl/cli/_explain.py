@@ -214,6 +214,8 @@ def explain(
         Literal["search", "greedy", "beam", "sample"] | None,
         typer.Option(case_sensitive=False, help="How sentences are found. By default, as trained."),
     ] = None,
+    margin: common.MarginOption = None,
+    false_rejection: common.RejectionOption = None,
     backbone: common.BackboneOption = None,
     device: common.DeviceOption = None,
 ) -> None:
@@ -225,7 +227,14 @@ def explain(
     from pyzsl.report import predictions
 
     with file_context(explainer or model):
-        reasoner = Reasoner(*_open_pair(model, explainer, device, backbone), top, decoding)
+        (own, other), limit = _open_pair(model, explainer, device, backbone), None
+    if own is None:
+        what = "an explainer without a zero-shot model"
+        common.refuse(what, margin=margin, false_rejection=false_rejection)
+    else:
+        limit = _zeroshot.set_decision(own, model, None, margin, false_rejection)
+    with file_context(explainer or model):
+        reasoner = Reasoner(own, other, top, decoding, limit)
     if out is not None:
         common.refuse("--out", json=as_json)
         predictions.check_table_name(out, samples, *own_files(reasoner.source, model))
@@ -260,23 +269,45 @@ def report(
     baselines: Annotated[
         bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes.")
     ] = True,
+    margin: common.MarginOption = None,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save each chart here, as a file.")
+    ] = None,
+    kind: Annotated[
+        Literal["svg", "pdf", "png"] | None,
+        typer.Option("--format", case_sensitive=False, help="Of those files. By default, svg."),
+    ] = None,
     backbone: common.BackboneOption = None,
     device: common.DeviceOption = None,
 ) -> None:
     """Write one self-contained page on how a zero-shot model does, and why."""
     from pyzsl._io.reading import file_context
     from pyzsl.cli._splits import read_splits
+    from pyzsl.report.figures import save_figure
     from pyzsl.report.page import write_report
 
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise ValueError(f"{out}: --out is a page, whose name must end in .html")
+    if figures is None:
+        common.refuse("a report without --figures", format=kind)
+    else:
+        figures.mkdir(parents=True, exist_ok=True)
     loaded, other = _open_pair(model, explainer, device, backbone)
     if loaded is None:
         raise ValueError(f"{model}: a report needs a zero-shot model, and this explainer has none")
+    _zeroshot.set_decision(loaded, model, None, margin, None)
     own, test = read_splits(loaded.state_, data, table, splits, labels, train, include_training)
+    if test is None:
+        common.refuse("held-out scores, and there are no test samples", margin=margin)
     with file_context(data):
-        write_report(out, loaded, other, own, test, title=f"{model} on {data}", baselines=baselines)
+        charts = write_report(
+            out, loaded, other, own, test, title=f"{model} on {data}", baselines=baselines
+        )
     print(f"Wrote {out}")
+    if figures is not None:
+        for name, chart in charts.items():
+            save_figure(chart, figures / f"{name}.{kind or 'svg'}")
+        print(f"Wrote {len(charts)} figures to {figures}")
 
 
 KIND = common.Kind("an explainer", ("explainer",), train, evaluate, predict, _summarise)

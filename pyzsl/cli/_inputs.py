@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from pyzsl._core import NO_BACKBONE, ModelState
+from pyzsl._io import extract
 from pyzsl._io.backbone import Backbone
 from pyzsl._io.captions import with_caption_split
 from pyzsl._io.dataset import Dataset, made_with
-from pyzsl._io.extract import path_name, read_photos, sides_of
 from pyzsl._io.feature_table import Known
 from pyzsl._io.load import load_dataset
 from pyzsl._io.photo_reader import PhotoReader
-from pyzsl._io.photos import is_photo, photos_by_class, photos_in
+from pyzsl._io.photos import is_photo, photos_in
 from pyzsl._io.reading import FileError, file_context
 from pyzsl._io.samples import Samples, holds_features, load_samples
 from pyzsl._io.tables import TableOptions
@@ -36,7 +36,7 @@ def has_photos(path: Path) -> bool:
     return False
 
 
-def _reader(state: State, path: Path) -> PhotoReader:
+def reader_for(state: State, path: Path) -> PhotoReader:
     if state.provenance.backbone is None:
         raise FileError(path, f"holds photos, but {NO_BACKBONE}")
     return state.reader
@@ -62,17 +62,14 @@ def read_input(state: State, path: Path, table: TableOptions) -> Samples:
     """Photos are searched recursively, and go by their paths."""
     if len(state.fitted.input_shape) > 1 or not has_photos(path):
         return read_samples(state, path, table)
-    network = _reader(state, path)
+    network = reader_for(state, path)
     with file_context(path):
         paths, features, pictures = network.extract(list(photos_in(path)))
-    return Samples(features, [*map(path_name, paths)], pictures=pictures)
+    return Samples(features, [*map(extract.path_name, paths)], pictures=pictures)
 
 
 def read_test_photos(state: State, path: Path) -> Samples:
-    folders = photos_by_class(sides_of(path)[1] or path)
-    network = _reader(state, path)
-    with file_context(path):
-        return read_photos(network, folders, progress=True)
+    return extract.read_test_photos(reader_for(state, path), path, progress=True)
 
 
 def check_backbone(state: State, data: Dataset) -> None:

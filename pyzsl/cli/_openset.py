@@ -22,10 +22,6 @@ _RuleOption = Annotated[
     | None,
     typer.Option(case_sensitive=False, help="Open set: what makes a sample unknown."),
 ]
-_RejectionOption = Annotated[
-    float | None,
-    typer.Option(metavar="RATE", help="Open set: the share of known samples to reject, as 0.05."),
-]
 _FiguresOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Open set: the folder to write figures in.")
 ]
@@ -55,7 +51,7 @@ def train(
         str | None, typer.Option(metavar="A,B,...", help="Open set: train on these classes alone.")
     ] = None,
     rule: _RuleOption = None,
-    false_rejection: _RejectionOption = None,
+    false_rejection: common.RejectionOption = None,
     resume: common.ResumeOption = False,
     device: common.DeviceOption = None,
 ) -> "pyzsl.OpenSetRecognizer":
@@ -115,7 +111,7 @@ def evaluate(
     baselines: common.BaselinesOption = True,
     out: _FiguresOption = None,
     rule: _RuleOption = None,
-    false_rejection: _RejectionOption = None,
+    false_rejection: common.RejectionOption = None,
 ) -> None:
     import numpy as np
 
@@ -161,13 +157,19 @@ def predict(
     table: common.Table,
     out: common.TableOutOption,
     rule: _RuleOption = None,
-    false_rejection: _RejectionOption = None,
+    false_rejection: common.RejectionOption = None,
 ) -> None:
     from pyzsl._io.reading import file_context
     from pyzsl._runtime.progress import track
     from pyzsl.cli._inputs import own_files, read_input
     from pyzsl.openset import nearest_classes
-    from pyzsl.report.predictions import as_text, check_table_name, table_file
+    from pyzsl.report.predictions import (
+        REJECTED,
+        REJECTION_COLUMNS,
+        as_text,
+        check_table_name,
+        table_file,
+    )
 
     _set_decision(model, rule, false_rejection)
     state, threshold, shape = model.state_, model.threshold_, model.state_.fitted.input_shape
@@ -177,14 +179,14 @@ def predict(
     classes = [as_text(label) for label in model.classes_.tolist()]
     with file_context(samples):
         nearest_classes(state, model.rule, found.rows(slice(1)))  # before any progress is shown
-    with table_file(out, "unknown_score", "nearest") as rows, file_context(samples):
+    with table_file(out, *REJECTION_COLUMNS) as rows, file_context(samples):
         for start in track(range(0, len(names), step), "Predicting"):
             block = slice(start, start + step)
             answers = nearest_classes(state, model.rule, found.rows(block), start)
             for name, best, score, p in zip(
                 names[block], *(t.tolist() for t in answers), strict=True
             ):
-                cells = [-1, False, ""] if score > threshold else [classes[best], True, f"{p:.6g}"]
+                cells = REJECTED if score > threshold else [classes[best], True, f"{p:.6g}"]
                 rows.writerow([as_text(name), *cells, f"{score:.6g}", classes[best]])
     print(f"Wrote {len(names)} predictions to {out}")
 
@@ -200,7 +202,7 @@ def open_set(
     splits: common.SplitsOption = None,
     seed: common.SeedOption = 0,
     epochs: common.EpochsOption = None,
-    false_rejection: _RejectionOption = None,
+    false_rejection: common.RejectionOption = None,
     as_json: common.JsonOption = False,
     out: _FiguresOption = None,
     device: common.DeviceOption = None,

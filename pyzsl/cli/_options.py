@@ -56,7 +56,7 @@ ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A folder that `train` wrote.")
 ]
 SplitsOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The splits file, if not att_splits.mat.")
+    Path | None, typer.Option(metavar="FILE", help="Another split: from `pyzsl split`, or a .mat.")
 ]
 LabelsOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The labels, if the features' file has none.")
@@ -108,6 +108,17 @@ BaselinesOption = Annotated[
     bool, typer.Option(help="Also score simple rivals, the other rules or people's captions.")
 ]
 DecimalOption = Annotated[Literal[".", ","] | None, typer.Option(help="The tables' decimal mark.")]
+RejectionOption = Annotated[
+    float | None,
+    typer.Option(
+        metavar="RATE",
+        help="Answer -1 for a sample of no class, and for this share of the others, as 0.05.",
+    ),
+]
+MarginOption = Annotated[
+    float | None,
+    typer.Option(metavar="NUMBER", help="In place of the model's. A larger one calls more unseen."),
+]
 Table = Annotated["TableOptions", "from `reads_tables`"]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 

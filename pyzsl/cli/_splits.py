@@ -17,7 +17,9 @@ from pyzsl.cli._options import refuse
 from pyzsl.zeroshot import Split, check_unseen, recognise, without_leaks
 
 
-def _sides(state: State, source: Dataset | Samples) -> tuple[Split | None, Split | None]:
+def _sides(
+    state: State, source: Dataset | Samples, absent: str = "removed"
+) -> tuple[Split | None, Split | None]:
     """Samples with no training side are all for testing."""
     count, train, test = len(source.features), source.train, source.test
     if train is None:
@@ -25,7 +27,7 @@ def _sides(state: State, source: Dataset | Samples) -> tuple[Split | None, Split
     else:
         has_train = len(train) > 0
     rows = split_rows(train, test, count) if has_train else (np.arange(0), np.arange(count))
-    return Split.of(state, source, rows[0]), Split.of(state, source, rows[1])
+    return Split.of(state, source, rows[0], absent), Split.of(state, source, rows[1], absent)
 
 
 def _training_split(state: State, given: Path | None) -> Split | None:
@@ -66,6 +68,7 @@ def read_splits(
     labels: Path | None,
     train: Path | None,
     include_training: bool,
+    absent: str = "removed",
 ) -> tuple[Split | None, Split | None]:
     """The training samples, if they can be found, and those to score. The rest are options."""
     source: Dataset | Samples
@@ -81,8 +84,8 @@ def read_splits(
     with file_context(path):
         if isinstance(source, Dataset):
             _inputs.check_backbone(state, source)
-        own, test = _sides(state, source)
-        check_unseen(state.fitted.classes, own, test)
+        own, test = _sides(state, source, absent)
+        check_unseen(state.fitted, own, test)
 
     # A file with one side may hold either, and one with two may not be what the model learnt.
     if test is None and own is not None and _is_training_set(state, own) is False:
@@ -99,7 +102,7 @@ def read_splits(
         own, test = own or test, None
 
     if (test := test or (own if include_training else None)) is None:
-        return own, None
+        return own and own.listed(), None
     with file_context(path):
         own, test = without_leaks(state, own, test, include_training)
     if state.fitted.classes.seen[test.labels].all():

@@ -170,12 +170,18 @@ def train(
     return None if rank else model
 
 
-def _set_gate(model: "ZeroShotModel", folder: Path, gate: str | None) -> None:
+def set_decision(
+    model: "ZeroShotModel", folder: Path, gate: str | None, margin: float | None, rate: float | None
+) -> float | None:
+    """For this command only. Gives the threshold for rejection, if there is to be any."""
     from pyzsl._io.reading import file_context
 
-    if gate is not None:
-        with file_context(folder):
+    with file_context(folder):
+        if gate is not None:
             model.set_gate(gate)
+        if margin is not None:
+            model.set_margin(margin)
+        return None if rate is None else model.unknown_threshold(rate)
 
 
 def evaluate(
@@ -191,27 +197,53 @@ def evaluate(
     baselines: common.BaselinesOption = True,
     agreement: _AgreementOption = None,
     gate: _GateOption = None,
+    margin: common.MarginOption = None,
+    false_rejection: common.RejectionOption = None,
+    tables: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the tables behind the scores here, as CSV."),
+    ] = None,
 ) -> None:
     from pyzsl import zeroshot
     from pyzsl._io.reading import file_context
     from pyzsl.cli._splits import read_splits
-    from pyzsl.report.tables import evaluation_table, show
+    from pyzsl.report.predictions import write_frame
+    from pyzsl.report.tables import evaluation_table, rejection_sentence, show
 
     mode = zeroshot.as_mode(agreement=agreement)
-    _set_gate(model, folder, gate)
-    state = model.state_
-    own, test = read_splits(state, data, table, splits, labels, train, include_training)
+    set_decision(model, folder, gate, margin, false_rejection)
+    state, absent = model.state_, "removed" if false_rejection is None else "any"
+    if tables is not None:
+        tables.mkdir(parents=True, exist_ok=True)
+    own, test = read_splits(state, data, table, splits, labels, train, include_training, absent)
     if test is None:
         what = "held-out scores, and there are no test samples"
-        common.refuse(what, gate=gate, agreement=agreement)
+        common.refuse(what, gate=gate, agreement=agreement, margin=margin)
+        common.refuse(what, false_rejection=false_rejection, tables=tables)
     with file_context(data):
         result, _ = zeroshot.evaluate(
-            state, own, test, baselines=baselines, progress=True, mode=mode
+            model,
+            own,
+            test,
+            baselines=baselines,
+            progress=True,
+            mode=mode,
+            false_rejection=false_rejection,
+            tables=tables is not None,
         )
+    if tables is not None:
+        for name, frame in result.pop("tables").items():
+            write_frame(tables / f"{name}.csv", frame)
     if as_json:
         print(json.dumps(result, indent=2))
         return
     show(evaluation_table(result, state.provenance.method))
+    if rejected := result.get("rejected"):
+        print(rejection_sentence(rejected))
+    if tables is not None:
+        print(
+            f"Calibration error: {result['calibration_error']:.1f}%. Wrote the tables to {tables}"
+        )
     if search := result.get("search"):
         print(
             f"{search['agreement']:.2%} of the labels are exact on {search['samples']} samples "
@@ -238,6 +270,8 @@ def predict(
     ] = None,
     agreement: _AgreementOption = None,
     gate: _GateOption = None,
+    margin: common.MarginOption = None,
+    false_rejection: common.RejectionOption = None,
 ) -> None:
     from pyzsl._io.reading import file_context
     from pyzsl._runtime.progress import track
@@ -245,7 +279,7 @@ def predict(
     from pyzsl.report.predictions import check_table_name, predictions_file
     from pyzsl.zeroshot import EXACT, as_mode, drawn_rows
 
-    _set_gate(model, folder, gate)
+    limit = set_decision(model, folder, gate, margin, false_rejection)
     state, mode = model.state_, as_mode(precision, shortlist, agreement)
     check_table_name(out, samples, *own_files(state, folder))
     with file_context(folder):
@@ -271,15 +305,21 @@ def predict(
             f"On the first {len(first)} samples, {predictor.agreement(first, mode):.1%} of the "
             "labels are those of the exact search"
         )
-    failures = 0
-    with predictions_file(out, predictor.classes, top) as write:
+    failures = rejections = 0
+    with predictions_file(out, predictor.classes, top, limit) as write:
         for start in track(range(0, len(names), predictor.pace), "Predicting"):
-            labels, probabilities = predictor.top(block(start, predictor.pace), top, mode)
-            write(names[start : start + predictor.pace], labels, probabilities)
+            gated, labels, probabilities = predictor.ranked(
+                x := block(start, predictor.pace), top, mode
+            )
+            scores = None if limit is None else predictor.unknown_scores(x, gated)
+            write(names[start : start + predictor.pace], labels, probabilities, scores)
             failures += int((labels[:, 0] < 0).sum())
+            if scores is not None and limit is not None:
+                rejections += int((scores > limit).sum())
     if failures:
         warn(f"{samples}: {failures} samples hold NaN, and have no label")
-    print(f"Wrote {len(names)} predictions to {out}")
+    rejected = "" if limit is None else f"; {rejections} are of none of the classes"
+    print(f"Wrote {len(names)} predictions to {out}{rejected}")
 
 
 KIND = common.Kind("a zero-shot model", _METHODS, train, evaluate, predict, _show_training_scores)

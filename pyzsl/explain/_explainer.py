@@ -326,7 +326,9 @@ class Explainer(BaseModel[Captioner]):
         found["label_accuracy"] = 100 * float((rows == truth).double().mean())
         if baselines and (human := human_scores(captions, truth, context, with_meteor=meteor)):
             found["baselines"] = {"human": human}
-        return {**found, **remarks}
+        shown = None if pictures is None else pictures[described[kept]]
+        protocol = self.protocol(state, (x.numpy(), truth.numpy(), shown))
+        return {**found, **remarks, "protocol": protocol}
 
     def evaluate_on(self, data: Any, rows: Array, **options: Any) -> dict[str, Any]:
         raise TypeError("an Explainer is scored on captions, by its own `evaluate`")

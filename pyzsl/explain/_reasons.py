@@ -27,6 +27,11 @@ class Reason:
     sentence: str | None = None  # None too for a class that the explainer lacks
     contrast_sentence: str | None = None
 
+    @property
+    def is_rejected(self) -> bool:
+        """Whether it is of none of the classes. Its `runner_up` is then the nearest one."""
+        return self.label == -1 and self.probability is None
+
 
 class Reasoner:
     """It needs at least one of the two models."""
@@ -37,7 +42,10 @@ class Reasoner:
         explainer: Explainer | None,
         n: int,
         decoding: str | None = None,
+        threshold: float | None = None,
     ) -> None:
+        """The model rejects a sample whose unknown score exceeds `threshold`."""
+        self._threshold = threshold
         source = model or explainer
         assert source is not None
         self.source: ModelState[Any] = source.state_  # whose `features` convert the samples
@@ -79,16 +87,17 @@ class Reasoner:
     def reasons(self, samples: Tensor) -> list[Reason | None]:
         """None for a sample with NaN. The samples are as `source` has converted them."""
         valid, classes = ~samples.isnan().any(1), self._classes
-        x = samples[valid]
+        x, scores = samples[valid], None
         gated: Iterable[tuple[float | None, float | None, Contrast | None]]
         if (predictor := self._predictor) is None:
             rows, gated = self.source.fitted.top(x), [(None, None, None)] * len(x)
         else:
             out, rows, probability = predictor.ranked(x, 2)
+            scores = None if self._threshold is None else predictor.unknown_scores(x, out)
             gated = zip(
                 probability[:, 0].tolist(),
                 (out.log_odds - predictor.calibration.margin).tolist(),
-                contrasts(predictor.labeller, classes, x, rows[:, 0], rows[:, 1], self._n),
+                contrasts(predictor, classes, x, rows[:, 0], rows[:, 1], self._n),
                 strict=True,
             )
         titles, x = classes.titles, x if self._order is None else x[:, self._order]
@@ -109,4 +118,7 @@ class Reasoner:
                 strict=True,
             )
         )
+        if scores is not None and self._threshold is not None:
+            pairs = zip(found, scores > self._threshold, strict=True)
+            found = (Reason(-1, False, own.label) if far else own for own, far in pairs)
         return [next(found) if own else None for own in valid]

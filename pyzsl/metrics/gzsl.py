@@ -88,9 +88,21 @@ def best_margin(outcome: Outcome) -> float:
     return float(np.clip(0, low + 1, high - 1))
 
 
-def curve(outcome: Outcome) -> tuple[Array, Array]:
-    """Seen and unseen accuracy, as the margin rises."""
-    return _sweep(outcome.log_odds, *_credit(outcome, outcome.hit))[1:]
+def curve(outcome: Outcome) -> tuple[Array, Array, Array]:
+    """Margins that rise from below all log-odds to above them, and seen and unseen accuracy.
+
+    Each lies midway between two samples, so that no rounding changes its point.
+    """
+    levels, seen, unseen = _sweep(outcome.log_odds, *_credit(outcome, outcome.hit))
+    ends = np.concatenate([levels[:1] - 2, levels, levels[-1:] + 2])
+    return (ends[1:] + ends[:-1]) / 2, seen[: len(ends) - 1], unseen[: len(ends) - 1]
+
+
+def area_under_roc(higher: Array, lower: Array) -> float:
+    """The chance that one of `higher` exceeds one of `lower`, and half that of a tie."""
+    is_higher = np.arange(len(higher) + len(lower)) < len(higher)
+    values = np.concatenate([higher, lower])
+    return float(_area(values, is_higher / len(higher), ~is_higher / len(lower)))
 
 
 def ausuc(outcome: Outcome) -> float:
@@ -112,7 +124,7 @@ def scores(outcome: Outcome, margin: float) -> dict[str, float | None]:
     if outcome.two_sided:
         found["harmonic"] = harmonic_mean(seen, unseen)
         found["ausuc"] = ausuc(outcome)
-        found["gate_auroc"] = _area(log_odds, is_seen / is_seen.sum(), ~is_seen / (~is_seen).sum())
+        found["gate_auroc"] = area_under_roc(log_odds[is_seen], log_odds[~is_seen])
     names = ("zsl_top1", "unseen", "seen", "harmonic", "ausuc", "gate_auroc")
     return {name: round(100 * float(found[name]), 9) if name in found else None for name in names}
 

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._checks import choice, integer, number
+from pyzsl._checks import choice, integer
 from pyzsl._core import (
     BaseModel,
     ModelState,
     Provenance,
+    as_rate,
     as_seed,
     as_tensor,
     digest,
@@ -21,7 +22,9 @@ from pyzsl._core import (
     plain_torch,
     seeded,
     storage,
+    threshold,
     training_columns,
+    warn_if_few,
 )
 from pyzsl._io import convert
 from pyzsl._io.dataset import Dataset
@@ -29,7 +32,6 @@ from pyzsl._io.leaks import fingerprints, known_by, rows_to_score
 from pyzsl._io.samples import Samples
 from pyzsl._runtime.device import Device, resolve
 from pyzsl._runtime.progress import track
-from pyzsl._runtime.warn import warn
 from pyzsl.metrics import openset as metrics
 from pyzsl.metrics.gzsl import Array
 from pyzsl.openset import _scoring
@@ -151,13 +153,8 @@ def _score(state: State, rule: str, evidence: Evidence) -> Tensor:
 
 def _threshold(state: State, rule: str, false_rejection: float) -> float:
     scores = _score(state, rule, state.fitted.held_out)
-    if (len(scores) + 1) * false_rejection < 1 - 1e-9:
-        warn(
-            f"only {len(scores)} samples were held out, too few to measure a rate of "
-            f"{false_rejection:g}; the threshold is estimated, and more unknown samples will "
-            "pass it"
-        )
-    return _scoring.threshold(scores, false_rejection)
+    warn_if_few(len(scores), false_rejection)
+    return threshold(scores, false_rejection)
 
 
 def nearest_classes(
@@ -211,7 +208,7 @@ class OpenSetRecognizer(BaseModel[_Fitted]):
         # The rule and the rate, after their checks.
         rule, rate = self.rule, self.false_rejection
         choice("rule", rule, RULES)
-        return rule, number("false_rejection", rate, 1e-9, 1 - 1e-9, "between 0 and 1")
+        return rule, as_rate(rate)
 
     def fit(
         self,
@@ -336,16 +333,19 @@ class OpenSetRecognizer(BaseModel[_Fitted]):
 
         def scores(rule: str) -> dict[str, Any]:
             found = metrics.Outcome(truth, best.numpy(), _score(state, rule, evidence).numpy())
-            threshold, known = _threshold(state, rule, rate), len(state.fitted.classes)
-            curve = metrics.openness_curve(found, threshold, groups, known)
-            return metrics.scores(found, threshold) | {"openness": curve}
+            limit, known = _threshold(state, rule, rate), len(state.fitted.classes)
+            curve = metrics.openness_curve(found, limit, groups, known)
+            return metrics.scores(found, limit) | {"openness": curve}
 
         others = {"baselines": {r: scores(r) for r in RULES if r != own}} if baselines else {}
-        return scores(own) | remarks | others
+        scored = x.numpy(), groups, None if pictures is None else pictures[kept]
+        return scores(own) | remarks | others | {"protocol": self.protocol(state, scored)}
 
     def evaluate_on(self, data: Dataset | Samples, rows: Array, **options: Any) -> dict[str, Any]:
-        if options.pop("agreement", None) is not None:
-            raise ValueError("agreement does not apply to an open-set model")
+        for name in ("agreement", "margin", "false_rejection", "tables"):
+            if (given := options.pop(name, None)) is not None and given is not False:
+                hint = "; set its attribute of that name" * (name == "false_rejection")
+                raise ValueError(f"{name} does not apply to an open-set model{hint}")
         state = self.state_
         labels, train = (
             (data.labels, data.train)

@@ -1,10 +1,9 @@
 """From a network's output to a score, which is larger for a sample that is more unknown."""
 
-from math import ceil, inf, sqrt
+from math import inf
 from typing import NamedTuple
 
 import torch
-from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from pyzsl._core import class_means
@@ -146,20 +145,3 @@ def score(rule: str, evidence: Evidence, held_out: Evidence, weights: dict[str, 
         scores = scores.maximum(torch.stack(far).amax(0) - _OUTLIER)
     # Only a sample so large that the arithmetic overflowed has no number.
     return scores.nan_to_num(torch.finfo(scores.dtype).max)
-
-
-def threshold(held_out: Tensor, false_rejection: float) -> float:
-    """A new known sample passes it with at most this probability.
-
-    That holds for any distribution if there are enough scores. With fewer, the threshold lies
-    beyond them all, at Student's prediction bound for one more standardised value.
-    """
-    count, level = len(held_out), 1 - false_rejection
-    rank = ceil(round((count + 1) * level, 9))
-    if rank <= count:
-        return float(held_out.kthvalue(max(1, rank)).values)
-    if count == 1:  # which has no spread, so the evidence is in its own units
-        bound = float(ndtri(level)) * sqrt(2)
-    else:
-        bound = float(stdtrit(count - 1, level)) * sqrt((count + 1) / (count - 1))
-    return max(float(held_out.max()), bound)

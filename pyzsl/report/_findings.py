@@ -1,8 +1,8 @@
 """What a report shows of classes and samples. Its size does not grow with their number."""
 
-from collections import Counter
+from collections.abc import Mapping
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,29 +33,14 @@ _NOISE = 0.5
 _CPU = torch.device("cpu")
 
 
-class Weak(NamedTuple):
-    row: int
-    samples: int
-    accuracy: float
-    confusions: list[tuple[int, int]]  # a class, and the samples that got its label
-
-
-def worst_classes(truth: Array, labels: Array) -> list[Weak]:
-    """Among equals, those with more samples come first."""
-    counts, errors = np.bincount(truth), np.bincount(truth, truth != labels)
-    rows = np.flatnonzero(errors)
-    rows = rows[np.lexsort([-counts[rows], -errors[rows] / counts[rows]])][:_WORST]
-    return [
-        Weak(
-            row,
-            int(counts[row]),
-            100 * (1 - errors[row] / counts[row]),
-            Counter(labels[(truth == row) & (labels != row) & (labels >= 0)].tolist()).most_common(
-                _CONFUSIONS
-            ),
-        )
-        for row in rows.tolist()
-    ]
+def worst_classes(tables: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Rows of an evaluation's table `classes`, each with its commonest `confusions`."""
+    classes, confusions = tables["classes"], tables["confusions"]
+    worst: list[dict[str, Any]] = classes[classes["accuracy"] < 100][:_WORST].to_dict("records")
+    for own in worst:
+        pairs = confusions[confusions["truth"] == own["class"]][:_CONFUSIONS]
+        own["confusions"] = [*zip(pairs["label"], pairs["samples"], strict=True)]
+    return worst
 
 
 def _mixed(groups: Array, count: int) -> Array:
@@ -83,7 +68,7 @@ def mapped_classes(
     rows = candidates[_mixed(~classes.seen[candidates].numpy(), _MAPPED_CLASSES)].tolist()
     real = [model.encode(x[labels == row][:_MAPPED_POINTS])[0] for row in rows]
     with seeded("map"):
-        drawn = synthesise(model, model.encode_classes(classes.attributes[rows]), _GENERATED_POINTS)
+        drawn = synthesise(model, predictor.encoded(torch.tensor(rows), model), _GENERATED_POINTS)
     return (
         rows,
         [t.cpu().numpy() for t in real],
@@ -192,7 +177,7 @@ def cards(
     wrong = torch.zeros_like(valid) if labels is None else labels != part.labels
     groups = 2 * wrong + ~classes.seen[part.labels]
     rows = valid.nonzero()[:, 0][_mixed(groups[valid].numpy(), _CARDS)]
-    x, described, found = part.x[rows], model.encode_classes(classes.attributes), []
+    x, described, found = part.x[rows], predictor.encoded(torch.arange(len(classes))), []
     points, z = model.encode(x)
     nearest = model.distances(points, z, described).topk(
         min(_COUNTERFACTUALS, len(classes)), largest=False

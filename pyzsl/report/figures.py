@@ -1,14 +1,16 @@
-"""Figures. A report's charts show no class names, since a figure's font lacks many scripts."""
+"""Figures. A report's charts avoid class names, since a figure's font lacks many scripts."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
 from pyzsl._io.dataset import made_with
@@ -18,6 +20,10 @@ from pyzsl.metrics.gzsl import Array, Outcome, curve, scores
 from pyzsl.openset import OpenSetRecognizer
 from pyzsl.zeroshot import GCMCF
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+CONFUSIONS = 10
 RIGHT, WRONG = "#0072b2", "#d55e00"
 COLOURS = [to_hex(colormaps["tab10"](place)) for place in range(10)]
 _CURVE_POINTS, _BINS, _COLUMNS = 400, 40, 3
@@ -52,7 +58,7 @@ def _axes(width: float = 5.2, height: float = 3.8) -> tuple[Figure, Axes]:
 
 
 def curve_chart(outcome: Outcome, margin: float) -> Figure:
-    (figure, axes), (seen, unseen) = _axes(), curve(outcome)
+    (figure, axes), (_, seen, unseen) = _axes(), curve(outcome)
     kept = np.unique(np.linspace(0, len(seen) - 1, _CURVE_POINTS).astype(int))
     axes.plot(100 * unseen[kept], 100 * seen[kept], color=RIGHT, clip_on=False)
     at = scores(outcome, margin)
@@ -83,6 +89,56 @@ def gate_chart(outcome: Outcome, margin: float) -> Figure | None:
     axes.axvline(margin, color="0.2", linestyle="--", label="margin")
     axes.set(xlabel="The gate's log-odds of seen", ylabel="Share of that side's samples, %")
     figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    return figure
+
+
+def classes_chart(classes: "pd.DataFrame") -> Figure:
+    figure, axes = _axes()
+    for title, is_seen, colour in [("seen", True, RIGHT), ("unseen", False, WRONG)]:
+        if len(own := classes["accuracy"][classes["is_seen"] == is_seen].to_numpy()):
+            levels, counts = np.unique(own, return_counts=True)
+            edges = 100 * np.append(0, counts.cumsum()) / len(own)
+            label = f"{len(own)} {title} classes"
+            axes.stairs(levels, edges, baseline=None, color=colour, linewidth=1.8, label=label)
+    axes.set(xlabel="Classes, from worst to best, %", ylabel="Accuracy, %")
+    axes.set(xlim=(0, 100), ylim=(-2, 102))
+    axes.legend(loc="lower right", frameon=False)
+    return figure
+
+
+def confusions_chart(confusions: "pd.DataFrame") -> Figure | None:
+    """A pair goes by its rank if the font lacks one of its letters."""
+    if (pairs := confusions[:CONFUSIONS]).empty:
+        return None
+    (figure, axes), font = _axes(), get_font(findfont(FontProperties()))
+    labels = []
+    for rank, pair in enumerate(zip(pairs["truth"], pairs["label"], strict=True), start=1):
+        text = " → ".join(name if len(name) < 26 else f"{name[:24]}…" for name in map(str, pair))
+        labels.append(text if all(font.get_char_index(ord(c)) for c in text) else f"pair {rank}")
+    axes.barh(range(len(pairs)), pairs["samples"], color=WRONG)
+    axes.set_yticks(range(len(pairs)), labels, fontsize=7, parse_math=False)
+    axes.set(xlabel="Samples", ylim=(len(pairs) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    return figure
+
+
+def calibration_chart(bins: "pd.DataFrame") -> Figure:
+    figure, axes = _axes()
+    axes.plot([0, 100], [0, 100], color="0.7", linestyle="--")
+    points, sizes = (100 * bins["probability"], bins["accuracy"]), bins["samples"]
+    axes.scatter(*points, s=8 + 300 * sizes / sizes.sum(), color=RIGHT, clip_on=False)
+    axes.set_title(f"Calibration error {bins['error'].sum():.1f}%", fontsize=10)
+    axes.set(xlabel="The label's probability, %", ylabel="Right labels, %")
+    axes.set(xlim=(0, 100), ylim=(0, 100))
+    return figure
+
+
+def risk_chart(levels: "pd.DataFrame") -> Figure:
+    figure, axes = _axes()
+    kept = levels.iloc[np.unique(np.linspace(0, len(levels) - 1, _CURVE_POINTS).astype(int))]
+    axes.plot(kept["coverage"], kept["risk"], color=RIGHT, clip_on=False)
+    axes.set(xlabel="Labels kept, the most probable first, %", ylabel="Wrong among them, %")
+    axes.set(xlim=(0, 100), ylim=(0, None))
     return figure
 
 

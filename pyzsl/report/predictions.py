@@ -5,10 +5,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from math import isfinite
+from math import isfinite, isnan
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from pyzsl._core import Classes, Name
@@ -16,13 +17,26 @@ from pyzsl._io.photos import is_photo
 from pyzsl._runtime.files import replacing
 from pyzsl.explain import Reason
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _DATA_SUFFIXES = (".npy", ".npz", ".mat", ".safetensors", ".gz", ".bin", "ubyte", ".xlsx")
+# The cells label, is_seen and probability of a sample that is of no class, and the columns that a
+# table gains where that can happen.
+REJECTED, REJECTION_COLUMNS = (-1, False, ""), ("unknown_score", "nearest")
 
 
 def as_text(name: Name) -> Name:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads."""
     is_formula = isinstance(name, str) and name.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{name}" if is_formula else name
+
+
+def write_frame(path: Path, frame: "pd.DataFrame") -> None:
+    with replacing(path) as file:
+        texts = frame.select_dtypes(exclude=["number", "bool"])
+        frame = frame.assign(**{str(name): texts[name].map(as_text) for name in texts})
+        frame.to_csv(file, index=False, lineterminator="\n", errors="backslashreplace")
 
 
 def check_table_name(path: Path, *inputs: Path) -> None:
@@ -45,23 +59,33 @@ def table_file(path: Path, *more_columns: str) -> Iterator[Any]:
 
 @contextmanager
 def predictions_file(
-    path: Path, classes: Classes, top: int = 1
-) -> Iterator[Callable[[Sequence[Name], Tensor, Tensor], None]]:
-    """Yields write(samples, class rows, probabilities), the last two [N, top].
+    path: Path, classes: Classes, top: int = 1, threshold: float | None = None
+) -> Iterator[Callable[[Sequence[Name], Tensor, Tensor, Tensor | None], None]]:
+    """Yields write(samples, class rows [N, top], probabilities [N, top], unknown scores [N]).
 
-    A place with no label has empty cells.
+    A place with no label has empty cells. The scores are for a `threshold`.
     """
     names, seen = classes.titles, classes.seen.tolist()
     others = [f"{name}_{place}" for place in range(2, top + 1) for name in ("label", "probability")]
-    with table_file(path, *others) as table:
 
-        def write(samples: Sequence[Name], rows: Tensor, probabilities: Tensor) -> None:
-            for sample, own, ps in zip(samples, rows.tolist(), probabilities.tolist(), strict=True):
-                cells: list[Name] = []
-                for row, p in zip(own, ps, strict=True):
-                    cells += ["", ""] if row < 0 else [as_text(names[row]), f"{p:.6g}"]
-                cells.insert(1, "" if own[0] < 0 else seen[own[0]])
-                table.writerow([as_text(sample), *cells])
+    def cells_of(rows: list[int], probabilities: list[float], score: float) -> list[Name]:
+        cells: list[Name] = []
+        for row, p in zip(rows, probabilities, strict=True):
+            cells += ["", ""] if row < 0 else [as_text(names[row]), f"{p:.6g}"]
+        cells.insert(1, "" if rows[0] < 0 else seen[rows[0]])
+        if threshold is None:
+            return cells
+        more = ["" if isnan(score) else f"{score:.6g}", cells[0]]
+        return [*REJECTED, *[""] * len(others), *more] if score > threshold else cells + more
+
+    with table_file(path, *others, *(() if threshold is None else REJECTION_COLUMNS)) as table:
+
+        def write(
+            samples: Sequence[Name], rows: Tensor, probabilities: Tensor, scores: Tensor | None
+        ) -> None:
+            columns = rows, probabilities, torch.zeros(len(rows)) if scores is None else scores
+            for sample, *own in zip(samples, *(t.tolist() for t in columns), strict=True):
+                table.writerow([as_text(sample), *cells_of(*own)])
 
         yield write
 
@@ -74,6 +98,8 @@ def gate_text(reason: Reason) -> str:
 def as_paragraph(sample: Name, reason: Reason | None) -> str:
     if reason is None:
         return f"{sample}: no label, since it holds NaN"
+    if reason.is_rejected:
+        return f"{sample}: none of the classes; the nearest is {reason.runner_up}"
     lines = {
         "gate": reason.contrast and gate_text(reason),
         "runner-up": str(reason.runner_up),

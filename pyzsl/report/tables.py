@@ -107,6 +107,31 @@ def remark_on(result: Mapping[str, Any]) -> str | None:
     return ". ".join(remarks) or None
 
 
+def protocol_text(protocol: Mapping[str, Any]) -> str:
+    given = {n: protocol[n] for n in ("preset", "variant", "rule") if n in protocol}
+    changes, settings = protocol["changed_by"], settings_text(given | protocol["given"])
+    parts = [
+        f"{protocol['method']}, seed {protocol['seed']}, {settings}",
+        *([f"then {', '.join(changes)}"] if changes else []),
+        "transductive" if protocol["transductive"] else "inductive",
+        f"split {protocol['split']}",
+        f"samples used for: {uses_text(protocol)}",
+    ]
+    return "Protocol: " + "; ".join(parts)
+
+
+def caption_of(result: Mapping[str, Any]) -> str | None:
+    protocol = protocol_text(result["protocol"]) if "protocol" in result else None
+    return ". ".join(filter(None, [remark_on(result), protocol])) or None
+
+
+def rejection_sentence(rejected: Mapping[str, Any]) -> str:
+    sides = (side for side in ("seen", "unseen", "unlisted") if rejected[side] is not None)
+    shares = ", ".join(f"{rejected[side]:.1f}% of the {side} classes' samples" for side in sides)
+    auroc = "" if rejected["auroc"] is None else f" AUROC for unlisted: {rejected['auroc']:.1f}."
+    return f"Rejected: {shares}.{auroc}"
+
+
 def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     """The header, then a row for each method."""
     names = [name for name in SCORE_TITLES if any(name in scores for scores in rows.values())]
@@ -117,7 +142,7 @@ def score_cells(rows: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
 def _table(cells: list[list[str]], title: str, result: Mapping[str, Any]) -> Table:
     (first, *others), *body = cells
     table = Table(first, title=title, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    table.caption = remark_on(result)
+    table.caption = caption_of(result)
     for name in others:
         table.add_column(name, justify="right")
     for row in body:

@@ -1,10 +1,12 @@
 """Zero-shot models: training, prediction and evaluation."""
 
 # What `__all__` lacks is for pyzsl's other packages, and may change in any release.
+from pyzsl.zeroshot._answers import drawn_rows
 from pyzsl.zeroshot._baselines import Baselines
+from pyzsl.zeroshot._changes import labelled
 from pyzsl.zeroshot._classifiers import synthesise
 from pyzsl.zeroshot._contrast import Contrast, contrasts
-from pyzsl.zeroshot._estimator import GCMCF, TFVAEGAN, ZeroShotModel, drawn_rows
+from pyzsl.zeroshot._estimator import GCMCF, TFVAEGAN, ZeroShotModel
 from pyzsl.zeroshot._evaluate import (
     Split,
     best_epoch,

@@ -39,6 +39,7 @@ class Calibration:
     seen_scale: float = 0.1
     unseen_scale: float = 0.1
     separation: float = CLEAR_SEPARATION  # d', among the unseen classes
+    prior_samples: float = 2.0  # a class's attributes tell as much of it as so many samples
 
     @classmethod
     def usual(cls, by_distance: bool) -> "Calibration":
@@ -194,31 +195,58 @@ def ceiling(log_odds: Array, seen_classes: int) -> float:
 
 
 class Anchor(NamedTuple):
-    """A model before any class was added to it, and how generated seen samples then fared."""
+    """A model before its classes changed, and how generated samples of seen classes then fared."""
 
     margin: Tensor
-    classes: Tensor  # their number
+    classes: Tensor  # how many of them are left. They are the first rows.
     points: Tensor
     log_odds: Tensor
+    # None in a model that has only ever gained unseen classes, and was saved without them.
+    sides: Tensor | None = None  # the numbers of its seen and its unseen classes
+    rows: Tensor | None = None  # each point's class
+
+    def completed(self, seen: Tensor) -> "Anchor":
+        """`seen` are the present sides."""
+        if self.sides is not None:
+            return self
+        sides = torch.stack([seen.sum(), self.classes - seen.sum()])
+        return self._replace(sides=sides, rows=torch.full((len(self.log_odds),), -1))
+
+    def only(self, kept: Tensor) -> "Anchor":
+        """For the classes of a mask."""
+        assert self.rows is not None
+        stays = (self.rows < 0) | kept[self.rows]
+        return self._replace(
+            classes=kept[: int(self.classes)].sum(),
+            points=self.points[stays],
+            log_odds=self.log_odds[stays],
+            rows=(kept.cumsum(0) - 1)[self.rows].where(self.rows >= 0, -1)[stays],
+        )
 
     def margin_after(
         self, out: GateOutput, seen: Tensor, shift: Callable[[float, float], float]
     ) -> float:
         """`out` is the present answer for the first points, and `seen` the present sides."""
-        classes, seen_classes = int(self.classes), int(seen.sum())
+        sides, classes = self.completed(seen).sides, int(self.classes)
+        assert sides is not None
+        (seen_then, earlier), seen_classes = sides.tolist(), int(seen.sum())
         before, after = self.log_odds[: len(out.log_odds)].numpy(), out.log_odds.numpy()
-        earlier, now = classes - seen_classes, float(len(seen) - seen_classes)
+        now, margin = float(len(seen) - seen_classes), float(self.margin)
+        if not now:
+            return margin
         # Were the new classes like the earlier unseen ones, each would lead that side as often. If
         # the earlier ones lead more often, the new ones compete less, and count for less.
-        if leading := float((out.unseen_classes[:, 0] < classes).double().mean()):
-            now = min(now, earlier / leading)
-        margin = float(self.margin)
-        wanted = margin + shift(earlier, now)
+        if leading := int((out.unseen_classes[:, 0] < classes).sum()):
+            now = min(now, int((~seen[:classes]).sum()) * len(after) / leading)
+        wanted = margin + shift(earlier, now * seen_then / seen_classes)
+        if not len(after):
+            return wanted
         if margin < ceiling(before, 0):
             # With so much room the margin was fitted loosely, and that shift may not be enough.
             wanted = min(wanted, ceiling(after, 0))
         # Classes that leave most log-odds as they were leave the margin too.
-        wanted = max(wanted, margin - max(0, float(np.nanmean(before - after))))
+        rise = float(np.nanmean(after - before))
+        wanted = min(max(wanted, margin + min(0, rise)), margin + max(0, rise))
         # Where seen classes are few, one new class can take the samples of a large share of them.
         # So the margin keeps to the ceiling, or at least loses no more samples than it did.
         as_before = np.nanquantile(after, (before <= margin).mean(), method="higher") - _CLEARANCE

@@ -1,6 +1,6 @@
 """Softmax classifiers, which learn unseen classes from synthetic features."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import ceil
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ _NARROW = 32
 # A classifier's weight, with its bias as a last column, by the classes that it knows: "joint" all
 # of them, and "seen" and "unseen" a side each.
 Layers = dict[str, Tensor]
+# Gives the classes of some rows, as the generator reads them.
+Encoded = Callable[[Tensor], Tensor]
 
 
 class Real(NamedTuple):
@@ -78,7 +80,7 @@ def wanted(inference: Inference) -> list[str]:
 
 
 def epochs(
-    model: GenerativeModel, real: Real, attributes: Tensor, seen: Tensor, inference: Inference
+    model: GenerativeModel, real: Real, encoded: Encoded, seen: Tensor, inference: Inference
 ) -> Iterator[Layers]:
     """The classifiers that `inference` needs, after each of their epochs."""
     unseen, device = (~seen).nonzero()[:, 0], model.device
@@ -87,8 +89,8 @@ def epochs(
     lacking = (least - torch.bincount(real.labels, minlength=len(seen))).clamp(min=0)
     scarce = torch.repeat_interleave(lacking * seen)
     with seeded("synthesis"):
-        fake = synthesise(model, model.encode_classes(attributes[unseen]), inference.synthetic)
-        more = synthesise(model, model.encode_classes(attributes[scarce]), 1)
+        fake = synthesise(model, encoded(unseen), inference.synthetic)
+        more = synthesise(model, encoded(scarce), 1)
     real = Real(torch.cat([real.points, more.cpu()]), torch.cat([real.labels, scarce]))
     inputs = transformed(model, torch.cat([real.points.to(device), fake]), inference)
     labels = torch.cat([real.labels, unseen.repeat_interleave(inference.synthetic)])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyzsl._core import ClassEmbedding, Classes, Name, plain_torch
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
+from pyzsl.zeroshot._predictor import Predictor
 
 # Points on the way between two classes.
 _STEPS = 32
@@ -54,36 +55,47 @@ def distances(
     z: Tensor,
     scaled: Tensor,
     residuals: Tensor | None = None,
+    offsets: Tensor | float = 0,
 ) -> Tensor:
     """[N], from each point to its counterfactual in a class of its own."""
-    classes = model.encode_scaled(scaled, residuals)
+    classes = model.encode_scaled(scaled, residuals) + offsets
     return (model.counterfactuals(z, classes) - points).square().sum(-1)
 
 
 def attribute_weights(
-    model: GenerativeModel, x: Tensor, own: Tensor, rival: Tensor, *, by_unit: bool = False
+    model: GenerativeModel,
+    x: Tensor,
+    own: Tensor,
+    rival: Tensor,
+    *,
+    by_unit: bool = False,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """[N, A] integrated gradients of the distance from attributes `own` to `rival`, and the gap.
 
     Each is a mean gradient times the way. With `by_unit` it is only that gradient.
 
     The way is straight in the scaled attributes, since the scaling has no gradient at 0. The
-    classes' residuals blend along it, so each attribute answers for its share of the way.
+    classes' residuals, and their `offsets` [2, N, width], blend along it, so each attribute answers
+    for its share of the way.
     """
     with plain_torch(model.device):
         points, z = model.encode(x.clone())
         start, end = (model.embedding.scaled(a.to(model.device)) for a in (own, rival))
         first, last = map(model.embedding.residuals_of, (start, end))
+        near, far = (torch.zeros(2, 1, 1) if offsets is None else offsets).to(points)
         way, total, blend = end - start, torch.zeros_like(start), None
         toward = way / way.square().sum(1, keepdim=True).clamp(min=1e-300)
         for step in range(_STEPS):
             with torch.enable_grad():
                 between = start.lerp(end, (step + 0.5) / _STEPS).requires_grad_()
+                done = ((between - start) * toward).sum(1)[:, None].float()
                 if first is not None and last is not None:
-                    blend = first.lerp(last, ((between - start) * toward).sum(1)[:, None].float())
-                distance = distances(model, points, z, between, blend).sum()
+                    blend = first.lerp(last, done)
+                distance = distances(model, points, z, between, blend, near.lerp(far, done)).sum()
                 total += torch.autograd.grad(distance, between)[0]
-        gap = distances(model, points, z, end) - distances(model, points, z, start)
+        gap = distances(model, points, z, end, None, far)
+        gap -= distances(model, points, z, start, None, near)
         if by_unit and isinstance(model.embedding, ClassEmbedding):  # whose scaling is then plain
             way = 1 / model.embedding.divisor
         elif by_unit:
@@ -126,21 +138,25 @@ def _of_parts(
 
 
 def contrasts(
-    model: GenerativeModel, classes: Classes, x: Tensor, own: Tensor, rival: Tensor, n: int
+    predictor: Predictor, classes: Classes, x: Tensor, own: Tensor, rival: Tensor, n: int
 ) -> list[Contrast]:
-    """`own` and `rival` are rows. Attributes of one name count as one."""
+    """`own` and `rival` are rows, and `classes` names them. Attributes of one name count as one."""
+    model = predictor.labeller
+
+    def weighed(rows: slice) -> tuple[Tensor, Tensor]:
+        pair = torch.stack([own[rows], rival[rows]])
+        offsets = predictor.adaptation.offsets(model, pair.flatten())
+        return attribute_weights(
+            model,
+            x[rows],
+            *classes.attributes[pair],
+            by_unit=classes.parts is not None,
+            offsets=None if offsets is None else offsets.unflatten(0, pair.shape),
+        )
+
     if classes.parts is not None:
-        return [
-            _of_parts(model, classes, *row, n)
-            for row in zip(
-                *attribute_weights(
-                    model, x, classes.attributes[own], classes.attributes[rival], by_unit=True
-                ),
-                own.tolist(),
-                rival.tolist(),
-                strict=True,
-            )
-        ]
+        parts = zip(*weighed(slice(None)), own.tolist(), rival.tolist(), strict=True)
+        return [_of_parts(model, classes, *row, n) for row in parts]
     columns = classes.columns or [f"attribute {i}" for i in range(classes.attributes.shape[1])]
     places = {name: place for place, name in enumerate(dict.fromkeys(columns))}
     names, groups = list(places), torch.tensor([places[name] for name in columns])
@@ -152,7 +168,7 @@ def contrasts(
     for start in range(0, len(x), BATCH):
         rows = slice(start, start + BATCH)
         pair = classes.attributes[own[rows]], classes.attributes[rival[rows]]
-        weights, gaps = attribute_weights(model, x[rows], *pair)
+        weights, gaps = weighed(rows)
         changes = grouped(pair[0] - pair[1]).masked_fill(groups.bincount() > 1, nan)
         weights = grouped(weights)
         best = weights.abs().argsort(dim=1, descending=True, stable=True)[:, :n]

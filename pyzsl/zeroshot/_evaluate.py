@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._core import Classes, Losses, ModelState, digest, plain_torch
+from pyzsl._core import BaseModel, Losses, ModelState, as_rate, digest, plain_torch
 from pyzsl._io.leaks import Known, Overlap, known_by, rows_to_score
 from pyzsl._io.reading import some
 from pyzsl._io.samples import Samples
 from pyzsl._runtime.progress import track
+from pyzsl._runtime.warn import warn
 from pyzsl.data import Dataset
-from pyzsl.metrics.gzsl import Array, scores
+from pyzsl.metrics.gzsl import Array, area_under_roc, scores
 from pyzsl.nn import concatenate, outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._baselines import Baselines, learned_scores
+from pyzsl.zeroshot._catalogue import training_samples
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
+from pyzsl.zeroshot._rejection import checked
 from pyzsl.zeroshot._task import Task
 from pyzsl.zeroshot._two_stage import TwoStagePredictor
 
@@ -34,21 +37,30 @@ class Split(NamedTuple):
     names: Sequence[str | int]
     pictures: Array | None
     remarks: Mapping[str, int | None] = {}  # for the result, on samples that training has met
+    # Samples of classes that the model lacks. Until `listed` sets them aside, their label is -1.
+    strangers: Tensor | None = None
 
     @classmethod
-    def of(cls, state: State, source: Dataset | Samples, rows: Array) -> "Split | None":
+    def of(
+        cls, state: State, source: Dataset | Samples, rows: Array, absent: str = "removed"
+    ) -> "Split | None":
+        """`absent` is as in `Classes.rows_by_title`."""
         if not len(rows):
             return None
-        classes = state.fitted.classes
+        classes, x = state.fitted.classes, state.features(source.rows(rows))
         names: Sequence[str | int] | None
         if isinstance(source, Dataset):
-            x = state.features(source.rows(rows))
-            labels, names = classes.rows_in(source, rows), source.sample_names
+            labels, names = classes.rows_in(source, rows, absent=absent), source.sample_names
         else:
-            x = state.features(source.rows(rows))
-            labels, names = classes.rows_by_title(source.labelled[rows]), source.names
+            labels = classes.rows_by_title(source.labelled[rows], absent=absent)
+            names = source.names
         pictures = None if source.pictures is None else source.pictures[rows]
         return cls(x, labels, [names[row] if names else row for row in rows.tolist()], pictures)
+
+    def listed(self) -> "Split":
+        if (is_listed := self.labels >= 0).all():
+            return self
+        return self.only(is_listed.numpy())._replace(strangers=self.x[~is_listed])
 
     def known(self) -> Known:
         return known_by(*self.scored)
@@ -65,7 +77,10 @@ class Split(NamedTuple):
             return self
         rows = np.flatnonzero(kept).tolist()
         pictures = None if self.pictures is None else self.pictures[rows]
-        return Split(self.x[rows], self.labels[rows], [self.names[row] for row in rows], pictures)
+        names = [self.names[row] for row in rows]
+        return self._replace(
+            x=self.x[rows], labels=self.labels[rows], names=names, pictures=pictures
+        )
 
 
 class Evaluation(NamedTuple):
@@ -84,14 +99,14 @@ def scores_of(predictor: Predictor, out: GateOutput, x: Tensor, labels: Tensor) 
     return found
 
 
-def check_unseen(classes: Classes, train: Split | None, test: Split | None) -> None:
+def check_unseen(predictor: Predictor, train: Split | None, test: Split | None) -> None:
     if train is None or test is None:
         return
-    hidden = test.labels[~torch.isin(test.labels, train.labels)].unique()
-    if leaked := hidden[classes.seen[hidden]].tolist():
+    hidden = test.labels[~torch.isin(test.labels, train.labels) & (test.labels >= 0)].unique()
+    if leaked := hidden[training_samples(predictor)[hidden] > 0].tolist():
         raise ValueError(
             f"the model was trained on {len(leaked)} of this split's unseen classes "
-            f"({some(classes.titles[row] for row in leaked)}); "
+            f"({some(predictor.titles[row] for row in leaked)}); "
             "evaluate it on the split that it was trained with"
         )
 
@@ -120,10 +135,12 @@ def without_leaks(
     state: State, train: Split | None, test: Split, include_training: bool
 ) -> tuple[Split | None, Split]:
     """The test samples that the model has not met, and the others that baselines may learn from."""
-    check_unseen(state.fitted.classes, train, test)
+    check_unseen(state.fitted, train, test)
     overlap = state.overlap(test.x, test.pictures)
     kept, remarks = rows_to_score(overlap, include_training, test.names)
-    test = test.only(kept)._replace(remarks=remarks)
+    test, train = test.only(kept)._replace(remarks=remarks).listed(), train and train.listed()
+    if not len(test.x):
+        raise ValueError("no test sample is of a class that the model has")
     if train is not None and not include_training and test.among(train).any():
         spared = ~train.among(test)
         train = train.only(spared) if spared.any() else None
@@ -161,38 +178,81 @@ def _searched(
     }
 
 
+def _rejections(
+    predictor: Predictor, test: Split, out: GateOutput, mode: Mode, false_rejection: float
+) -> dict[str, Any]:
+    """In percent of the samples. The AUROC tells unlisted classes from listed ones."""
+    limit, own = predictor.threshold(false_rejection), predictor.unknown_scores(test.x, out).numpy()
+    is_seen, others = predictor.classes.seen[test.labels].numpy(), np.empty(0)
+    if (x := test.strangers) is not None:
+        others = predictor.unknown_scores(x, predictor.gate(x, mode)).numpy()
+    groups = {"seen": own[is_seen], "unseen": own[~is_seen], "unlisted": others}
+    shares = {n: 100 * float((g > limit).mean()) if len(g) else None for n, g in groups.items()}
+    auroc = 100 * area_under_roc(others, own) if len(others) else None
+    return {"asked": false_rejection, "threshold": limit, **shares, "auroc": auroc}
+
+
+def _baselines(
+    state: State, train: Split | None, test: Split | None, progress: bool
+) -> dict[str, Any] | None:
+    """They need `train`, unless the model has learned its features."""
+    predictor, stored = state.fitted, state.provenance.details.get("baselines")
+    if predictor.adaptation.added.any() and test is not None:
+        warn("there are no baselines, since they would lack the samples that were added")
+        return None
+    if stored:
+        return learned_scores(predictor, stored, test and (test.x, test.labels))
+    if train is None or not len(train.x):
+        return None
+    with plain_torch(predictor.device):
+        task = Task(train.x, train.labels, predictor.classes.attributes)
+        tuned = Baselines(task, state.provenance.parameters["seed"], progress=progress)
+        return tuned.held_out if test is None else tuned.scores(test.x, test.labels)
+
+
 def evaluate(
-    state: State,
+    model: BaseModel[Predictor],
     train: Split | None,
     test: Split | None,
     *,
     baselines: bool,
     progress: bool,
     mode: Mode = EXACT,
+    false_rejection: float | None = None,
+    tables: bool = False,
 ) -> Evaluation:
-    """Baselines need `train`, unless the model has learned its features."""
+    """The last three arguments count only with `test`."""
+    state = model.state_
     predictor, classes = state.fitted, state.fitted.classes
-    task = None if train is None else Task(train.x, train.labels, classes.attributes)
+    result: dict[str, Any]
     if test is None:
         if not (held_out := state.provenance.details.get("held_out")):
             raise ValueError("the dataset has no test samples, and training held no classes out")
         result, out = held_out | {"held_out": True}, None
     else:
+        if false_rejection is not None:
+            checked(predictor.evidence, classes.seen)
+            as_rate(false_rejection)
+        elif test.strangers is not None:
+            warn(f"{len(test.strangers)} test samples are of removed classes, and are left out")
         out, search = _searched(predictor, test.x, mode, progress)
         result = scores_of(predictor, out, test.x, test.labels) | dict(test.remarks) | search
-    if baselines and (stored := state.provenance.details.get("baselines")):
-        result["baselines"] = learned_scores(predictor, stored, test and (test.x, test.labels))
-    elif baselines and task is not None:
-        with plain_torch(predictor.model.device):
-            tuned = Baselines(task, state.provenance.parameters["seed"], progress=progress)
-            result["baselines"] = (
-                tuned.held_out if test is None else tuned.scores(test.x, test.labels)
-            )
+        if false_rejection is not None:
+            result["rejected"] = _rejections(predictor, test, out, mode, false_rejection)
+        if tables:
+            from pyzsl.zeroshot._tables import tables_of  # pandas is slow to import
+
+            frames = tables_of(predictor, out, test.labels, test.names)
+            result["calibration_error"] = float(frames["calibration"]["error"].sum())
+            result["tables"] = frames
+    if baselines and (found := _baselines(state, train and train.listed(), test, progress)):
+        result["baselines"] = found
     if predictor.inference.gate == "prototypes":
         result["labelled_by"] = "prototypes"
     if test is not None and (~classes.seen).sum() == 1:  # a choice among one is always right
         for own in (result, *result.get("baselines", {}).values()):
             own["zsl_top1"] = None
+    result["protocol"] = model.protocol(state, test and test.scored)
     return Evaluation(result, out)
 
 

@@ -9,16 +9,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyzsl._checks import MAX_K, choice, integer, number
-from pyzsl._core import Classes, Name, full_precision, plain_torch, seeded, storage
+from pyzsl._core import Classes, Name, as_rate, full_precision, plain_torch, storage
 from pyzsl._runtime.lazy import lazy
 from pyzsl.metrics.gzsl import Array
 from pyzsl.nn import PRECISIONS, CounterfactualGate, Tuning, concatenate, fingerprints, on_host
 from pyzsl.ops import GateOutput, topk_gate
+from pyzsl.zeroshot._adaptation import Adaptation
 from pyzsl.zeroshot._calibration import Anchor, Calibration, fit_calibration
+from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._config import Inference
 from pyzsl.zeroshot._model import BATCH, GenerativeModel, Prototypes
+from pyzsl.zeroshot._rejection import Evidence, checked, log_distance, log_outside, misses
 from pyzsl.zeroshot._tuner import Read, Tuner
 
 # Numbers in the dense results of one batch.
@@ -27,6 +31,8 @@ _DENSE = 1 << 24
 _DECODER = 8
 # Generated samples that show what new classes do to the seen ones, and their pairs with classes.
 _LEAST_PROBES, _MOST_PROBES, _PROBE_PAIRS = 16, 256, 1 << 20
+# A side's best classes, which redraw a sample to tell whether it is of any class.
+_REDRAWN = 3
 # The agreements whose tuned gates a model keeps.
 _MOST_TUNERS = 4
 
@@ -57,6 +63,10 @@ def as_mode(
     return Mode(agreement=number("agreement", agreement, 0.5, 1, "from 0.5 to 1"))
 
 
+def as_margin(margin: float) -> float:
+    return number("margin", margin, -1e30, 1e30, "a finite number")
+
+
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """Immutable, so a change of classes or calibration is all or nothing.
@@ -71,15 +81,21 @@ class Predictor:
     inference: Inference
     # The fields of the held-out samples' `Outcome`, and the margin that they gave.
     held_out: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
-    anchor: Anchor | None = field(default=None, kw_only=True)  # once classes have been added
+    anchor: Anchor | None = field(default=None, kw_only=True)  # once the classes have changed
+    evidence: Evidence | None = field(default=None, kw_only=True)
+    # [C], each class's training samples. None if the model was saved without them.
+    trained: Tensor | None = field(default=None, kw_only=True)
+    adaptation: Adaptation = field(default=Adaptation(), kw_only=True)
     # The exact gate and the latest other one, once they have been used.
     _gates: dict[Mode, CounterfactualGate] = field(default_factory=dict, init=False)
     # By agreement. No change of the model hands them on: other labels need another proof.
     _tuners: dict[float, Tuner] = field(default_factory=dict, init=False)
+    # The latest one with another margin, for calls that give their own.
+    _at: dict[float, Self] = field(default_factory=dict, init=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """For format 1's pickles, which name one field otherwise."""
-        vars(self).update({"inference": state.get("how")} | state, _gates={}, _tuners={})
+        vars(self).update({"inference": state.get("how")} | state, _gates={}, _tuners={}, _at={})
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -114,16 +130,26 @@ class Predictor:
         A copy takes its results from that one, since rounding must not break their tie.
         """
         prints = fingerprints(self.classes.attributes)
+        moved = self.adaptation.rows.numpy()
+        prints[moved] = 2 * moved + 1  # these are no copies, and any other print is even
         _, firsts, inverse = np.unique(prints, return_index=True, return_inverse=True)
         return torch.from_numpy(firsts[inverse])
+
+    def encoded(self, rows: Tensor, model: GenerativeModel | None = None) -> Tensor:
+        """These classes as `model` reads them, by default the labeller."""
+        with full_precision(self.device):
+            return self.adaptation.encoded(model or self.labeller, self.classes.attributes, rows)
+
+    @lazy
+    def _prior(self) -> Tensor | None:
+        own = self.adaptation
+        return own.of(own.bonus, torch.arange(len(self.classes))) if own.bonus.any() else None
 
     def _encoded_classes(self, earlier: Tensor | None = None) -> Tensor:
         """The classes as the generator reads them, after those that `earlier` has."""
         start = 0 if earlier is None else len(earlier)
         rows = self._originals[start:].to(self.model.device)
-        with full_precision(self.model.device):
-            new = self.labeller.encode_classes(self.classes.attributes[start:])
-        new = new[(rows - start).clamp(min=0)]
+        new = self.encoded(torch.arange(start, len(self.classes)))[(rows - start).clamp(min=0)]
         if earlier is None:
             return new
         return new.where(rows[:, None] >= start, earlier[rows.clamp(max=start - 1)])
@@ -200,6 +226,8 @@ class Predictor:
                 gate = self.labeller.build_gate(
                     self._encoded_classes(), seen, self.listed, mode.precision
                 )
+            if self._prior is not None:
+                gate.prior = self._prior.to(device)
             if mode.shortlist is not None:
                 gate.fit_shortlist(self.latents.to(device), mode.shortlist)
             gate.scale, gate.margin = self.calibration.scale, self.calibration.margin
@@ -226,7 +254,7 @@ class Predictor:
             if len(self.classes) > len(gate.seen):
                 gate.add_classes(self._encoded_classes(gate.attributes), seen=False)
 
-    def _points(self, x: Tensor) -> Tensor:
+    def points(self, x: Tensor) -> Tensor:
         """In the feature space, and on the model's device."""
         with full_precision(self.model.device):
             return self.model.space.for_inference(self.model.features(x))
@@ -236,7 +264,7 @@ class Predictor:
             return on_host(self._gate(mode)(points, self.labeller.latent(points)))
 
     def gate(self, x: Tensor, mode: Mode = EXACT) -> GateOutput:
-        return concatenate([self.gate_points(self._points(rows), mode) for rows in x.split(BATCH)])
+        return concatenate([self.gate_points(self.points(rows), mode) for rows in x.split(BATCH)])
 
     def best_unseen(self, x: Tensor) -> Tensor:
         return self.gate(x).unseen_classes[:, 0]
@@ -250,43 +278,95 @@ class Predictor:
         affordable = min(_PROBE_PAIRS // len(self.classes), 4 * self.pace, _MOST_PROBES)
         return max(affordable, _LEAST_PROBES)
 
-    def _new_anchor(self) -> Anchor:
-        """Its samples are generated, so that a saved model holds none of the user's."""
-        model, seen = self.labeller, self.classes.seen.nonzero()[:, 0]
-        turns = torch.arange(self.probes)
-        with plain_torch(model.device), seeded("probes"):
-            rows = seen[torch.randperm(len(seen))[turns % len(seen)]]
-            z = self.latents[torch.randint(len(self.latents), turns.shape)].to(model.device)
-            points = model.counterfactuals(z, model.encode_classes(self.classes.attributes[rows]))
-            noise = torch.randn(points.shape, dtype=torch.float32).to(model.device)
-            points += model.architecture.noise * noise
-        margin = torch.tensor(self.calibration.margin, dtype=torch.float64)
-        log_odds = self.gate_points(points).log_odds
-        return Anchor(margin, torch.tensor(len(self.classes)), points.cpu(), log_odds)
+    def with_classes(self, classes: Classes) -> "Predictor":
+        """With more of them at the end, and the margin as it is."""
+        return self._changed(classes=classes, trained=self._trained_among(classes))
 
-    def _with_classes(self, classes: Classes) -> "Predictor":
-        return self._changed(classes=classes)
+    def _trained_among(self, more: Classes) -> Tensor | None:
+        return (
+            None if self.trained is None else pad(self.trained, (0, len(more) - len(self.classes)))
+        )
 
-    def with_calibration(self, calibration: Calibration, anchor: Anchor | None = None) -> Self:
-        return self._changed(calibration=calibration, anchor=anchor)
+    def rebuilt(self, samples: Real | None, kept: Tensor | None, **changes: Any) -> "Predictor":
+        """After any other change of the classes: new `samples`, or only those of a mask `kept`."""
+        return replace(self, **changes)
 
-    def at_margin(self, margin: float) -> Self:
+    def with_calibration(
+        self, calibration: Calibration, anchor: Anchor | None = None, **changes: Any
+    ) -> Self:
+        return self._changed(calibration=calibration, anchor=anchor, **changes)
+
+    def with_margin(self, margin: float) -> Self:
         """Another point on the curve of seen against unseen accuracy. Probabilities stay."""
         return self.with_calibration(replace(self.calibration, margin=margin))
 
-    def extended(self, classes: Classes) -> "Predictor":
-        """The margin follows the new classes, however many calls bring them."""
-        anchor, other = self.anchor or self._new_anchor(), self._with_classes(classes)
-        out = other.gate_points(anchor.points[: other.probes].to(self.model.device))
-        margin = anchor.margin_after(out, classes.seen, self.calibration.shift)
-        return other.with_calibration(self.calibration.with_margin(margin), anchor)
+    def at_margin(self, margin: float | None) -> Self:
+        """As `with_margin`, for a call. The next one with that margin finds it prepared."""
+        if margin is None or (margin := as_margin(margin)) == self.calibration.margin:
+            return self
+        if (other := self._at.get(margin)) is None:
+            if self.inference.by_distance:
+                self._gate()  # so that every margin shares it
+            other = self.with_margin(margin)
+            self._at.clear()
+            self._at[margin] = other
+        return other
 
-    def calibrated(self, x: Tensor, labels: Tensor) -> "Predictor":
+    @lazy
+    def _redrawer(self) -> GenerativeModel:
+        """Whose distances the `evidence` holds."""
+        if self.evidence is None:
+            return self.labeller
+        return Prototypes(self.model) if self.evidence.by_prototypes else self.model
+
+    def examined(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """What their own classes' redrawings miss of samples, and the columns of `Evidence`."""
+        with plain_torch(self.device):
+            features = self.model.features(x)
+            points = self.model.space.for_inference(features)
+            missed = misses(self._redrawer, points, self.encoded(labels, self._redrawer)[:, None])[
+                :, 0
+            ]
+            return missed, torch.stack([log_distance(missed), log_outside(self.model, features)], 1)
+
+    def threshold(self, false_rejection: float) -> float:
+        return checked(self.evidence, self.classes.seen).threshold(as_rate(false_rejection))
+
+    def unknown_scores(self, x: Tensor, out: GateOutput) -> Tensor:
+        """[N], for samples that were gated as `out`. Its best classes redraw them in float32."""
+        evidence, own = checked(self.evidence, self.classes.seen), self.adaptation
+        lists = torch.cat([out.seen_classes[:, :_REDRAWN], out.unseen_classes[:, :_REDRAWN]], 1)
+        rows, places = lists.clamp(min=0).unique(return_inverse=True)
+        novelty = own.of(own.novelty, rows).where(self.classes.seen[rows], 1)
+        with plain_torch(self.device):
+            features, classes = (
+                self.model.features(x),
+                self.encoded(rows, self._redrawer)[places.to(self.device)],
+            )
+            missed = misses(self._redrawer, self.model.space.for_inference(features), classes)
+            distances = log_distance(missed).masked_fill(lists < 0, inf)
+            scores = evidence.score(distances, novelty[places], log_outside(self.model, features))
+        # Only a sample so large that the arithmetic overflowed has no number.
+        return scores.nan_to_num(inf, inf).masked_fill(x.isnan().any(1), nan)
+
+    def calibrated(self, x: Tensor, labels: Tensor, is_new: Tensor | None = None) -> "Predictor":
+        """Only samples that are new to it, by default all, say how far new ones lie."""
         seen, out, rescale = self.classes.seen, self.gate(x), self.inference.by_distance
         fitted, _ = fit_calibration(
             self.calibration, out, labels, seen, unseen=int((~seen).sum()), rescale=rescale
         )
-        return self.with_calibration(fitted)
+        new = slice(None) if is_new is None else is_new
+        parts = zip(x.split(BATCH), labels.split(BATCH), strict=True)
+        values = torch.cat([self.examined(*part)[1] for part in parts])
+        by_prototypes = isinstance(self._redrawer, Prototypes)
+        evidence = Evidence.of(values[new], seen[labels[new]], by_prototypes).over(self.evidence)
+        if not len(self.adaptation) or fitted.scale == self.calibration.scale:
+            return self.with_calibration(fitted, evidence=evidence)
+        bonus = self.adaptation.bonus * fitted.scale / self.calibration.scale
+        adaptation = replace(self.adaptation, bonus=bonus)
+        return replace(
+            self, calibration=fitted, anchor=None, evidence=evidence, adaptation=adaptation
+        )
 
     def with_gate(self, inference: Inference) -> "Predictor":
         if not inference.by_distance:
@@ -305,13 +385,20 @@ class Predictor:
             inference.by_distance != self.inference.by_distance
         ):
             calibration = Calibration.usual(inference.by_distance)
-        return replace(self, inference=inference, calibration=calibration.ungated(), anchor=None)
+        return replace(
+            self,
+            inference=inference,
+            calibration=calibration.ungated(),
+            anchor=None,
+            adaptation=replace(self.adaptation, bonus=torch.zeros_like(self.adaptation.bonus)),
+        )
 
     def _distance_logits(self, points: Tensor) -> Tensor:
         gate, model = self._gate(), self.labeller
         with full_precision(model.device):
             distances = model.distances(points, model.latent(points), gate.attributes)
-        return -gate.scale * distances.cpu()[:, self._originals]
+        logits = -gate.scale * distances.cpu()[:, self._originals]
+        return logits if self._prior is None else logits + self._prior
 
     def _decided(self, points: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the logit of every class."""
@@ -320,7 +407,7 @@ class Predictor:
 
     def _dense(self, x: Tensor) -> tuple[GateOutput, Tensor]:
         """The gate's answer, and the probability of every class."""
-        (out, logits), seen = self._decided(self._points(x)), self.classes.seen
+        (out, logits), seen = self._decided(self.points(x)), self.classes.seen
         sides = logits.where(seen, -inf), logits.where(~seen, -inf)
         return out, torch.add(*self.calibration.probabilities(out.log_odds, *sides))
 
@@ -337,13 +424,16 @@ class Predictor:
         """[N, n] classes and their probabilities: the gate's label, then the most probable."""
         return self.ranked(x, n, mode)[1:]
 
+    def listed_top(self, out: GateOutput, n: int) -> tuple[Tensor, Tensor]:
+        """As `top`, among the classes of the gate's lists."""
+        sides = self.calibration.probabilities(out.log_odds, out.seen_logits, out.unseen_logits)
+        classes = torch.cat([out.seen_classes, out.unseen_classes], dim=1)
+        return _best(out.label, classes, torch.cat(sides, dim=1), n)
+
     def ranked(self, x: Tensor, n: int, mode: Mode = EXACT) -> tuple[GateOutput, Tensor, Tensor]:
         """The gate's answer, and that of `top`."""
         if n <= self.listed:
-            out = self.gate(x, mode)
-            sides = self.calibration.probabilities(out.log_odds, out.seen_logits, out.unseen_logits)
-            classes = torch.cat([out.seen_classes, out.unseen_classes], dim=1)
-            return out, *_best(out.label, classes, torch.cat(sides, dim=1), n)
+            return (out := self.gate(x, mode)), *self.listed_top(out, n)
         everything = torch.arange(len(self.classes))
         parts = [
             (out, *_best(out.label, everything.expand_as(dense), dense, n))
@@ -354,8 +444,7 @@ class Predictor:
 
     def counterfactuals(self, x: Tensor, classes: Tensor) -> Tensor:
         model, sizes = self.model, self.model.architecture
-        with full_precision(model.device):
-            embedded = model.encode_classes(self.classes.attributes[classes])
+        embedded = self.encoded(classes, model)
         width = (
             len(classes)
             * max(*self.input_shape, sizes.hidden_size)
@@ -372,7 +461,11 @@ class Predictor:
     def saved(self) -> storage.Saved:
         tensors, config = self.classes.saved()
         tensors |= storage.prefixed("held_out", self.held_out)
-        tensors |= storage.prefixed("anchor", self.anchor._asdict() if self.anchor else {})
+        anchor = self.anchor._asdict() if self.anchor else {}
+        tensors |= storage.prefixed("anchor", {n: t for n, t in anchor.items() if t is not None})
+        tensors |= storage.prefixed("evidence", self.evidence._asdict() if self.evidence else {})
+        tensors |= storage.prefixed("adaptation", self.adaptation.saved())
+        tensors |= {} if self.trained is None else {"trained": self.trained}
         if self.model.learned is not None:
             config["learned"] = self.model.learned.sizes._asdict()
         return tensors | self.model.state_dict() | {"latents": self.latents}, config | {

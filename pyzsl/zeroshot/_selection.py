@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pyzsl._core import Classes, Context, Losses, Stage, StageResult, seeded
 from pyzsl._runtime.lazy import lazy
 from pyzsl._runtime.warn import warn
 from pyzsl.metrics.gzsl import Outcome, ausuc
-from pyzsl.nn import CounterfactualGate, k_means, outcome_of
+from pyzsl.nn import k_means, outcome_of
 from pyzsl.ops import GateOutput
 from pyzsl.zeroshot import _baselines, _calibration, _classifiers
+from pyzsl.zeroshot._adaptation import fit_prior_samples, scatter_of
 from pyzsl.zeroshot._calibration import Calibration, Validation
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._config import Config, Inference
@@ -28,6 +30,7 @@ from pyzsl.zeroshot._preprocessing import (
     deciding_folds,
     search,
 )
+from pyzsl.zeroshot._rejection import Evidence
 from pyzsl.zeroshot._representation import Learned, learn_decoder
 from pyzsl.zeroshot._shared import Result, SharedWork
 from pyzsl.zeroshot._task import Fold, Task, make_folds
@@ -39,7 +42,6 @@ _LATENT_CENTRES, _LATENT_EXAMPLES = 16, 4096
 # Of a fold, for a gate that trains a classifier on each.
 _COSTLY_SAMPLES = 256
 _LINEAR = 0.01  # a sharpness at which the kernel is nearly so
-_START = replace(Calibration.usual(True), scale=Calibration.scale)
 
 # Is given the model after each epoch of the last run, before any classifier is trained.
 Monitor = Callable[[Predictor], dict[str, float]]
@@ -48,6 +50,31 @@ Monitor = Callable[[Predictor], dict[str, float]]
 def prototype_list(inference: Inference) -> int:
     """The K of the prototypes' gate, where it stands in for this one."""
     return inference.k if inference.by_distance else max(inference.k, LEAST_LISTED)
+
+
+class Trial(NamedTuple):
+    """How a model of one fold did on that fold's samples."""
+
+    out: GateOutput  # at the default scale
+    evidence: Tensor  # the columns of `Evidence`
+    scatter: Tensor  # of the hidden classes about their redrawings
+
+    @classmethod
+    def of(cls, predictor: Predictor, fold: Fold) -> "Trial":
+        missed, evidence = predictor.examined(fold.x, fold.labels)
+        hidden = ~fold.task.seen[fold.labels]
+        scatter = scatter_of(missed[hidden], fold.labels[hidden])
+        return cls(predictor.gate(fold.x), evidence, scatter)
+
+    def saved(self) -> StageResult:
+        tensors = vars(self.out) | {"evidence": self.evidence, "scatter": self.scatter}
+        return StageResult({name: t.clone() for name, t in tensors.items() if t is not None}, {})
+
+    @classmethod
+    def restore(cls, saved: StageResult) -> "Trial":
+        tensors = dict(saved.tensors)
+        evidence, scatter = tensors.pop("evidence"), tensors.pop("scatter")
+        return cls(GateOutput(**tensors), evidence, scatter)
 
 
 class Selected(NamedTuple):
@@ -69,7 +96,7 @@ class ModelSelection:
     ) -> None:
         """With `learned` features, `task` is its own."""
         self._task, self._classes, self._context, self._learned = task, classes, context, learned
-        self._shared, self._outs = shared, dict[str, list[GateOutput]]()
+        self._shared, self._tried = shared, dict[str, list[Trial]]()
         self._preparer = self._once("preparers", None, lambda: cache(Preparer))
 
     def _once(self, step: str, inputs: object, compute: Callable[[], Result]) -> Result:
@@ -153,8 +180,7 @@ class ModelSelection:
             predictor = replace(predictor, layers=group.broadcast(lambda: refit().layers))
         return predictor, history
 
-    def _trial(self, stage: Stage, fold: Fold, config: Config) -> GateOutput:
-        """Gates a fold's samples at the default scale."""
+    def _trial(self, stage: Stage, fold: Fold, config: Config) -> Trial:
         if config.inference.gate == "prototypes":
             return self._context.group.broadcast(lambda: self._by_prototypes(fold, config))
         config = replace(config, pins=config.of_training.pins)
@@ -165,29 +191,25 @@ class ModelSelection:
         def run() -> StageResult:
             classes = Classes.numbered(fold.task.attributes, fold.task.seen)
             predictor = self._run(stage, fold.task, classes, config, None)[0]
-            out = self._context.group.broadcast(lambda: predictor.gate(fold.x))
-            return StageResult({n: t.clone() for n, t in vars(out).items() if t is not None}, {})
+            return self._context.group.broadcast(lambda: Trial.of(predictor, fold).saved())
 
-        result = self._context.checkpoint.stage(
-            stage.key, lambda: self._once(f"trial {stage.key}", config, run)
+        step = f"trial {stage.key}"
+        return Trial.restore(
+            self._context.checkpoint.stage(step, lambda: self._once(step, config, run))
         )
-        return GateOutput(**result.tensors)
 
     def _prepared_folds(self, config: Config) -> list[Prepared]:
         return [self._preparer(fold.task)(self._preprocessing_of(config)) for fold in self._folds]
 
-    def _by_prototypes(self, fold: Fold, config: Config) -> GateOutput:
-        """They have a closed form, so no generator is trained."""
-        own = self._preparer(fold.task)(self._preprocessing_of(config))
-        gate = CounterfactualGate.from_prototypes(
-            own.prototypes, own.task.seen, k=prototype_list(config.inference), scale=_START.scale
+    def _by_prototypes(self, fold: Fold, config: Config) -> Trial:
+        """They have a closed form, so the generator stays untrained."""
+        prepared = self._preparer(fold.task)(self._preprocessing_of(config))
+        with seeded("untrained"):
+            model = GenerativeModel.initial(prepared, config).requires_grad_(False)
+        classes = Classes.numbered(fold.task.attributes, fold.task.seen)
+        return Trial.of(
+            Predictor(model, classes, Calibration(), torch.empty(0), config.inference), fold
         )
-        out: GateOutput = gate(own.space(fold.x))
-        return out
-
-    def _of_prototypes(self, config: Config) -> Validation:
-        outs = [self._by_prototypes(fold, config) for fold in self._folds]
-        return Validation.of(self._folds, outs, _START, rescale=True, pins=config.pins)
 
     def _trial_folds(self, config: Config) -> list[Fold]:
         if config.inference.gate != "classifier":
@@ -198,14 +220,14 @@ class ModelSelection:
             for fold, stride in zip(self._folds, strides, strict=True)
         ]
 
-    def _trials(self, name: str, config: Config, count: int | None = None) -> list[GateOutput]:
+    def _trials(self, name: str, config: Config, count: int | None = None) -> list[Trial]:
         """On the first `count` folds."""
-        folds, outs = self._trial_folds(config), self._outs.setdefault(name, [])
-        for number in range(len(outs), count or len(folds)):
+        folds, tried = self._trial_folds(config), self._tried.setdefault(name, [])
+        for number in range(len(tried), count or len(folds)):
             title = f"Trying the {name} recipe"
             title += f", fold {number + 1} of {len(folds)}" if number else ""
-            outs.append(self._trial(Stage(f"{name}-{number}", title), folds[number], config))
-        return outs[:count]
+            tried.append(self._trial(Stage(f"{name}-{number}", title), folds[number], config))
+        return tried[:count]
 
     def choose(self, configs: Mapping[str, Config]) -> str:
         """On the first fold. A win on few classes must repeat on more."""
@@ -216,18 +238,26 @@ class ModelSelection:
 
         def outcome(name: str, count: int) -> Outcome:
             pairs = zip(self._trials(name, configs[name], count), folds, strict=False)
-            return Outcome.pooled([outcome_of(out, f.labels, f.task.seen) for out, f in pairs])
+            return Outcome.pooled([outcome_of(t.out, f.labels, f.task.seen) for t, f in pairs])
 
         best = max(configs, key=lambda name: ausuc(outcome(name, 1)))
         counts = 1, len(deciding_folds(folds))
         wins = all(clearly_beats(outcome(best, n), outcome(default, n)) for n in counts)
         return best if wins else default
 
-    def _validation(self, name: str, config: Config) -> Validation:
-        by_distance = config.inference.by_distance
+    def _validated(self, name: str, config: Config) -> tuple[Validation, Evidence]:
+        folds, trials = self._trial_folds(config), self._trials(name, config)
+        by_distance, outs = config.inference.by_distance, [trial.out for trial in trials]
         start = replace(Calibration.usual(by_distance), scale=Calibration.scale)
-        folds, outs = self._trial_folds(config), self._trials(name, config)
-        return Validation.of(folds, outs, start, rescale=by_distance, pins=config.pins)
+        scatter = torch.stack([trial.scatter for trial in trials]).sum(0)
+        start = replace(start, prior_samples=fit_prior_samples(scatter, start.prior_samples))
+        is_seen = torch.cat([fold.task.seen[fold.labels] for fold in folds])
+        evidence = Evidence.of(
+            torch.cat([trial.evidence for trial in trials]),
+            is_seen,
+            config.inference.gate == "prototypes",
+        )
+        return Validation.of(folds, outs, start, rescale=by_distance, pins=config.pins), evidence
 
     def _below_ceiling(self, predictor: Predictor) -> Predictor:
         """With a margin that leaves the training samples on their own side."""
@@ -241,17 +271,20 @@ class ModelSelection:
     def fit(self, configs: Mapping[str, Config], monitor: Monitor | None = None) -> Selected:
         name, calibration, validation = next(iter(configs)), Calibration(), None
         broadcast, default, merits = self._context.group.broadcast, name, dict[str, float]()
+        evidence = None
         if configs[name].calibrated and self._folds:
             name = self.choose(configs)
-            validation = self._validation(name, configs[name])
+            validation, evidence = self._validated(name, configs[name])
             if configs[name].fallback and configs[default].networks.space != "min-max":
-                closed = broadcast(lambda: self._of_prototypes(configs[default]))
+                own = configs[default].inference
+                own = replace(own, gate="prototypes", k=prototype_list(own))
+                closed = self._validated("prototypes", replace(configs[default], inference=own))
                 merits = {
                     "generator": ausuc(validation.outcome),
-                    "prototypes": ausuc(closed.outcome),
+                    "prototypes": ausuc(closed[0].outcome),
                 }
                 if merits["prototypes"] > merits["generator"]:
-                    name, validation = default, closed
+                    name, (validation, evidence) = default, closed
             calibration = validation.calibration_for(self._task)
         elif configs[name].calibrated:
             calibration = Calibration.usual(configs[name].inference.by_distance)
@@ -283,8 +316,9 @@ class ModelSelection:
             kept = validation.outcome._asdict() | {"margin": np.array(validation.margin)}
             predictor = replace(predictor, held_out={n: torch.tensor(a) for n, a in kept.items()})
         calibration = replace(calibration, scale=config.pins.gate_scale or calibration.scale)
-        predictor = replace(predictor, calibration=calibration)
+        trained = torch.bincount(self._task.labels, minlength=len(self._classes))
+        predictor = replace(predictor, calibration=calibration, evidence=evidence, trained=trained)
         predictor = self._below_ceiling(predictor) if config.calibrated else predictor
         if (margin := config.pins.margin) is not None:
-            predictor = predictor.at_margin(margin)
+            predictor = predictor.with_margin(margin)
         return Selected(predictor, details, history)

@@ -7,6 +7,7 @@ and the unseen ones from that sample's counterfactuals. Both of its forms give [
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -19,11 +20,13 @@ from pyzsl.metrics.sides import fit_separation
 from pyzsl.nn import concatenate
 from pyzsl.ops import GateOutput, pick_side, topk_gate
 from pyzsl.zeroshot import _classifiers
+from pyzsl.zeroshot._adaptation import Adaptation
 from pyzsl.zeroshot._calibration import Anchor, Calibration
-from pyzsl.zeroshot._classifiers import Layers, Real, fit_softmax, synthesise
+from pyzsl.zeroshot._classifiers import Encoded, Layers, Real, fit_softmax, synthesise
 from pyzsl.zeroshot._config import Inference
 from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
+from pyzsl.zeroshot._rejection import Evidence
 
 # The lists give the probabilities, so they stay this long when the gate's K is 1.
 LEAST_LISTED = 10
@@ -42,13 +45,13 @@ class SoftmaxGate:
         self,
         model: GenerativeModel,
         real: Real,
-        attributes: Tensor,
+        encoded: Encoded,
         seen: Tensor,
         inference: Inference,
     ) -> None:
         unseen = (~seen).nonzero()[:, 0]
         self._model, self._how = model, replace(inference, classifier_epochs=inference.gate_epochs)
-        self._classes, self._count = model.encode_classes(attributes[unseen]), len(seen)
+        self._classes, self._count = encoded(unseen), len(seen)
         self._points = real.points.to(model.device)
         labels = torch.cat([real.labels, unseen.repeat_interleave(inference.synthetic)])
         self._labels = labels.to(model.device)
@@ -76,14 +79,14 @@ class DiscriminantGate:
         self,
         model: GenerativeModel,
         real: Real,
-        attributes: Tensor,
+        encoded: Encoded,
         seen: Tensor,
         inference: Inference,
     ) -> None:
         self._model, self._seen, self._classes = (
             model,
             seen,
-            model.encode_classes(attributes[~seen]),
+            encoded((~seen).nonzero()[:, 0]),
         )
         labels = (seen.cumsum(0) - 1)[real.labels]
         means = class_means(real.points, labels)
@@ -141,7 +144,13 @@ class TwoStagePredictor(Predictor):
     def by_epoch(self) -> Iterator["TwoStagePredictor"]:
         """Trains the classifiers afresh, and yields after each of their epochs."""
         classes = self.classes
-        parts = self.model, self.real, classes.attributes, classes.seen, self.inference
+        parts = (
+            self.model,
+            self._training_set,
+            partial(self.encoded, model=self.model),
+            classes.seen,
+            self.inference,
+        )
         _classifiers.check_size(classes.seen, self.model.architecture, self.inference)
         if not _classifiers.wanted(self.inference):
             yield replace(self, layers={})
@@ -153,8 +162,31 @@ class TwoStagePredictor(Predictor):
         with plain_torch(self.model.device):
             return deque(self.by_epoch(), maxlen=1).pop()
 
-    def _with_classes(self, classes: Classes) -> "TwoStagePredictor":
-        return replace(self, classes=classes).refitted()
+    @lazy
+    def _training_set(self) -> Real:
+        """A class of a few added samples gets generated ones, until it has the usual number."""
+        real, rows = self.real, self.adaptation.rows[self.adaptation.novelty > 0]
+        if not len(rows):
+            return real
+        counts = torch.bincount(real.labels, minlength=len(self.classes))
+        usual = counts[self.classes.seen.index_fill(0, rows, False)].median().clamp(min=0)
+        scarce = rows.repeat_interleave((usual - counts[rows]).clamp(min=0))
+        with plain_torch(self.device), seeded("scarce"):
+            more = synthesise(self.model, self.encoded(scarce, self.model), 1).cpu()
+        return Real(torch.cat([real.points, more]), torch.cat([real.labels, scarce]))
+
+    def with_classes(self, classes: Classes) -> "TwoStagePredictor":
+        return self.rebuilt(None, None, classes=classes, trained=self._trained_among(classes))
+
+    def rebuilt(
+        self, samples: Real | None, kept: Tensor | None, **changes: Any
+    ) -> "TwoStagePredictor":
+        points, labels = self.real
+        if samples is not None:
+            points, labels = map(torch.cat, zip(self.real, samples, strict=True))
+        if kept is not None:
+            points, labels = points[kept[labels]], (kept.cumsum(0) - 1)[labels[kept[labels]]]
+        return replace(self, real=Real(points, labels), **changes).refitted()
 
     def with_gate(self, inference: Inference) -> "TwoStagePredictor":
         other = self._regated(inference)
@@ -166,7 +198,11 @@ class TwoStagePredictor(Predictor):
     def _sample_gate(self) -> DiscriminantGate | SoftmaxGate:
         kind = DiscriminantGate if self.inference.gate == "discriminant" else SoftmaxGate
         return kind(
-            self.model, self.real, self.classes.attributes, self.classes.seen, self.inference
+            self.model,
+            self._training_set,
+            partial(self.encoded, model=self.model),
+            self.classes.seen,
+            self.inference,
         )
 
     def _logits(self, source: str, points: Tensor) -> Tensor:
@@ -218,7 +254,7 @@ class TwoStagePredictor(Predictor):
         by_distance = self.inference.by_distance or self.inference.classifier == "distance"
         source = "distance" if by_distance else "unseen"
         with plain_torch(self.model.device):
-            parts = (self._logits(source, self._points(rows)) for rows in self._by_classes(x))
+            parts = (self._logits(source, self.points(rows)) for rows in self._by_classes(x))
             return torch.cat(
                 [topk_gate(p, self.classes.seen, k=1).unseen_classes[:, 0] for p in parts]
             )
@@ -244,6 +280,14 @@ def restore(tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
     real, layers = storage.take("real", tensors), storage.take("classifiers", tensors)
     held_out, saved = storage.take("held_out", tensors), storage.take("anchor", tensors)
     anchor = Anchor(**saved) if saved else None
+    evidence = storage.take("evidence", tensors)
+    more: dict[str, Any] = {
+        "held_out": held_out,
+        "anchor": anchor,
+        "evidence": Evidence(**evidence) if evidence else None,
+        "trained": tensors.pop("trained", None),
+        "adaptation": Adaptation(**storage.take("adaptation", tensors)),
+    }
     model.load_state_dict(tensors, assign=True)
     calibration = Calibration(**config["calibration"])
     if "separation" not in config["calibration"] and held_out:  # format 1
@@ -252,5 +296,5 @@ def restore(tensors: dict[str, Tensor], config: dict[str, Any]) -> Predictor:
         calibration = replace(calibration, separation=fit_separation(hit, unseen))
     parts = model.requires_grad_(False), classes, calibration, latents, inference
     if real or not inference.by_distance:
-        return TwoStagePredictor(*parts, Real(**real), layers, held_out=held_out, anchor=anchor)
-    return Predictor(*parts, held_out=held_out, anchor=anchor)
+        return TwoStagePredictor(*parts, Real(**real), layers, **more)
+    return Predictor(*parts, **more)

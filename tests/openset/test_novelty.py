@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pyzsl
+from pyzsl._core import threshold
 from pyzsl.openset import _scoring
 from tests.tiers import every
 
@@ -61,7 +62,7 @@ def test_a_change_in_a_feature_that_never_varied_is_unknown(features):
 def test_too_few_scores_for_the_rate_still_keep_to_it(count):
     draws = torch.randn(4000, count + 1, generator=torch.Generator().manual_seed(0))
     spread, mean = torch.std_mean(draws[:, 1:], 1, correction=0, keepdim=True)
-    rejected = [row[0] > _scoring.threshold(row[1:], 0.05) for row in (draws - mean) / spread]
+    rejected = [row[0] > threshold(row[1:], 0.05) for row in (draws - mean) / spread]
     assert np.mean(rejected) == pytest.approx(0.05, abs=0.012)
 
 

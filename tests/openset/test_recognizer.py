@@ -9,7 +9,7 @@ from torch.distributions import Normal, kl_divergence
 
 import pyzsl
 from pyzsl import OpenSetRecognizer
-from pyzsl._core import Trainer, checkpoint
+from pyzsl._core import Trainer, checkpoint, threshold
 from pyzsl.openset import _scoring
 from pyzsl.openset._ladder import Gaussian, Ladder
 from pyzsl.openset._vectors import Vectors
@@ -116,8 +116,8 @@ def test_new_known_samples_are_rejected_at_the_rate_asked_for(rate):
 
 
 def test_the_threshold_is_the_conformal_one():
-    assert _scoring.threshold(torch.arange(1.0, 100), 0.05) == 95
-    assert _scoring.threshold(torch.arange(1.0, 5), 0.05) == 4
+    assert threshold(torch.arange(1.0, 100), 0.05) == 95
+    assert threshold(torch.arange(1.0, 5), 0.05) == 4
 
 
 @pytest.mark.slow
