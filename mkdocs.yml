@@ -53,11 +53,14 @@ nav:
   - Models:
       - Your own data: own-data.md
       - Zero-shot models: models.md
+      - A catalogue in service: catalogue.md
+      - From photos to a service: service.md
       - Images and parts: images.md
       - scikit-learn: scikit-learn.md
       - Open-set recognition: open-set.md
       - Explanations: explanations.md
       - Methods: methods.md
+      - Comparing methods: comparing.md
   - The gate:
       - Your own generator: own-generator.md
       - The gate module: gate.md

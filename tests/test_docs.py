@@ -34,6 +34,7 @@ EXAMPLES = [
         code, id=f"{page.name}-{number}", marks=pytest.mark.slow if SLOW.search(code) else ()
     )
     for page in PAGES
+    if page.name != "service.md"  # which tests/test_service_page.py runs, commands and all
     for number, code in enumerate(examples_of(page))
 ]
 

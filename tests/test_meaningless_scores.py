@@ -33,6 +33,7 @@ def talker():
 def test_sentences(talker, rows, caption, absent):
     captions = [caption.format(row) if caption else TEST.captions[row] for row in rows]
     found = talker.evaluate(TEST.x[rows], TEST.labels[rows], captions, baselines=False)
+    assert found.pop("protocol")["variant"] == talker.variant
     assert {name for name, score in found.items() if score is None} == absent | {"meteor"}
     assert np.isfinite([score for score in found.values() if score is not None]).all()
 
@@ -57,7 +58,7 @@ def test_zero_shot_accuracy_needs_two_classes_to_choose_between():
 
 def test_openness_needs_known_samples():
     found = trained("open-set").evaluate(TEST.x[TEST.labels == 4], [4] * 3, baselines=False)
-    assert found.pop("openness") == []
+    assert (found.pop("openness"), found.pop("protocol")["method"]) == ([], "open-set")
     assert set(found.values()) == {None}
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import pyzsl
 from pyzsl._core import ModelState
-from pyzsl.zeroshot import _estimator
+from pyzsl.zeroshot import _answers
 from tests.explain.birds import ATTRIBUTES, SMALL, birds
 from tests.tiers import every
 
@@ -72,6 +72,10 @@ class Meanwhile:
 CHANGES = {
     "gcm-cf add_classes": lambda model: model.add_classes(NEW),
     "gcm-cf calibrate": lambda model: model.calibrate(*TEST[:2]),
+    "gcm-cf add_samples": lambda model: model.add_samples(*TEST[:2]),
+    "gcm-cf update_classes": lambda model: model.update_classes(NEW[:1], [4]),
+    "gcm-cf remove_classes": lambda model: model.remove_classes([1, 4]),
+    "tf-vaegan add_samples": lambda model: model.add_samples(*TEST[:2]),
     "gcm-cf set_gate": lambda model: model.set_gate("distance", k=3),
     "tf-vaegan set_gate": lambda model: model.set_gate("distance"),
     "explainer add_classes": lambda model: model.add_classes(NEW),
@@ -82,7 +86,10 @@ CHANGES = {
 
 def interrupted(change, model, line):
     """Raises at this line among those that the estimators' own files run. Gives their number."""
-    files, count = ("_core/base.py", "_estimator.py", "_recognizer.py", "_explainer.py"), 0
+    files, count = (
+        ("_core/base.py", "_estimator.py", "_changes.py", "_recognizer.py", "_explainer.py"),
+        0,
+    )
 
     def trace(frame, event, _):
         nonlocal count
@@ -152,7 +159,7 @@ def test_call_keeps_the_state_that_it_began_with(kind, call):
 def test_all_blocks_of_a_long_input_meet_one_state(monkeypatch):
     model, x = trained("gcm-cf"), np.tile(TEST.x, (100, 1))
     expected, read = model.predict_proba(x), ModelState.features
-    monkeypatch.setattr(_estimator, "_BLOCK", 1)
+    monkeypatch.setattr(_answers, "_BLOCK", 1)
     monkeypatch.setattr(
         ModelState, "features", lambda *a, **k: (model.add_classes(NEW), read(*a, **k))[1]
     )

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -51,9 +51,15 @@ def _loading(name: str) -> Iterator[Any]:
 
 @contextmanager
 def running(name: str, what: str) -> Iterator[None]:
-    """Names a network that does not take these inputs, or has no such output."""
+    """Names a network that does not take these inputs, or has no such output.
+
+    It runs in float32, whatever autocast the caller is under.
+    """
     try:
-        yield
+        with ExitStack() as stack:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"{name}: cannot make features of {what} ({cause})") from error

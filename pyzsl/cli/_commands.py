@@ -67,11 +67,12 @@ def _read_config(path: Path) -> Values:
         model = pyzsl.load(path, device="cpu")
         return model.protocol(model.state_, None)
     with file_context(path):
-        found = json.loads(path.read_bytes())
+        found: Any = json.loads(path.read_bytes())
         found = found.get("protocol", found) if isinstance(found, dict) else None
-        if not isinstance(found, dict) or not isinstance(found.get("seed"), int):
+        is_ours = isinstance(found, dict) and isinstance(found.get("seed"), int)
+        if not (is_ours and isinstance(found.get("settings"), dict | None)):
             raise ValueError("is no model's config_, and no result of evaluate or run of compare")
-    return found
+    return dict(found)
 
 
 def _configured(

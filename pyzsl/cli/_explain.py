@@ -296,12 +296,20 @@ def report(
     if loaded is None:
         raise ValueError(f"{model}: a report needs a zero-shot model, and this explainer has none")
     _zeroshot.set_decision(loaded, model, None, margin, None)
-    own, test = read_splits(loaded.state_, data, table, splits, labels, train, include_training)
+    state, own, test = read_splits(
+        loaded.state_, data, table, splits, labels, train, include_training
+    )
     if test is None:
         common.refuse("held-out scores, and there are no test samples", margin=margin)
     with file_context(data):
         charts = write_report(
-            out, loaded, other, own, test, title=f"{model} on {data}", baselines=baselines
+            out,
+            loaded.with_state(state),
+            other,
+            own,
+            test,
+            title=f"{model} on {data}",
+            baselines=baselines,
         )
     print(f"Wrote {out}")
     if figures is not None:

@@ -69,8 +69,11 @@ def read_splits(
     train: Path | None,
     include_training: bool,
     absent: str = "removed",
-) -> tuple[Split | None, Split | None]:
-    """The training samples, if they can be found, and those to score. The rest are options."""
+) -> tuple[State, Split | None, Split | None]:
+    """The training samples, if they can be found, and those to score. The rest are options.
+
+    A state without fingerprints comes back with those of its training samples.
+    """
     source: Dataset | Samples
     if _inputs.has_photos(path):
         refuse("photos", splits=splits, labels=labels)
@@ -102,9 +105,9 @@ def read_splits(
         own, test = own or test, None
 
     if (test := test or (own if include_training else None)) is None:
-        return own and own.listed(), None
+        return state, own and own.listed(), None
     with file_context(path):
         own, test = without_leaks(state, own, test, include_training)
     if state.fitted.classes.seen[test.labels].all():
         warn(f"{path}: every test class has training samples, so there is no zero-shot score")
-    return own, test
+    return state, own, test

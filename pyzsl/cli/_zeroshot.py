@@ -215,14 +215,16 @@ def evaluate(
     state, absent = model.state_, "removed" if false_rejection is None else "any"
     if tables is not None:
         tables.mkdir(parents=True, exist_ok=True)
-    own, test = read_splits(state, data, table, splits, labels, train, include_training, absent)
+    state, own, test = read_splits(
+        state, data, table, splits, labels, train, include_training, absent
+    )
     if test is None:
         what = "held-out scores, and there are no test samples"
         common.refuse(what, gate=gate, agreement=agreement, margin=margin)
         common.refuse(what, false_rejection=false_rejection, tables=tables)
     with file_context(data):
         result, _ = zeroshot.evaluate(
-            model,
+            model.with_state(state),
             own,
             test,
             baselines=baselines,

@@ -45,11 +45,11 @@ def labelled(state: State, features: Any, labels: Any, *, is_test: bool) -> Spli
         rows = state.fitted.classes.rows("labels", several, len(x))
         return Split(x, rows, range(len(x)), pictures)
     if isinstance(features, str | os.PathLike):
-        train, test = sides_of(Path(features))
+        reader, (train, test) = state.reader, sides_of(Path(features))
         folders = photos_by_class(folder := test if is_test and test else train)
         with file_context(folder):  # a wrong name is found before the backbone runs
             state.fitted.classes.rows_by_title(np.array([n for n, own in folders.items() if own]))
-            features = read_photos(state.reader, folders, progress=False)
+            features = read_photos(reader, folders, progress=False)
     if not isinstance(features, Dataset | Samples):
         raise TypeError(
             "labels must be given, unless features is a folder of photos for each class"

@@ -46,7 +46,7 @@ def _confusions(samples: pd.DataFrame) -> pd.DataFrame:
     """The commonest come first. `share` is of the true class's samples."""
     counts = samples[~samples["right"]].groupby(["truth", "label"], sort=False).size()
     found = counts.sort_values(ascending=False, kind="stable").rename("samples").reset_index()
-    sizes = found["truth"].map(samples["truth"].value_counts())
+    sizes = samples["truth"].value_counts().reindex(found["truth"]).to_numpy()
     return found.assign(share=100 * found["samples"] / sizes)
 
 

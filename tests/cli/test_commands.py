@@ -55,7 +55,7 @@ def test_evaluate_prints_one_json_object(run, folder, data):
     status, out, _ = run("evaluate", folder / "model", folder / "data.npz", "--json")
     found, model = json.loads(out), pyzsl.load(folder / "model")
     assert (status, model.seed) == (0, 3)
-    assert list(found) == [*SCORES, "baselines"]
+    assert list(found) == [*SCORES, "baselines", "protocol"]
     assert [list(scores) for scores in found["baselines"].values()] == [SCORES, SCORES]
     assert found == pyzsl.evaluate(model, data)
 

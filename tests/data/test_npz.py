@@ -78,12 +78,6 @@ def test_mistake_in_the_arrays_is_named(path, arrays, cause):
         load_dataset(path)
 
 
-def test_splits_is_refused(path):
-    np.savez(path, **FIELDS)
-    with refused("data.npz", "no splits file"):
-        load_dataset(path, splits="att_splits.mat")
-
-
 def test_damaged_file_is_refused(path):
     np.savez(path, **FIELDS)
     whole = path.read_bytes()

@@ -46,7 +46,8 @@ def test_every_rule_scores_the_unknown_higher(case, rule):
     found = other.evaluate(x, labels, baselines=False)
     assert found["auroc"] > (60 if rule in ("softmax", "max-logit") else 95)
     if rule != "combined":
-        assert found == model.evaluate(x, labels)["baselines"][rule]
+        assert found.pop("protocol")["rule"] == rule
+    assert found == model.evaluate(x, labels)["baselines"][rule]
 
 
 def test_a_counterfactual_looks_like_the_class_asked_for(case):

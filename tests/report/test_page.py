@@ -1,11 +1,13 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import pyzsl
 from pyzsl.explain import Reasoner
-from pyzsl.report._findings import Painter, PixelDecoder, Weak, cards, worst_classes
+from pyzsl.report._findings import Painter, PixelDecoder, cards, worst_classes
 from pyzsl.report.page import write_report
+from pyzsl.zeroshot import _tables
 from pyzsl.zeroshot._evaluate import Split
 from tests.synthetic import make_dataset
 
@@ -24,11 +26,16 @@ def model():
 
 
 def test_worst_classes_come_first_with_their_confusions():
-    truth, labels = np.array([0, 0, 1, 1, 1, 1, 3, 4]), np.array([0, 3, 2, 2, 0, -1, 3, 0])
-    assert worst_classes(truth, labels) == [
-        Weak(1, 4, 0, [(2, 2), (0, 1)]),
-        Weak(4, 1, 0, [(0, 1)]),
-        Weak(0, 2, 50, [(3, 1)]),
+    truth, labels = [0, 0, 1, 1, 1, 1, 3, 4], [0, 3, 2, 2, 0, None, 3, 0]
+    samples = pd.DataFrame({"truth": truth, "label": labels, "truth_is_seen": True})
+    samples["right"] = samples["truth"] == samples["label"]
+    tables = {"classes": _tables._classes(samples), "confusions": _tables._confusions(samples)}
+    assert [
+        (w["class"], w["samples"], w["accuracy"], w["confusions"]) for w in worst_classes(tables)
+    ] == [
+        (1, 4, 0, [(2, 2), (0, 1)]),
+        (4, 1, 0, [(0, 1)]),
+        (0, 2, 50, [(3, 1)]),
     ]
 
 

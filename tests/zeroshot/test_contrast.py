@@ -58,7 +58,7 @@ def test_weights_add_up_to_the_gap_in_distance(estimator, data):
     x, own, rival = data.test_features[:20], data.test_labels[:20], np.arange(20)[::-1]
     contrasts, predictor = model.contrast(x, own, rival), model.state_.fitted
     far = (
-        -predictor._distance_logits(predictor._points(model.state_.features(x))).numpy()
+        -predictor._distance_logits(predictor.points(model.state_.features(x))).numpy()
         / predictor.calibration.scale
     )
     gaps = far[range(20), rival] - far[range(20), own]

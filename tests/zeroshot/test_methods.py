@@ -120,7 +120,7 @@ def test_the_discriminant_gate_is_lda_of_real_features_and_counterfactuals(fast,
     labels = np.concatenate([p.real.labels, np.flatnonzero(~seen).repeat(4000)])
     lda = LinearDiscriminantAnalysis().fit(torch.cat([p.real.points, fake]).numpy(), labels)
     expected = lda.decision_function(point.numpy())[0]
-    found = _two_stage.DiscriminantGate(model, p.real, p.classes.attributes, seen, how)(point)[0]
+    found = _two_stage.DiscriminantGate(model, p.real, p.encoded, seen, how)(point)[0]
     assert np.polyfit(expected, found, 1)[0] == pytest.approx(1, abs=0.05)
     assert np.corrcoef(expected, found)[0, 1] > 0.998
 

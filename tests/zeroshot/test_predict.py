@@ -9,7 +9,7 @@ import pytest
 import pyzsl
 from pyzsl import GCMCF, evaluate
 from pyzsl._core import ModelState
-from pyzsl.zeroshot import _estimator, _predictor
+from pyzsl.zeroshot import _answers, _predictor
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +207,7 @@ def test_an_array_on_disk_is_read_in_blocks(model, data, tmp_path, monkeypatch):
     expected = model.predict(x)
     np.save(tmp_path / "x.npy", x)
     mapped, sizes, convert = np.load(tmp_path / "x.npy", mmap_mode="r+"), [], ModelState.features
-    monkeypatch.setattr(_estimator, "_BLOCK", 1)
+    monkeypatch.setattr(_answers, "_BLOCK", 1)
     monkeypatch.setattr(
         ModelState, "features", lambda s, v, **o: (sizes.append(len(v)), convert(s, v, **o))[1]
     )
