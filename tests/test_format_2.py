@@ -42,6 +42,16 @@ def test_a_model_of_images_and_parts_reads_and_draws_as_it_did():
     np.testing.assert_allclose(model.counterfactuals(x[:1], [0, 7]), then["redrawn"], atol=1e-2)
 
 
+def test_a_changed_model_answers_rejects_and_goes_on_learning_as_it_did():
+    then, model = np.load(SAVED / "changed" / "answers.npz"), pyzsl.load(SAVED / "changed")
+    np.testing.assert_array_equal(model.predict(x := then["x"]), then["labels"])
+    np.testing.assert_allclose(model.predict_proba(x), then["probabilities"], atol=1e-3)
+    np.testing.assert_allclose(model.unknown_score(x), then["scores"], atol=1e-3)
+    assert model.unknown_threshold(0.2) == pytest.approx(then["threshold"], abs=1e-3)
+    model.add_samples(then["more"], then["more_labels"])
+    np.testing.assert_allclose(model.predict_proba(x), then["later"], atol=1e-2)
+
+
 def test_an_explainer_searches_and_contrasts_as_it_did():
     then, model = np.load(SAVED / "grounded" / "answers.npz"), pyzsl.load(SAVED / "grounded")
     assert model.explain(then["x"]) == then["sentences"].tolist()
