@@ -22,7 +22,7 @@ from pyzsl.nn import CounterfactualGate, Generator
 from pyzsl.nn._outputs import outcome_of
 from pyzsl.ops import counterfactual_gate
 from pyzsl.report.tables import show
-from pyzsl.zeroshot._catalogue import extended
+from pyzsl.zeroshot._catalogue import calibrated, extended
 
 LATENT = 16
 COUNTS = (10**3, 10**4, 10**5, 10**6)
@@ -128,7 +128,7 @@ def margin(arguments):
         rows = order[:count]
         return Classes.numbered(whole.classes.attributes[rows], whole.classes.seen[rows])
 
-    small = replace(whole, classes=classes(few), trained=None).calibrated(x[first], labels[first])
+    small = calibrated(replace(whole, classes=classes(few), trained=None), x[first], labels[first])
     model, gate = extended(small, classes(len(order))), copy(small._gate())
     gate.fit_margin(*whole.labeller.encode(x[first]), labels[first])
     gate.add_classes(model._gate().attributes[few:], seen=False)

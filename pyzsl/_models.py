@@ -73,6 +73,7 @@ def evaluate(
         source, rows = data, data.test if len(data.test) or not include_training else data.train
     else:
         raise TypeError(f"data must be a pyzsl.Dataset, not {type(data).__name__}")
+    model.state_.check_backbone(source)
     if len(rows) == 0:
         raise ValueError("the dataset has no test samples")
     return model.evaluate_on(

@@ -41,7 +41,8 @@ def _plain(value: Any) -> Any:
 
 
 def _data_digest(runner: Runner, data: Dataset, has_unlabeled: bool) -> str:
-    task, test = runner.problem.task, map(torch.from_numpy, (data.test_features, data.test_labels))
+    task, rows = runner.problem.task, np.sort(data.test)  # whose order changes no score
+    test = map(torch.from_numpy, (data.features[rows], data.labels[rows]))
     unlabeled = task.unlabeled if has_unlabeled else None
     arrays = digest(task.x, task.labels, task.attributes, *test, unlabeled)
     return sha256(f"{arrays}{data.parts!a}".encode()).hexdigest()[:12]

@@ -27,7 +27,10 @@ def _read(path: Path, *keys: str) -> Record:
         try:
             record = json.loads(path.read_bytes())
         except ValueError as error:
-            raise ValueError(f"is damaged ({error}); delete it to run it again") from None
+            remedy = (
+                "choose another folder" if path.name == _SHARED else "delete it to run it again"
+            )
+            raise ValueError(f"is damaged ({error}); {remedy}") from None
         if not isinstance(record, dict) or {*keys} - record.keys():
             raise ValueError("is not a file that compare wrote; move it away")
     return record

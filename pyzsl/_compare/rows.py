@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from hashlib import sha256
 from itertools import product
 from math import prod
@@ -14,7 +13,7 @@ import numpy as np
 from pyzsl._checks import choice
 from pyzsl._core import as_settings
 from pyzsl.report.tables import method_title, settings_text
-from pyzsl.zeroshot import GCMCF, TFVAEGAN, ZeroShotModel
+from pyzsl.zeroshot import GCMCF, TFVAEGAN, ZeroShotModel, model_of
 
 METHODS = (*GCMCF.methods, *TFVAEGAN.methods)
 # What a row may change beside the settings.
@@ -69,9 +68,9 @@ class Row:
             settings.pop("recipe", None)
         elif recipe != "auto" and settings.get("recipe", "auto") == "auto":
             settings["recipe"] = recipe
-        method = self["method"]
-        kind = GCMCF if method in GCMCF.methods else partial(TFVAEGAN, method=method)
-        return kind(preset=self["preset"], settings=settings, seed=seed, **arguments)
+        return model_of(
+            self["method"], preset=self["preset"], settings=settings, seed=seed, **arguments
+        )
 
 
 def _values(name: str, values: Any) -> list[Any]:
@@ -103,5 +102,7 @@ def rows_of(
         raise ValueError(f"the table would have {count:,} rows, and the limit is {_MOST_ROWS:,}")
     changes = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     changes += [{"method": methods[0]} | as_settings(own) for own in more]
-    rows = (Row.checked(base, own) for own in changes)
+    rows = [Row.checked(base, own) for own in changes]
+    if "recipe" in base and not any(row.has_recipes for row in rows):
+        raise ValueError("recipe applies to GCM-CF with the preset fast, and no row is that")
     return list({row.key: row for row in rows}.values())

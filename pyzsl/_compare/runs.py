@@ -15,7 +15,24 @@ from pyzsl._core import Checkpoint, plain_torch
 from pyzsl._io.dataset import Dataset
 from pyzsl._io.leaks import overlap_of
 from pyzsl._runtime.device import Device, resolve
-from pyzsl.zeroshot import Baselines, Problem, SharedWork, Split
+from pyzsl._runtime.warn import warn
+from pyzsl.zeroshot import Baselines, Config, Problem, SharedWork, Split, ZeroShotModel
+
+
+def _sharing_order(rows: Sequence[Row], configs: Sequence[Config]) -> list[Row]:
+    """Rows of one task follow each other, and so do those that train the same networks."""
+    groups: dict[bool, dict[Config, list[Row]]] = {}
+    for row, config in zip(rows, configs, strict=True):
+        groups.setdefault(row["transductive"], {}).setdefault(config.of_training, []).append(row)
+    return [row for task in groups.values() for same in task.values() for row in same]
+
+
+def _diverged(row: Row, model: ZeroShotModel, cause: str) -> Record:
+    """A run without scores, which is not made again."""
+    settings = next(iter(model.configs()[0].values())).flat()
+    protocol = {"method": row["method"], "seed": model.seed, "preset": row["preset"]}
+    protocol |= {"settings": settings, "transductive": row["transductive"]}
+    return {"diverged": cause, "protocol": protocol | {"split": None, "test_samples_used_for": []}}
 
 
 class Runner:
@@ -23,16 +40,15 @@ class Runner:
         self, data: Dataset, unlabeled: Any, rows: Sequence[Row], device: Device, progress: bool
     ) -> None:
         """Finds every mistake in the rows' data before any of them trains."""
-        self._data, self._rows = data, rows
+        self._data = data
         self._arguments: dict[str, Any] = {"device": device, "progress": progress}
         self._test = data.test[~overlap_of(data).met]
         if len(data.test) and not len(self._test):
             raise ValueError("every test sample is also a training sample, so none can be scored")
         if unlabeled is None and any(row["transductive"] for row in rows):
             unlabeled = zeroshot.unseen_test_features(data)
-        monitor = None
-        if any(row["protocol"] == "published" for row in rows):
-            monitor = data.features[self._test], data.labels[self._test]
+        is_monitored = any(row["protocol"] == "published" for row in rows)
+        monitor = zeroshot.monitored(data) if is_monitored else None
         with plain_torch(resolve(device)):
             self.problem = Problem.read(
                 data.train_features, data.train_labels, data, unlabeled=unlabeled, monitor=monitor
@@ -43,13 +59,7 @@ class Runner:
             self._problem_of(row).check({"": config})
         if not len(data.test) and not all(config.calibrated for config in configs):
             raise ValueError("the dataset has no test samples, and a row holds no classes out")
-        # Rows whose networks are the same follow each other, and so share them.
-        trainings = [(r["transductive"], c.of_training) for r, c in zip(rows, configs, strict=True)]
-        places = [
-            (trainings[n][0] != trainings[0][0], trainings.index(trainings[n]))
-            for n in range(len(rows))
-        ]
-        self.order = [rows[n] for n in sorted(range(len(rows)), key=places.__getitem__)]
+        self.order = _sharing_order(rows, configs)
         pins = {
             n: own for n, own in configs[0].pins.preprocessing.items() if n not in rows[0].varied
         }
@@ -87,24 +97,32 @@ class Runner:
                 zeroshot.train, self._problem_of(row), self._shared, checkpoint, resume
             )
         except FloatingPointError as error:
-            raise FloatingPointError(f"{row.title}, seed {seed}: {error}") from None
+            warn(f"{row.title}, seed {seed}: {error}")
+            result = _diverged(row, model, str(error))
+        else:
+            result = self._scores(row, model.with_state(state))
         folder.share(preprocessing=self._shared.preprocessing)
-        test = Split.of(state, self._data, self._test)
+        folder.add(row.key, seed, {"row": row.title, "varied": row.varied, **result})
+        shutil.rmtree(checkpoint, ignore_errors=True)
+
+    def _scores(self, row: Row, model: ZeroShotModel) -> Record:
+        state, is_published = model.state_, row["protocol"] == "published"
+        if is_published and state.fitted.inference.gate == "classifier":
+            model.set_gate("discriminant")  # as it stood in for that gate in each epoch
+        test, details = Split.of(state, self._data, self._test), state.provenance.details
         # With no training split, only the baselines of learned features come, and cost nothing.
-        trained = model.with_state(state)
-        result = zeroshot.evaluate(trained, None, test, baselines=True, progress=False).scores
-        if row["protocol"] == "published":
+        result = zeroshot.evaluate(model, None, test, baselines=True, progress=False).scores
+        result["margin"] = 0.0 if is_published else model.margin_
+        if is_published:
             result |= {"ausuc": None, "gate_auroc": None} | zeroshot.best_epoch(state.history)
+            result["protocol"]["margin"] = 0.0
             result["protocol"]["test_samples_used_for"].append("choice of the epoch")
         if left_out := len(self._data.test) - len(self._test):
             result["left_out"] = left_out
-        held_out = state.provenance.details["held_out"]
-        result["held_out_ausuc"] = held_out and held_out["ausuc"]
-        result["margin"] = state.fitted.calibration.margin
-        for name, own in state.provenance.details.get("baselines", {}).items():
+        result["held_out_ausuc"] = (details["held_out"] or {}).get("ausuc")
+        for name, own in details.get("baselines", {}).items():
             result["baselines"][name]["held_out_ausuc"] = (own["held_out"] or {}).get("ausuc")
-        folder.add(row.key, seed, {"row": row.title, "varied": row.varied, **result})
-        shutil.rmtree(checkpoint, ignore_errors=True)
+        return result
 
     def baselines(self, folder: TableFolder) -> Mapping[str, Record]:
         """They keep their own search for a preprocessing, whatever the rows are given."""
@@ -117,8 +135,8 @@ class Runner:
             tuned = Baselines(task, folder.shared["seed"], progress=progress, searched=searched)
             test = (torch.from_numpy(own[self._test]) for own in (data.features, data.labels))
             found = tuned.scores(*test) if len(self._test) else tuned.held_out
-        if len(self._test) and (~task.seen).sum() == 1:  # a choice among one is always right
-            found = {name: own | {"zsl_top1": None} for name, own in found.items()}
+        if len(self._test):
+            zeroshot.drop_meaningless(task.seen, *found.values())
         return {
             name: own | {"held_out_ausuc": tuned.held_out.get(name, {}).get("ausuc")}
             for name, own in found.items()

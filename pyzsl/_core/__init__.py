@@ -18,7 +18,9 @@ from pyzsl._core.inputs import (
     plain_torch,
 )
 from pyzsl._core.model_selection import ClassKFold, class_folds, harmonic_score, hold_out
+from pyzsl._core.networks import is_exported
 from pyzsl._core.photo_input import NO_BACKBONE, Photos
+from pyzsl._core.protocol import Scored
 from pyzsl._core.provenance import Provenance, training_columns
 from pyzsl._core.random import BatchSampler, as_seed, seeded
 from pyzsl._core.sample_encoders import FeatureSpace, MinMaxSpace, Scatter, class_means

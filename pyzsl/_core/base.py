@@ -23,8 +23,9 @@ from pyzsl._core.protocol import Scored, protocol_of
 from pyzsl._core.provenance import Provenance
 from pyzsl._core.trainer import Context, Losses
 from pyzsl._io import convert
+from pyzsl._io.backbone import Backbone
 from pyzsl._io.columns import only_numbered
-from pyzsl._io.dataset import Dataset
+from pyzsl._io.dataset import Dataset, made_with
 from pyzsl._io.leaks import Fingerprints, Known, Overlap, known_from
 from pyzsl._io.photo_reader import PhotoReader
 from pyzsl._io.photos import as_photos, is_one_photo
@@ -82,6 +83,14 @@ class ModelState(Generic[Fitted]):
             raise ValueError(f"got paths or photos, but {NO_BACKBONE}")
         return self._reader(self.provenance.backbone, self.fitted.device)
 
+    def check_backbone(self, data: Dataset | Samples) -> None:
+        ours, theirs = self.provenance.backbone, made_with(data.provenance).get("backbone")
+        if ours and theirs and not Backbone.alike(ours, theirs):
+            raise ValueError(
+                f"the dataset was extracted with {theirs['name']}, which gave other features than "
+                f"{ours['name']} did for the model; give the folder of photos itself"
+            )
+
     def photos(self, values: Any) -> Photos | None:
         """None if `values` are to be read as numbers."""
         if isinstance(values, Photos):
@@ -117,6 +126,12 @@ class ModelState(Generic[Fitted]):
                     f"features holds images of {' x '.join(map(str, shape))}, but the model was "
                     f"trained on {' x '.join(map(str, own))}: channels, height and width"
                 )
+        elif (
+            self.provenance.backbone
+            and getattr(values, "dtype", None) == np.uint8
+            and values.ndim > 2
+        ):
+            raise ValueError("features holds pixels; give photos as PIL.Image.fromarray(pixels)")
         if getattr(values, "shape", None) == (0, width):
             return torch.empty(0, width, dtype=torch.float32)
         x = as_matrix("features", values, allow_nan=allow_nan, first_row=first_row)

@@ -17,6 +17,7 @@ from pyzsl._core.storage import Saved
 from pyzsl._io import convert
 from pyzsl._io.attribute_table import AttributeFile, AttributeTable
 from pyzsl._io.attributes import Encoding, plain_numbers
+from pyzsl._io.cells import are_whole
 from pyzsl._io.columns import check_order, columns_of, in_order
 from pyzsl._io.dataset import Dataset, made_with
 from pyzsl._io.names import match, normalised
@@ -301,7 +302,10 @@ class Classes:
         if isinstance(attributes, str | os.PathLike):
             with file_context(Path(attributes)):
                 table = self._table(Path(attributes))
-                return self.extended(table, table.classes if names is None else names, encoders)
+                own: Sequence[Name] = table.classes
+                if self.by_name and not self.is_named and are_whole(table.classes):
+                    own = [int(float(name)) for name in table.classes]
+                return self.extended(table, own if names is None else names, encoders)
         new = self._like(attributes, encoders)
         return replace(
             self,

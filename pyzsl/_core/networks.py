@@ -32,6 +32,7 @@ def _entries(config: Entry) -> Iterator[Entry]:
 
 def backbones(config: Entry) -> list[Entry]:
     """Each `Backbone.record`, whether it reads the photos or is fine-tuned."""
+    # Only a reader of photos has a signature, and that of `Pixels` has no network.
     return [own for own in _entries(config) if "signature" in own and "side" not in own]
 
 
@@ -62,6 +63,12 @@ def _copy_into(folder: Path, kind: str, source: str) -> Path:
     return target
 
 
+def is_exported(folder: Path) -> bool:
+    return any(
+        own.is_dir() for kind in ("backbone", "text-model") for own in folder.glob(f"{kind}-*")
+    )
+
+
 def export(folder: Path, tensors: Mapping[str, Tensor], config: Entry) -> None:
     """Each network is loaded first, which downloads it, and the model is written last."""
     config = json.loads(json.dumps(config))
@@ -69,7 +76,7 @@ def export(folder: Path, tensors: Mapping[str, Tensor], config: Entry) -> None:
     with plain_torch(_CPU):
         for record in backbones(config):
             source = Backbone.like(record, _CPU).place
-            record.pop("moved_to", None)
+            record.pop("moved_to", None)  # so that the copy is what is checked
             record["local_copy"] = str(_copy_into(folder, "backbone", source))
             Backbone.like(record, _CPU)
         for saved in _text_encodings(config):

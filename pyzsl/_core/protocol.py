@@ -57,7 +57,7 @@ def protocol_of(
         "method": provenance.method,
         **{name: value for name, value in config.items() if value is not None},
         "given": own | dict(parameters.get("settings") or {}),
-        "changed_by": list(details.get("changed_by", ())),
+        "changed_by": [] if scored is None else list(details.get("changed_by", ())),
         "transductive": bool(details.get("transductive")),
         "split": split_digest(known, provenance, scored),
         "test_samples_used_for": _uses(known, scored),

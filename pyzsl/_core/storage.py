@@ -86,6 +86,7 @@ def _with_paths(config: Mapping[str, Any], move: Callable[[Path], object]) -> di
     found = {n: _with_paths(own, move) if type(own) is dict else own for n, own in config.items()}
     if noted := found.get("trained_on"):
         noted["files"] = {name: str(move(Path(path))) for name, path in noted["files"].items()}
+    found.pop("moved_to", None)  # where `load` was told to look, which holds for that call alone
     if copy := found.get("local_copy"):
         found["local_copy"] = str(move(Path(str(copy))))
     return found

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -54,29 +55,36 @@ def list_photos(folder: str | os.PathLike[str]) -> list[Path]:
 
 def is_one_photo(value: Any) -> bool:
     """Or a folder of them."""
-    return isinstance(value, str | os.PathLike | Image.Image) or hasattr(type(value), "readinto")
+    kinds = str, bytes, os.PathLike, Image.Image
+    return isinstance(value, kinds) or hasattr(type(value), "readinto")
+
+
+def _photos_of(value: Any, place: int, *, is_alone: bool) -> list[Photo]:
+    if not is_one_photo(value) or value == "":
+        raise ValueError(
+            f"photos must be paths, PIL images, open files or their bytes; number {place} is "
+            f"{value!r:.40}"
+        )
+    if not isinstance(value, str | os.PathLike):
+        return [BytesIO(value) if isinstance(value, bytes) else value]
+    # A file that is named outright need not have a photo's suffix. Among several, one that is
+    # missing counts as broken.
+    is_file = (path := Path(value)).is_file() or (
+        not is_alone and is_photo(path) and not path.exists()
+    )
+    return [path] if is_file else [*list_photos(path)]
 
 
 def as_photos(values: Any) -> list[Photo] | None:
     """From a photo, a folder, or a sequence of either. None if `values` are something else."""
-    is_column = getattr(values, "ndim", None) == 1 and getattr(values.dtype, "kind", "") in "OU"
     if is_one_photo(values):
-        values = [values]
-    elif not (is_column or isinstance(values, list | tuple | Iterator)):
+        return _photos_of(values, 0, is_alone=True)
+    is_column = getattr(values, "ndim", None) == 1 and getattr(values.dtype, "kind", "") in "OU"
+    if not (is_column or isinstance(values, list | tuple | Iterator)):
         return None
-    if not any(map(is_one_photo, (values := list(values))[:1])):
+    if not any(map(is_one_photo, values := list(values))):
         return None
-    photos: list[Photo] = []
-    for place, value in enumerate(values):
-        if not is_one_photo(value):
-            raise ValueError(
-                f"photos must be paths, PIL images or open files; number {place} is {value!r:.40}"
-            )
-        if not isinstance(value, str | os.PathLike):
-            photos.append(value)
-        else:  # a file that is named outright need not have a photo's suffix
-            photos += [Path(value)] if Path(value).is_file() else list_photos(value)
-    return photos
+    return [own for n, value in enumerate(values) for own in _photos_of(value, n, is_alone=False)]
 
 
 def folders_in(folder: Path) -> list[Path]:
@@ -100,7 +108,7 @@ def _upright(photo: Photo) -> Image.Image:
     if isinstance(photo, Image.Image):
         return ImageOps.exif_transpose(photo)
     if isinstance(photo, Path) and not photo.is_file():
-        raise OSError("not a file")
+        raise OSError("not a file" if photo.exists() else "no such file")
     with Image.open(photo, formats=_FORMATS) as stored:
         stored.draft(None, (_DECODED_SIDE, _DECODED_SIDE))
         return ImageOps.exif_transpose(stored)

@@ -26,9 +26,10 @@ def _column(table: list[list[str]], role: str, *names: str) -> list[str] | None:
 
 
 def _numbers(name: str, column: list[str], count: int, what: str) -> Indices:
-    if odd := [cell for cell in column if not cells.are_whole([cell]) or len(cell) > 18]:
+    numbers = np.array([cells.as_number(cell, ".") for cell in column], float)
+    if odd := np.array(column)[~np.isfinite(numbers)].tolist():
         raise ValueError(f"{name} must hold numbers that count from 0, not {some(odd)}")
-    return convert.as_indices(name, np.array([int(float(cell)) for cell in column]), count, what)
+    return convert.as_indices(name, numbers, count, what)
 
 
 def read_split_table(path: Path, labels: NDArray[Any]) -> tuple[Indices, Indices]:

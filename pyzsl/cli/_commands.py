@@ -1,6 +1,5 @@
 """`pyzsl train`, `evaluate` and `predict`, which hand their options on to a kind of model."""
 
-import json
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -13,6 +12,7 @@ import typer
 
 import pyzsl
 from pyzsl.cli import _options as common
+from pyzsl.cli._config import configured
 
 Command = Callable[..., Any]
 Values = dict[str, Any]  # of options, by name
@@ -56,53 +56,6 @@ def _options_for(
     return {name: value for name, value in (own | given).items() if name in taken}
 
 
-def _read_config(path: Path) -> Values:
-    """A model's `config_`, with `method` and `transductive`, as a result's protocol has them."""
-    from pyzsl._core import storage
-    from pyzsl._io.reading import file_context
-
-    if path.name == "config.json" and path.with_name(storage.MODEL_FILE).exists():
-        path = path.parent
-    if path.suffix.lower() != ".json":
-        model = pyzsl.load(path, device="cpu")
-        return model.protocol(model.state_, None)
-    with file_context(path):
-        found: Any = json.loads(path.read_bytes())
-        found = found.get("protocol", found) if isinstance(found, dict) else None
-        is_ours = isinstance(found, dict) and isinstance(found.get("seed"), int)
-        if not (is_ours and isinstance(found.get("settings"), dict | None)):
-            raise ValueError("is no model's config_, and no result of evaluate or run of compare")
-    return dict(found)
-
-
-def _configured(
-    path: Path, context: typer.Context, method: str, options: Values
-) -> tuple[str, Values]:
-    """The method and the options, where those that were not given come from the file."""
-
-    def is_given(name: str) -> bool:
-        source = context.get_parameter_source(name)
-        return source is not None and source.name != "DEFAULT"
-
-    config = _read_config(path)
-    for name in ("method", "preset", "epochs"):
-        if is_given(name):
-            raise ValueError(f"--config holds every setting, so --{name} would have no effect")
-    if config.get("transductive") and not (options["transductive"] or options["unlabeled"]):
-        raise ValueError(f"{path}: was trained transductively; give --transductive or --unlabeled")
-    if (method := config.get("method", method)) not in _KINDS:
-        raise ValueError(f"{path}: is of the method {method!r}, which there is not")
-    saved = {
-        n: config[n]
-        for n in ("seed", "preset", "epochs", "variant", "rule", "false_rejection")
-        if n in config
-    }
-    settings = (config.get("settings") or {}).items()
-    pairs = [f"{name}={own if isinstance(own, str) else json.dumps(own)}" for name, own in settings]
-    taken = {name: own for name, own in saved.items() if not is_given(name)}
-    return method, options | taken | {"changes": pairs + (options["changes"] or [])}
-
-
 @_with_every_kinds_options
 def train(
     context: typer.Context,
@@ -131,7 +84,7 @@ def train(
     if resume and (out / storage.MODEL_FILE).exists() and not (out / Checkpoint.FILE).exists():
         raise ValueError(f"{out}: holds a finished model and nothing to resume")
     if config is not None:
-        method, options = _configured(config, context, method, options)
+        method, options = configured(config, context, method, options, _KINDS)
     function, own = _KINDS[method].train, {"data": data, "out": out, "resume": resume}
     options = _options_for(function, f"--method {method}", context, own, options)
     try:

@@ -76,7 +76,7 @@ def compare(
 ) -> None:
     """Train methods over seeds and settings, and write their scores as CSV, Markdown and LaTeX.
 
-    The same command goes on where it stopped, and more seeds or rows add to what is there.
+    The same command goes on where it stopped, and runs that FOLDER has are not made again.
     """
     from pyzsl._io.leaks import warn_of_leaks
 

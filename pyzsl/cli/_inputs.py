@@ -6,9 +6,8 @@ from typing import Any
 
 from pyzsl._core import NO_BACKBONE, ModelState
 from pyzsl._io import extract
-from pyzsl._io.backbone import Backbone
 from pyzsl._io.captions import with_caption_split
-from pyzsl._io.dataset import Dataset, made_with
+from pyzsl._io.dataset import Dataset
 from pyzsl._io.feature_table import Known
 from pyzsl._io.load import load_dataset
 from pyzsl._io.photo_reader import PhotoReader
@@ -70,15 +69,6 @@ def read_input(state: State, path: Path, table: TableOptions) -> Samples:
 
 def read_test_photos(state: State, path: Path) -> Samples:
     return extract.read_test_photos(reader_for(state, path), path, progress=True)
-
-
-def check_backbone(state: State, data: Dataset) -> None:
-    ours, theirs = state.provenance.backbone, made_with(data.provenance).get("backbone")
-    if ours and theirs and not Backbone.alike(ours, theirs):
-        raise ValueError(
-            f"was extracted with {theirs['name']}, which gave other features than {ours['name']} "
-            "did for the model; give the folder of photos itself"
-        )
 
 
 def own_files(state: State, folder: Path) -> list[Path]:

@@ -86,7 +86,7 @@ def read_splits(
         source = _inputs.read_samples(state, path, table, labelled=True, labels=labels)
     with file_context(path):
         if isinstance(source, Dataset):
-            _inputs.check_backbone(state, source)
+            state.check_backbone(source)
         own, test = _sides(state, source, absent)
         check_unseen(state.fitted, own, test)
 

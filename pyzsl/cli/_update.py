@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import pyzsl
-from pyzsl._runtime.warn import warn
 from pyzsl.cli import _options as common
 
 if TYPE_CHECKING:
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 def _labelled(
     model: "ZeroShotModel", path: Path, table: common.Table
 ) -> "Path | Samples | pyzsl.Dataset":
-    from pyzsl._io.reading import file_context
     from pyzsl._io.samples import is_dataset
     from pyzsl.cli import _inputs
 
@@ -26,25 +24,7 @@ def _labelled(
         return path
     if not is_dataset(path):
         return _inputs.read_samples(model.state_, path, table, labelled=True)
-    data = pyzsl.load_dataset(path, **table._asdict())
-    with file_context(path):
-        _inputs.check_backbone(model.state_, data)
-    return data
-
-
-def _calibrate(model: "ZeroShotModel", source: "Path | Samples | pyzsl.Dataset") -> None:
-    """Samples that the model has learnt would make it too sure."""
-    from pyzsl.zeroshot import labelled
-
-    state = model.state_
-    samples = labelled(state, source, None, is_test=True)
-    if (learnt := state.overlap(samples.x, samples.pictures).trained).all():
-        raise ValueError(
-            "the model has learnt all of these samples, and calibration needs new ones"
-        )
-    if learnt.any():
-        warn(f"the model has learnt {learnt.sum()} of the samples, so calibration leaves them out")
-    model.calibrate(samples.only(~learnt))
+    return pyzsl.load_dataset(path, **table._asdict())
 
 
 def _describe(model: "ZeroShotModel") -> str:
@@ -101,7 +81,7 @@ def update(
     """
     import numpy as np
 
-    from pyzsl._core import storage
+    from pyzsl._core import is_exported, storage
     from pyzsl._io.reading import file_context
     from pyzsl.zeroshot import ZeroShotModel
 
@@ -113,7 +93,8 @@ def update(
     model = pyzsl.load(folder, device=device, backbone=backbone)
     if not isinstance(model, ZeroShotModel):
         raise ValueError(f"{folder}: update takes a zero-shot model, not {type(model).__name__}")
-    before, out = _describe(model), out or storage.locate(folder).parent
+    home = storage.locate(folder).parent
+    before, out = _describe(model), out or home
     if remove:
         with file_context(folder):
             classes = model.state_.fitted.classes
@@ -127,10 +108,13 @@ def update(
             model.add_samples(_labelled(model, samples, table))
     if calibrate:
         with file_context(calibrate):
-            _calibrate(model, _labelled(model, calibrate, table))
+            model.calibrate(_labelled(model, calibrate, table))
     if margin is not None:
         model.set_margin(margin)
-    model.save(out)
+    if is_exported(home) and out.resolve() != home.resolve():
+        model.export(out)
+    else:
+        model.save(out)
     print(f"Before: {before}\nNow: {_describe(model)}\nSaved the model in {out}")
 
 

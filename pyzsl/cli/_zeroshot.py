@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -136,11 +135,13 @@ def train(
     resume: common.ResumeOption = False,
     device: common.DeviceOption = None,
 ) -> "ZeroShotModel | None":
-    from pyzsl._io.leaks import overlap_of, warn_of_leaks
+    from pyzsl._io.leaks import warn_of_leaks
     from pyzsl._io.reading import file_context
+    from pyzsl.zeroshot import model_of, monitored
 
-    kind = pyzsl.GCMCF if method == "gcm-cf" else partial(pyzsl.TFVAEGAN, method=method)
-    model = kind(preset=preset, settings=common.settings_of(changes), seed=seed, epochs=epochs)
+    model = model_of(
+        method, preset=preset, settings=common.settings_of(changes), seed=seed, epochs=epochs
+    )
     common.check_settings(model)
     with _torchrun(device) as (place, rank):
         model.progress, model.device, model.distributed = True, place, rank is not None
@@ -151,12 +152,9 @@ def train(
         extra = (
             read_unlabeled(data, dataset, unlabeled, table) if transductive or unlabeled else None
         )
-        monitor = None
-        if protocol == "published":
-            rows = dataset.test[~overlap_of(dataset).met]
-            if len(set(dataset.seen[dataset.labels[rows]])) < 2:
-                raise ValueError(f"{data}: --protocol published needs seen and unseen test samples")
-            monitor = dataset.features[rows], dataset.labels[rows]
+        monitor = monitored(dataset) if protocol == "published" else None
+        if monitor is not None and len(set(dataset.seen[monitor[1]])) < 2:
+            raise ValueError(f"{data}: --protocol published needs seen and unseen test samples")
         with file_context(data):
             model.fit(
                 dataset.train_features,
@@ -207,7 +205,7 @@ def evaluate(
     from pyzsl import zeroshot
     from pyzsl._io.reading import file_context
     from pyzsl.cli._splits import read_splits
-    from pyzsl.report.predictions import write_frame
+    from pyzsl.report.predictions import write_frames
     from pyzsl.report.tables import evaluation_table, rejection_sentence, show
 
     mode = zeroshot.as_mode(agreement=agreement)
@@ -234,8 +232,7 @@ def evaluate(
             tables=tables is not None,
         )
     if tables is not None:
-        for name, frame in result.pop("tables").items():
-            write_frame(tables / f"{name}.csv", frame)
+        write_frames(tables, result.pop("tables"))
     if as_json:
         print(json.dumps(result, indent=2))
         return
@@ -279,7 +276,7 @@ def predict(
     from pyzsl._runtime.progress import track
     from pyzsl.cli._inputs import own_files, read_input
     from pyzsl.report.predictions import check_table_name, predictions_file
-    from pyzsl.zeroshot import EXACT, as_mode, drawn_rows
+    from pyzsl.zeroshot import EXACT, as_mode, drawn_rows, unknown_scores
 
     limit = set_decision(model, folder, gate, margin, false_rejection)
     state, mode = model.state_, as_mode(precision, shortlist, agreement)
@@ -313,7 +310,7 @@ def predict(
             gated, labels, probabilities = predictor.ranked(
                 x := block(start, predictor.pace), top, mode
             )
-            scores = None if limit is None else predictor.unknown_scores(x, gated)
+            scores = None if limit is None else unknown_scores(predictor, x, gated)
             write(names[start : start + predictor.pace], labels, probabilities, scores)
             failures += int((labels[:, 0] < 0).sum())
             if scores is not None and limit is not None:

@@ -11,7 +11,7 @@ from pyzsl._io.columns import places_of
 from pyzsl.explain._claims import contrastive_sentence
 from pyzsl.explain._explainer import Explainer
 from pyzsl.explain._model import as_decoding
-from pyzsl.zeroshot import Contrast, ZeroShotModel, contrasts
+from pyzsl.zeroshot import Contrast, ZeroShotModel, contrasts, unknown_scores
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Reasoner:
             rows, gated = self.source.fitted.top(x), [(None, None, None)] * len(x)
         else:
             out, rows, probability = predictor.ranked(x, 2)
-            scores = None if self._threshold is None else predictor.unknown_scores(x, out)
+            scores = None if self._threshold is None else unknown_scores(predictor, x, out)
             gated = zip(
                 probability[:, 0].tolist(),
                 (out.log_odds - predictor.calibration.margin).tolist(),

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from math import isfinite, isnan
@@ -37,6 +37,19 @@ def write_frame(path: Path, frame: "pd.DataFrame") -> None:
         texts = frame.select_dtypes(exclude=["number", "bool"])
         frame = frame.assign(**{str(name): texts[name].map(as_text) for name in texts})
         frame.to_csv(file, index=False, lineterminator="\n", errors="backslashreplace")
+
+
+def write_frames(folder: Path, frames: Mapping[str, "pd.DataFrame"]) -> None:
+    """As NAME.csv. Those are common names, so only a table of the same kind is replaced."""
+    paths = {name: folder / f"{name}.csv" for name in frames}
+    for name, path in paths.items():
+        header = ",".join(frames[name].columns).encode()
+        if path.exists():
+            with path.open("rb") as file:
+                if file.readline(len(header) + 2).rstrip() != header:
+                    raise FileExistsError(f"{path}: is another table; choose another folder")
+    for name, path in paths.items():
+        write_frame(path, frames[name])
 
 
 def check_table_name(path: Path, *inputs: Path) -> None:

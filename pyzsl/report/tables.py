@@ -113,6 +113,7 @@ def protocol_text(protocol: Mapping[str, Any]) -> str:
     parts = [
         f"{protocol['method']}, seed {protocol['seed']}, {settings}",
         *([f"then {', '.join(changes)}"] if changes else []),
+        *(["gate {gate}, margin {margin:.4g}".format_map(protocol)] if "gate" in protocol else []),
         "transductive" if protocol["transductive"] else "inductive",
         f"split {protocol['split']}",
         f"samples used for: {uses_text(protocol)}",

@@ -25,6 +25,7 @@ from pyzsl.zeroshot._contrast import Contrast, contrasts
 from pyzsl.zeroshot._evaluate import State
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor, as_mode
+from pyzsl.zeroshot._rejection import unknown_scores, unknown_threshold
 
 # Numbers of the input that are read at a time.
 _BLOCK = 1 << 22
@@ -122,12 +123,12 @@ class Answers(BaseModel[Predictor]):
         """
         state, mode = _at_margin(self.state_, margin), as_mode(precision, shortlist, agreement)
         predictor, columns = state.fitted, state.provenance.columns or columns_of(features)
-        limit = None if false_rejection is None else predictor.threshold(false_rejection)
+        limit = None if false_rejection is None else unknown_threshold(predictor, false_rejection)
 
         def rows_of(x: Tensor) -> Tensor:
             label = (out := predictor.gate(x, mode)).label
             if limit is not None:
-                label = label.masked_fill(predictor.unknown_scores(x, out) > limit, UNKNOWN)
+                label = label.masked_fill(unknown_scores(predictor, x, out) > limit, UNKNOWN)
             if zsl_classifier is None or not (unseen := ~out.is_seen & (label >= 0)).any():
                 return label
             answer = zsl_classifier(_for_classifier(zsl_classifier, x[unseen].numpy(), columns))
@@ -187,13 +188,13 @@ class Answers(BaseModel[Predictor]):
         predictor = state.fitted
         predictor.check(mode)
         n = integer("n", n, 1, len(predictor.classes))
-        limit = None if false_rejection is None else predictor.threshold(false_rejection)
+        limit = None if false_rejection is None else unknown_threshold(predictor, false_rejection)
 
         def top(x: Tensor) -> tuple[Tensor, Tensor]:
             out, rows, probability = predictor.ranked(x, n, mode)
             if limit is None:
                 return rows, probability
-            rejected = predictor.unknown_scores(x, out)[:, None] > limit
+            rejected = unknown_scores(predictor, x, out)[:, None] > limit
             return rows.masked_fill(rejected, UNKNOWN), probability.masked_fill(rejected, torch.nan)
 
         blocks = _blocks(state, features, mode if n <= predictor.listed else EXACT)
@@ -213,12 +214,12 @@ class Answers(BaseModel[Predictor]):
         state, mode = self.state_, as_mode(precision, shortlist, agreement)
         predictor, blocks = state.fitted, _blocks(state, features, mode)
         return torch.cat(
-            [predictor.unknown_scores(x, predictor.gate(x, mode)) for x in blocks]
+            [unknown_scores(predictor, x, predictor.gate(x, mode)) for x in blocks]
         ).numpy()
 
     def unknown_threshold(self, false_rejection: float) -> float:
         """At this `false_rejection`, a sample is rejected when its `unknown_score` exceeds this."""
-        return self.state_.fitted.threshold(false_rejection)
+        return unknown_threshold(self.state_.fitted, false_rejection)
 
     def predict_proba(self, features: Any) -> Array:
         """[N, C], each class's calibrated probability, in the order of `classes_`."""

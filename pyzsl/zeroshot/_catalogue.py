@@ -7,10 +7,12 @@ from torch import Tensor
 
 from pyzsl._core import Classes, plain_torch, seeded
 from pyzsl.zeroshot._adaptation import labellers, moves
-from pyzsl.zeroshot._calibration import Anchor
+from pyzsl.zeroshot._calibration import Anchor, fit_calibration
 from pyzsl.zeroshot._classifiers import Real
+from pyzsl.zeroshot._evidence import Evidence
 from pyzsl.zeroshot._model import BATCH, GenerativeModel
 from pyzsl.zeroshot._predictor import Predictor
+from pyzsl.zeroshot._rejection import by_prototypes, examined
 
 # Taken for each seen class of a model that was saved without its numbers of samples.
 _USUAL_SAMPLES = 20
@@ -49,8 +51,8 @@ def training_samples(predictor: Predictor) -> Tensor:
     return _USUAL_SAMPLES * predictor.classes.seen
 
 
-def _evidence(predictor: Predictor, rows: Tensor) -> Tensor:
-    """For where these classes lie, in samples: that of their attributes, and their own."""
+def _weight(predictor: Predictor, rows: Tensor) -> Tensor:
+    """Of what places these classes, in samples: their attributes' worth, and their own number."""
     own = predictor.adaptation
     samples = training_samples(predictor)[rows] + own.of(own.added, rows)
     return (predictor.calibration.prior_samples + samples).float()
@@ -65,7 +67,7 @@ def with_samples(predictor: Predictor, x: Tensor, labels: Tensor) -> Predictor:
     """Their classes move toward them, and become seen."""
     anchor, own, classes = _anchor(predictor), predictor.adaptation, predictor.classes
     rows, places, counts = labels.unique(return_inverse=True, return_counts=True)
-    total, trained = _evidence(predictor, rows) + counts, training_samples(predictor)
+    total, trained = _weight(predictor, rows) + counts, training_samples(predictor)
     with plain_torch(predictor.device):
         points = torch.cat([*map(predictor.points, x.split(BATCH))])
         offsets = {}
@@ -79,8 +81,7 @@ def with_samples(predictor: Predictor, x: Tensor, labels: Tensor) -> Predictor:
     margin = predictor.calibration.margin if predictor.inference.by_distance else 0
     added = own.of(own.added, rows) + counts
     other = predictor.rebuilt(
-        Real(points.cpu(), labels),
-        None,
+        samples=Real(points.cpu(), labels),
         classes=replace(classes, seen=classes.seen.index_fill(0, rows, True)),
         trained=trained,
         adaptation=own.changed(
@@ -101,7 +102,7 @@ def updated(predictor: Predictor, classes: Classes) -> Predictor:
     old, own = predictor.classes, predictor.adaptation
     anchor, is_changed = _anchor(predictor), (classes.attributes != old.attributes).any(1)
     if len(rows := (is_changed & old.seen).nonzero()[:, 0]):
-        shares = predictor.calibration.prior_samples / _evidence(predictor, rows)
+        shares = predictor.calibration.prior_samples / _weight(predictor, rows)
         offsets, new = {}, classes.attributes[rows]
         with plain_torch(predictor.device):
             for kind, model in labellers(predictor.model).items():
@@ -109,7 +110,7 @@ def updated(predictor: Predictor, classes: Classes) -> Predictor:
                 place = predictor.encoded(rows, model) + shares[:, None].to(way.device) * way
                 offsets[kind] = place - model.encode_classes(new)
         own = own.changed(rows, **offsets)
-    return _followed(predictor.rebuilt(None, None, classes=classes, adaptation=own), anchor)
+    return _followed(predictor.rebuilt(classes=classes, adaptation=own), anchor)
 
 
 def without(predictor: Predictor, rows: Tensor) -> Predictor:
@@ -119,10 +120,25 @@ def without(predictor: Predictor, rows: Tensor) -> Predictor:
         raise ValueError("a model must keep two classes, of which at least one is seen")
     anchor = _anchor(predictor).only(kept)
     other = predictor.rebuilt(
-        None,
-        kept,
+        kept=kept,
         classes=classes.only(kept),
         trained=training_samples(predictor)[kept],
         adaptation=predictor.adaptation.only(kept),
     )
     return _followed(other, anchor)
+
+
+def calibrated(predictor: Predictor, x: Tensor, labels: Tensor) -> Predictor:
+    seen, start, out = predictor.classes.seen, predictor.calibration, predictor.gate(x)
+    rescale, own = predictor.inference.by_distance, predictor.adaptation
+    fitted, _ = fit_calibration(
+        start, out, labels, seen, unseen=int((~seen).sum()), rescale=rescale
+    )
+    evidence = Evidence.of(
+        examined(predictor, x, labels)[1], seen[labels], by_prototypes(predictor)
+    )
+    evidence = evidence.over(predictor.evidence)
+    if not own.bonus.any():
+        return predictor.with_calibration(fitted, evidence=evidence)
+    own = replace(own, bonus=own.bonus * fitted.scale / start.scale)
+    return replace(predictor, calibration=fitted, anchor=None, evidence=evidence, adaptation=own)

@@ -1,13 +1,12 @@
 """What changes a trained zero-shot model. Each change is all or nothing."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from pyzsl._core import BaseModel, Name, as_several
 from pyzsl._io.convert import as_rows
@@ -26,18 +25,18 @@ from pyzsl._io.photos import photos_by_class
 from pyzsl._io.reading import file_context
 from pyzsl._io.samples import Samples
 from pyzsl._runtime.warn import warn
+from pyzsl.metrics.gzsl import Array
 from pyzsl.zeroshot import _catalogue
+from pyzsl.zeroshot._catalogue import training_samples
 from pyzsl.zeroshot._evaluate import Split, State
 from pyzsl.zeroshot._predictor import Predictor, as_margin
 
-# The fingerprints of each added sample together with its class's number.
+# The kind of fingerprints that `_pairs` gives, of all the samples that were added.
 _PAIRS = "added_to"
 
 
-def labelled(state: State, features: Any, labels: Any, *, is_test: bool) -> Split:
+def _labelled(state: State, features: Any, labels: Any, *, is_test: bool) -> Split:
     """Without `labels`, `features` bring their own. If they have a split, one side is taken."""
-    if isinstance(features, Split):
-        return features
     if labels is not None:
         x, pictures = state.some(features)
         if (several := as_several(labels)) is not labels and len(several) == 1:
@@ -54,6 +53,7 @@ def labelled(state: State, features: Any, labels: Any, *, is_test: bool) -> Spli
         raise TypeError(
             "labels must be given, unless features is a folder of photos for each class"
         )
+    state.check_backbone(features)
     count = len(features.features)
     tested = as_rows("test", [] if features.test is None else features.test, count)
     if len(tested) in (0, count):
@@ -66,32 +66,55 @@ def labelled(state: State, features: Any, labels: Any, *, is_test: bool) -> Spli
     return found
 
 
-def _with_samples(state: State, samples: Split) -> State:
-    """A sample that it has already learnt, as that class, would count twice."""
-    predictor, known, (x, labels, pictures) = state.fitted, state.fingerprints, samples.scored
-    keys = fingerprints(x if pictures is None else pictures) + predictor.classes.numbers[labels]
+def _pairs(state: State, samples: Split) -> list[Array]:
+    """A key for each sample together with its class: by its features, and by its picture."""
+    x, labels, pictures = samples.scored
+    numbers = state.fitted.classes.numbers[labels]
+    return [fingerprints(own) + numbers for own in (x, pictures) if own is not None]
+
+
+def _learnt_so(state: State, samples: Split) -> Array:
+    """Those that the model has learnt as their class, and repeats. They would count twice."""
+    known, (x, _, pictures) = state.fingerprints, samples.scored
     trained = Overlap.of({kind: known[kind] for kind in TRAINED if kind in known}, x, pictures)
-    again = trained.met & (_catalogue.training_samples(predictor)[samples.labels] > 0).numpy()
-    if _PAIRS in known:
-        again |= np.isin(keys, known[_PAIRS].keys)
-    if again.any():
-        warn(
-            f"the model has already learnt {again.sum()} of these {len(x)} samples, and skips them"
-        )
+    found: Array = trained.met & (training_samples(state.fitted)[samples.labels] > 0).numpy()
+    for keys in _pairs(state, samples):
+        found |= ~np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
+        found |= _PAIRS in known and np.isin(keys, known[_PAIRS].keys)
+    return found
+
+
+def _with_samples(state: State, samples: Split) -> State:
+    if (again := _learnt_so(state, samples)).any():
+        warn(f"skipped {again.sum()} of {len(again)} samples: repeats, or ones that were learnt")
     if again.all():
         return state
-    samples = samples.only(~again)
-    new = {**known_by(*samples.scored, ADDED), _PAIRS: Fingerprints(np.sort(keys[~again]), 0.0)}
-    state = state.with_fingerprints({n: own.joined(known.get(n)) for n, own in new.items()})
-    return replace(state, fitted=_catalogue.with_samples(predictor, samples.x, samples.labels))
+    samples, known = samples.only(~again), state.fingerprints
+    if others := state.overlap(samples.x, samples.pictures).trained.sum():
+        warn(f"{others} of the samples were learnt as another class, which does not forget them")
+    keys = np.unique(np.concatenate(_pairs(state, samples)))
+    new = {**known_by(*samples.scored, ADDED), _PAIRS: Fingerprints(keys, 0.0)}
+    return replace(
+        state.with_fingerprints({kind: own.joined(known.get(kind)) for kind, own in new.items()}),
+        fitted=_catalogue.with_samples(state.fitted, samples.x, samples.labels),
+    )
 
 
 def _calibrated(state: State, samples: Split) -> State:
-    is_new = torch.from_numpy(~state.overlap(samples.x, samples.pictures).trained)
+    """Samples that the model has learnt lie too near to their classes, and would mislead it."""
+    if (learnt := state.overlap(samples.x, samples.pictures).trained).any():
+        sides = state.fitted.classes.seen[samples.labels].numpy()
+        if {*sides[~learnt]} != {*sides}:
+            raise ValueError(
+                "the model has learnt every one of these samples of seen classes, and calibration "
+                "needs new ones"
+            )
+        warn(f"the model has learnt {learnt.sum()} of the samples, so calibration leaves them out")
+        samples = samples.only(~learnt)
     known = {kind: own for kind, own in state.fingerprints.items() if kind not in CALIBRATED}
     return replace(
         state,
-        fitted=state.fitted.calibrated(samples.x, samples.labels, is_new),
+        fitted=_catalogue.calibrated(state.fitted, samples.x, samples.labels),
         fingerprints={**known, **known_by(*samples.scored, CALIBRATED)},
     )
 
@@ -146,7 +169,7 @@ class Changes(BaseModel[Predictor]):
         """Takes one class or several out of `classes_`. The others keep their labels."""
 
         def without(state: State) -> State | Predictor:
-            if not len(several := as_several(labels)):
+            if isinstance(several := as_several(labels), Sized) and not len(several):
                 return state
             return _catalogue.without(state.fitted, state.fitted.classes.rows("labels", several))
 
@@ -164,7 +187,7 @@ class Changes(BaseModel[Predictor]):
         """
         return self._change(
             "add_samples",
-            lambda state: _with_samples(state, labelled(state, features, labels, is_test=False)),
+            lambda state: _with_samples(state, _labelled(state, features, labels, is_test=False)),
         )
 
     def calibrate(self, features: Any, labels: Any = None) -> Self:
@@ -172,11 +195,11 @@ class Changes(BaseModel[Predictor]):
 
         They come as in `add_samples`, but of a split the test side is taken. They must include seen
         and unseen classes if the model has both, whose shares become the probabilities' prior.
-        `pyzsl.evaluate` then leaves them out, unless it has no others.
+        Any that it has learnt are left out. `pyzsl.evaluate` then skips the rest, if it has others.
         """
         return self._change(
             "calibrate",
-            lambda state: _calibrated(state, labelled(state, features, labels, is_test=True)),
+            lambda state: _calibrated(state, _labelled(state, features, labels, is_test=True)),
         )
 
     def set_margin(self, margin: float) -> Self:

@@ -11,6 +11,7 @@ from pyzsl._core import (
     Context,
     ProcessGroup,
     Provenance,
+    Scored,
     as_seed,
     as_settings,
     plain_torch,
@@ -26,7 +27,7 @@ from pyzsl.zeroshot._config import Config
 from pyzsl.zeroshot._evaluate import Split, State
 from pyzsl.zeroshot._fit import Configs, Problem, pinned_arguments, train, training_side
 from pyzsl.zeroshot._predictor import as_mode
-from pyzsl.zeroshot._presets import RELATIVES, changed_configs
+from pyzsl.zeroshot._presets import RELATIVES, changed_configs, configs_of
 from pyzsl.zeroshot._shared import Result, SharedWork
 from pyzsl.zeroshot._two_stage import restore
 
@@ -140,6 +141,16 @@ class ZeroShotModel(Answers, Changes):
             context = self._context(provenance, checkpoint, resume, group)
             return step(problem, configs, provenance, context, shared)
 
+    def protocol(self, state: State, scored: Scored | None) -> dict[str, Any]:
+        found, predictor = super().protocol(state, scored), state.fitted
+        configs = configs_of(state.provenance.method, found.get("preset", "fast"))
+        recipe = (found.get("settings") or {}).get("recipe")
+        usual = configs.get(str(recipe), next(iter(configs.values()))).flat()
+        found["given"] = {n: own for n, own in found["given"].items() if own != usual.get(n)}
+        if scored is None:  # the held-out scores are those of training
+            return found
+        return found | {"gate": predictor.inference.gate, "margin": predictor.calibration.margin}
+
     def _config(self, state: State) -> dict[str, Any]:
         return super()._config(state) | pinned_arguments(state.provenance)
 
@@ -219,3 +230,8 @@ class TFVAEGAN(ZeroShotModel):
 
     methods = tuple(RELATIVES)
     method: str = "tf-vaegan"
+
+
+def model_of(method: str, **arguments: Any) -> ZeroShotModel:
+    """An untrained model of any zero-shot method."""
+    return GCMCF(**arguments) if method in GCMCF.methods else TFVAEGAN(method=method, **arguments)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._core import BaseModel, Losses, ModelState, as_rate, digest, plain_torch
+from pyzsl._core import BaseModel, Losses, ModelState, digest, plain_torch
 from pyzsl._io.leaks import Known, Overlap, known_by, rows_to_score
 from pyzsl._io.reading import some
 from pyzsl._io.samples import Samples
@@ -21,7 +21,7 @@ from pyzsl.ops import GateOutput
 from pyzsl.zeroshot._baselines import Baselines, learned_scores
 from pyzsl.zeroshot._catalogue import training_samples
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
-from pyzsl.zeroshot._rejection import checked
+from pyzsl.zeroshot._rejection import unknown_scores, unknown_threshold
 from pyzsl.zeroshot._task import Task
 from pyzsl.zeroshot._two_stage import TwoStagePredictor
 
@@ -138,7 +138,8 @@ def without_leaks(
     check_unseen(state.fitted, train, test)
     overlap = state.overlap(test.x, test.pictures)
     kept, remarks = rows_to_score(overlap, include_training, test.names)
-    test, train = test.only(kept)._replace(remarks=remarks).listed(), train and train.listed()
+    test = test.only(kept)._replace(remarks=remarks).listed()
+    train = train.listed() if train and (train.labels >= 0).any() else None
     if not len(test.x):
         raise ValueError("no test sample is of a class that the model has")
     if train is not None and not include_training and test.among(train).any():
@@ -178,18 +179,25 @@ def _searched(
     }
 
 
+def drop_meaningless(seen: Tensor, *results: dict[str, Any]) -> None:
+    """A choice among one unseen class is always right."""
+    if (~seen).sum() == 1:
+        for result in results:
+            result["zsl_top1"] = None
+
+
 def _rejections(
-    predictor: Predictor, test: Split, out: GateOutput, mode: Mode, false_rejection: float
+    predictor: Predictor, test: Split, out: GateOutput, mode: Mode, limit: float
 ) -> dict[str, Any]:
     """In percent of the samples. The AUROC tells unlisted classes from listed ones."""
-    limit, own = predictor.threshold(false_rejection), predictor.unknown_scores(test.x, out).numpy()
+    own = unknown_scores(predictor, test.x, out).numpy()
     is_seen, others = predictor.classes.seen[test.labels].numpy(), np.empty(0)
     if (x := test.strangers) is not None:
-        others = predictor.unknown_scores(x, predictor.gate(x, mode)).numpy()
+        others = unknown_scores(predictor, x, predictor.gate(x, mode)).numpy()
     groups = {"seen": own[is_seen], "unseen": own[~is_seen], "unlisted": others}
     shares = {n: 100 * float((g > limit).mean()) if len(g) else None for n, g in groups.items()}
     auroc = 100 * area_under_roc(others, own) if len(others) else None
-    return {"asked": false_rejection, "threshold": limit, **shares, "auroc": auroc}
+    return {"threshold": limit, **shares, "auroc": auroc}
 
 
 def _baselines(
@@ -228,17 +236,20 @@ def evaluate(
     if test is None:
         if not (held_out := state.provenance.details.get("held_out")):
             raise ValueError("the dataset has no test samples, and training held no classes out")
+        if changes := state.provenance.details.get("changed_by"):
+            warn(f"these held-out scores are those of training, before {', '.join(changes)}")
         result, out = held_out | {"held_out": True}, None
     else:
         if false_rejection is not None:
-            checked(predictor.evidence, classes.seen)
-            as_rate(false_rejection)
+            limit = unknown_threshold(predictor, false_rejection)
         elif test.strangers is not None:
             warn(f"{len(test.strangers)} test samples are of removed classes, and are left out")
         out, search = _searched(predictor, test.x, mode, progress)
         result = scores_of(predictor, out, test.x, test.labels) | dict(test.remarks) | search
         if false_rejection is not None:
-            result["rejected"] = _rejections(predictor, test, out, mode, false_rejection)
+            result["rejected"] = {"asked": false_rejection} | _rejections(
+                predictor, test, out, mode, limit
+            )
         if tables:
             from pyzsl.zeroshot._tables import tables_of  # pandas is slow to import
 
@@ -249,9 +260,8 @@ def evaluate(
         result["baselines"] = found
     if predictor.inference.gate == "prototypes":
         result["labelled_by"] = "prototypes"
-    if test is not None and (~classes.seen).sum() == 1:  # a choice among one is always right
-        for own in (result, *result.get("baselines", {}).values()):
-            own["zsl_top1"] = None
+    if test is not None:
+        drop_meaningless(classes.seen, result, *result.get("baselines", {}).values())
     result["protocol"] = model.protocol(state, test and test.scored)
     return Evaluation(result, out)
 

@@ -11,7 +11,7 @@ from pyzsl._checks import sizes
 from pyzsl._core import Classes, Context, ModelState, Provenance, as_samples, training_columns
 from pyzsl._io.columns import in_order
 from pyzsl._io.dataset import Dataset
-from pyzsl._io.leaks import Fingerprints
+from pyzsl._io.leaks import Fingerprints, overlap_of
 from pyzsl._io.parts import Parts
 from pyzsl._io.photos import as_photos
 from pyzsl.metrics.gzsl import Array
@@ -49,6 +49,12 @@ def unseen_test_features(data: Dataset) -> Array:
     if not len(rows):
         raise ValueError("has no test sample of an unseen class; give --unlabeled, or unlabeled=")
     return data.features[rows]
+
+
+def monitored(data: Dataset) -> tuple[Array, Array]:
+    """The features and labels of the test samples that are no copies of training samples."""
+    rows = data.test[~overlap_of(data).met]
+    return data.features[rows], data.labels[rows]
 
 
 def training_side(data: Dataset) -> tuple[Any, Any, Dataset]:
@@ -163,7 +169,8 @@ def train(
 def pinned_arguments(provenance: Provenance) -> dict[str, Any]:
     """The arguments that differ from those of the fit, once all that it chose is a setting."""
     details = provenance.details
-    if "name" not in (settings := dict(details.get("recipe") or {})):  # the earliest models
+    # Release 0.1 had no such setting, and some of its others had other units.
+    if "fallback" not in (settings := dict(details.get("recipe") or {})):
         return {}
     name, known = settings.pop("name"), Config().flat()
     settings = {key: value for key, value in settings.items() if key in known}

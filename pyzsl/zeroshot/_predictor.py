@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyzsl._checks import MAX_K, choice, integer, number
-from pyzsl._core import Classes, Name, as_rate, full_precision, plain_torch, storage
+from pyzsl._core import Classes, Name, full_precision, storage
 from pyzsl._runtime.lazy import lazy
 from pyzsl.metrics.gzsl import Array
 from pyzsl.nn import PRECISIONS, CounterfactualGate, Tuning, concatenate, fingerprints, on_host
 from pyzsl.ops import GateOutput, topk_gate
 from pyzsl.zeroshot._adaptation import Adaptation
-from pyzsl.zeroshot._calibration import Anchor, Calibration, fit_calibration
+from pyzsl.zeroshot._calibration import Anchor, Calibration
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._config import Inference
+from pyzsl.zeroshot._evidence import Evidence
 from pyzsl.zeroshot._model import BATCH, GenerativeModel, Prototypes
-from pyzsl.zeroshot._rejection import Evidence, checked, log_distance, log_outside, misses
 from pyzsl.zeroshot._tuner import Read, Tuner
 
 # Numbers in the dense results of one batch.
@@ -31,8 +31,6 @@ _DENSE = 1 << 24
 _DECODER = 8
 # Generated samples that show what new classes do to the seen ones, and their pairs with classes.
 _LEAST_PROBES, _MOST_PROBES, _PROBE_PAIRS = 16, 256, 1 << 20
-# A side's best classes, which redraw a sample to tell whether it is of any class.
-_REDRAWN = 3
 # The agreements whose tuned gates a model keeps.
 _MOST_TUNERS = 4
 
@@ -287,8 +285,13 @@ class Predictor:
             None if self.trained is None else pad(self.trained, (0, len(more) - len(self.classes)))
         )
 
-    def rebuilt(self, samples: Real | None, kept: Tensor | None, **changes: Any) -> "Predictor":
-        """After any other change of the classes: new `samples`, or only those of a mask `kept`."""
+    def rebuilt(
+        self, *, samples: Real | None = None, kept: Tensor | None = None, **changes: Any
+    ) -> "Predictor":
+        """With new fields, after any other change of the classes.
+
+        One that has classifiers also needs the new `samples`, or the mask of the `kept` classes.
+        """
         return replace(self, **changes)
 
     def with_calibration(
@@ -311,62 +314,6 @@ class Predictor:
             self._at.clear()
             self._at[margin] = other
         return other
-
-    @lazy
-    def _redrawer(self) -> GenerativeModel:
-        """Whose distances the `evidence` holds."""
-        if self.evidence is None:
-            return self.labeller
-        return Prototypes(self.model) if self.evidence.by_prototypes else self.model
-
-    def examined(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """What their own classes' redrawings miss of samples, and the columns of `Evidence`."""
-        with plain_torch(self.device):
-            features = self.model.features(x)
-            points = self.model.space.for_inference(features)
-            missed = misses(self._redrawer, points, self.encoded(labels, self._redrawer)[:, None])[
-                :, 0
-            ]
-            return missed, torch.stack([log_distance(missed), log_outside(self.model, features)], 1)
-
-    def threshold(self, false_rejection: float) -> float:
-        return checked(self.evidence, self.classes.seen).threshold(as_rate(false_rejection))
-
-    def unknown_scores(self, x: Tensor, out: GateOutput) -> Tensor:
-        """[N], for samples that were gated as `out`. Its best classes redraw them in float32."""
-        evidence, own = checked(self.evidence, self.classes.seen), self.adaptation
-        lists = torch.cat([out.seen_classes[:, :_REDRAWN], out.unseen_classes[:, :_REDRAWN]], 1)
-        rows, places = lists.clamp(min=0).unique(return_inverse=True)
-        novelty = own.of(own.novelty, rows).where(self.classes.seen[rows], 1)
-        with plain_torch(self.device):
-            features, classes = (
-                self.model.features(x),
-                self.encoded(rows, self._redrawer)[places.to(self.device)],
-            )
-            missed = misses(self._redrawer, self.model.space.for_inference(features), classes)
-            distances = log_distance(missed).masked_fill(lists < 0, inf)
-            scores = evidence.score(distances, novelty[places], log_outside(self.model, features))
-        # Only a sample so large that the arithmetic overflowed has no number.
-        return scores.nan_to_num(inf, inf).masked_fill(x.isnan().any(1), nan)
-
-    def calibrated(self, x: Tensor, labels: Tensor, is_new: Tensor | None = None) -> "Predictor":
-        """Only samples that are new to it, by default all, say how far new ones lie."""
-        seen, out, rescale = self.classes.seen, self.gate(x), self.inference.by_distance
-        fitted, _ = fit_calibration(
-            self.calibration, out, labels, seen, unseen=int((~seen).sum()), rescale=rescale
-        )
-        new = slice(None) if is_new is None else is_new
-        parts = zip(x.split(BATCH), labels.split(BATCH), strict=True)
-        values = torch.cat([self.examined(*part)[1] for part in parts])
-        by_prototypes = isinstance(self._redrawer, Prototypes)
-        evidence = Evidence.of(values[new], seen[labels[new]], by_prototypes).over(self.evidence)
-        if not len(self.adaptation) or fitted.scale == self.calibration.scale:
-            return self.with_calibration(fitted, evidence=evidence)
-        bonus = self.adaptation.bonus * fitted.scale / self.calibration.scale
-        adaptation = replace(self.adaptation, bonus=bonus)
-        return replace(
-            self, calibration=fitted, anchor=None, evidence=evidence, adaptation=adaptation
-        )
 
     def with_gate(self, inference: Inference) -> "Predictor":
         if not inference.by_distance:

@@ -172,8 +172,8 @@ def configs_of(method: str, preset: str) -> dict[str, Config]:
     return {preset: base.changed(changes)}
 
 
-def changed_configs(method: str, preset: str, changes: Changes) -> dict[str, Config]:
-    """Those that `fit` chooses among, after a user's changes and the ones that they imply."""
+def implied(changes: Changes) -> Changes:
+    """A user's changes, with those that follow from them."""
     if changes.keys() & {"backbone", "tuned_blocks"}:
         changes = {"feature_encoder": "backbone"} | changes
     if "epochs" in changes:
@@ -185,9 +185,14 @@ def changed_configs(method: str, preset: str, changes: Changes) -> dict[str, Con
         changes = {"fallback": False} | changes
     if changes.get("space") == "min-max":
         changes = {"noise": 0.0} | changes
+    return changes
+
+
+def changed_configs(method: str, preset: str, changes: Changes) -> dict[str, Config]:
+    """Those that `fit` chooses among."""
     configs: dict[str, Config] = {}
     for name, config in configs_of(method, preset).items():
-        changed = config.changed(changes).check()
+        changed = config.changed(implied(changes)).check()
         if changed.pins.recipe in ("auto", name) and changed not in configs.values():
             configs[name] = changed
     if not configs:

@@ -1,36 +1,33 @@
-"""None of these: how badly a sample's best classes redraw it, against held-out samples."""
+"""None of these: how badly a sample's best classes redraw it."""
 
-from math import inf
-from typing import NamedTuple
+from math import inf, nan
 
 import torch
 from torch import Tensor
 
-from pyzsl._core import FeatureSpace, threshold, warn_if_few
-from pyzsl.zeroshot._model import BATCH, GenerativeModel
+from pyzsl._core import FeatureSpace, as_rate, plain_torch
+from pyzsl.ops import GateOutput
+from pyzsl.zeroshot._evidence import checked
+from pyzsl.zeroshot._model import BATCH, GenerativeModel, Prototypes
+from pyzsl.zeroshot._predictor import Predictor
 
-# What lies outside the feature space counts once it is so many deviations beyond the distance.
-# Chosen on the training classes of the bird photos, and on other photos than those of the figures.
-_ALLOWANCE = 0.5
-# Of a logarithm. Noiseless samples would make any rounding look unknown.
-_LEAST_DEVIATION, _LEAST_DISTANCE = 0.02, 1e-6
-# New samples of a side that take the place of its earlier ones. They measure a rate of 5%.
-_ENOUGH = 19
-
-
-def misses(model: GenerativeModel, points: Tensor, classes: Tensor) -> Tensor:
-    """[N, M, d]: each point, less its redrawing as each of its `classes` [N, M, width]."""
-    parts = zip(points.split(BATCH), classes.split(BATCH), strict=True)
-    return torch.cat(
-        [p[:, None] - model.counterfactuals(model.latent(p)[:, None], own) for p, own in parts]
-    ).cpu()
+# The best classes of each side that redraw a sample.
+_REDRAWN = 3
+_LEAST_DISTANCE = 1e-6
 
 
-def log_distance(missed: Tensor) -> Tensor:
+def by_prototypes(predictor: Predictor) -> bool:
+    """Whether they redraw the samples: as they did the held-out ones, whatever the gate now is."""
+    if predictor.evidence is None:
+        return predictor.inference.gate == "prototypes"
+    return bool(predictor.evidence.by_prototypes)
+
+
+def _log_distance(missed: Tensor) -> Tensor:
     return missed.square().sum(-1).clamp(min=_LEAST_DISTANCE).log()
 
 
-def log_outside(model: GenerativeModel, features: Tensor) -> Tensor:
+def _log_outside(model: GenerativeModel, features: Tensor) -> Tensor:
     """[N]: the part of each sample that the feature space leaves out, and so no class redraws.
 
     A blank image lies near the middle of that space, where some class is always near.
@@ -38,70 +35,46 @@ def log_outside(model: GenerativeModel, features: Tensor) -> Tensor:
     space = model.space
     if not isinstance(space, FeatureSpace) or len(space.inverse) == len(space.mean):
         return torch.zeros(len(features), dtype=torch.float32)
-    parts = map(space.centred, features.split(BATCH))
-    left = [(own - own @ space.projection @ space.inverse).square().sum(1) for own in parts]
-    return torch.cat(left).clamp(min=_LEAST_DISTANCE).log().cpu()
+    centred = space.centred(features)
+    return _log_distance(centred - centred @ space.projection @ space.inverse).cpu()
 
 
-def _moments(values: Tensor) -> Tensor:
-    """The mean, and the deviation. A few samples may agree by chance."""
-    deviation, mean = torch.std_mean(values, correction=0)
-    return torch.stack([mean, deviation.clamp(min=max(_LEAST_DEVIATION, 0.5 / len(values)))])
-
-
-class Evidence(NamedTuple):
-    """Of samples that the model has not met, and whose classes it lists: [N, 2] for each side.
-
-    The columns are `log_distance` in the sample's own class, and `log_outside`. No other class
-    enters, so the threshold holds whatever classes come or go.
-    """
-
-    seen: Tensor
-    unseen: Tensor
-    by_prototypes: Tensor  # whether they, or the generator, redrew them. `set_gate` leaves that.
-
-    @classmethod
-    def of(cls, values: Tensor, is_seen: Tensor, by_prototypes: bool) -> "Evidence":
-        finite = values.isfinite().all(1)
-        return cls(values[finite & is_seen], values[finite & ~is_seen], torch.tensor(by_prototypes))
-
-    def over(self, earlier: "Evidence | None") -> "Evidence":
-        """A side that has too few samples here keeps its earlier ones."""
-        if earlier is None:
-            return self
-        seen, unseen = (
-            own if len(own) >= min(_ENOUGH, len(other)) else other
-            for own, other in zip(self[:2], earlier[:2], strict=True)
+def _redrawn(predictor: Predictor, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """What each sample's redrawings as its `rows` [N, M] miss of it, and `_log_outside`."""
+    model = Prototypes(predictor.model) if by_prototypes(predictor) else predictor.model
+    distinct, places = rows.unique(return_inverse=True)
+    with plain_torch(model.device):
+        features, classes = model.features(x), predictor.encoded(distinct, model)
+        points = model.space.for_inference(features)
+        drawn = model.counterfactuals(
+            model.latent(points)[:, None], classes[places.to(model.device)]
         )
-        return self._replace(seen=seen, unseen=unseen)
-
-    def score(self, distances: Tensor, novelty: Tensor, outside: Tensor) -> Tensor:
-        """[N], in deviations. The first two are [N, M], and an infinite distance does not count."""
-        seen, unseen = self.seen, self.unseen if len(self.unseen) else self.seen
-        typical = _moments(seen[:, 0]).lerp(_moments(unseen[:, 0]), novelty[..., None])
-        nearest = ((distances - typical[..., 0]) / typical[..., 1]).amin(1)
-        if not unseen[:, 1].any():  # the space leaves nothing out
-            return nearest
-        mean, deviation = _moments(unseen[:, 1])
-        return nearest.maximum((outside - mean) / deviation - _ALLOWANCE)
-
-    def threshold(self, false_rejection: float) -> float:
-        """At which neither side loses more than this share of its samples."""
-        found = -inf
-        for novelty, side in enumerate(self[:2]):
-            if len(side):
-                distances, outside = side[:, :1], side[:, 1]
-                scores = self.score(distances, torch.full_like(distances, novelty), outside)
-                found = max(found, threshold(scores, false_rejection))
-        warn_if_few(min(len(side) for side in self[:2] if len(side)), false_rejection)
-        return found
+        return (points[:, None] - drawn).cpu(), _log_outside(model, features)
 
 
-def checked(evidence: Evidence | None, seen: Tensor) -> Evidence:
-    if evidence is None or not len(evidence.seen) or not (len(evidence.unseen) or seen.all()):
-        raise ValueError(
-            "false_rejection needs held-out samples of seen and unseen classes, and this model has "
-            "none: it was saved by release 0.1, or trained without folds. Train it again, or give "
-            "it new samples with calibrate, or with `pyzsl update --calibrate`"
-        )
-    return evidence
+def examined(predictor: Predictor, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """What their own classes' redrawings miss of samples [N, d], and the columns of `Evidence`."""
+    blocks = zip(x.split(BATCH), labels[:, None].split(BATCH), strict=True)
+    missed, outside = map(torch.cat, zip(*(_redrawn(predictor, *b) for b in blocks), strict=True))
+    return missed[:, 0], torch.stack([_log_distance(missed[:, 0]), outside], 1)
+
+
+def unknown_threshold(predictor: Predictor, false_rejection: float) -> float:
+    return checked(predictor.evidence, predictor.classes.seen).threshold(as_rate(false_rejection))
+
+
+def unknown_scores(predictor: Predictor, x: Tensor, out: GateOutput) -> Tensor:
+    """[N], for samples that were gated as `out`, in any mode. NaN for one with NaN."""
+    seen, adaptation = predictor.classes.seen, predictor.adaptation
+    evidence = checked(predictor.evidence, seen)
+
+    def scores(x: Tensor, lists: Tensor) -> Tensor:
+        missed, outside = _redrawn(predictor, x, rows := lists.clamp(min=0))
+        novelty = adaptation.of(adaptation.novelty, rows.flatten()).view_as(rows)
+        distances = _log_distance(missed).masked_fill(lists < 0, inf)
+        return evidence.score(distances, novelty.where(seen[rows], 1), outside)
+
+    lists = torch.cat([out.seen_classes[:, :_REDRAWN], out.unseen_classes[:, :_REDRAWN]], 1)
+    found = torch.cat([*map(scores, x.split(BATCH), lists.split(BATCH))])
+    # Any other sample without a number is so large that the arithmetic overflowed.
+    return found.nan_to_num(inf, inf).masked_fill(x.isnan().any(1), nan)

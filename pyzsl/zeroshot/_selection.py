@@ -20,6 +20,7 @@ from pyzsl.zeroshot._adaptation import fit_prior_samples, scatter_of
 from pyzsl.zeroshot._calibration import Calibration, Validation
 from pyzsl.zeroshot._classifiers import Real
 from pyzsl.zeroshot._config import Config, Inference
+from pyzsl.zeroshot._evidence import Evidence
 from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import Predictor
 from pyzsl.zeroshot._preprocessing import (
@@ -30,7 +31,7 @@ from pyzsl.zeroshot._preprocessing import (
     deciding_folds,
     search,
 )
-from pyzsl.zeroshot._rejection import Evidence
+from pyzsl.zeroshot._rejection import examined
 from pyzsl.zeroshot._representation import Learned, learn_decoder
 from pyzsl.zeroshot._shared import Result, SharedWork
 from pyzsl.zeroshot._task import Fold, Task, make_folds
@@ -61,7 +62,7 @@ class Trial(NamedTuple):
 
     @classmethod
     def of(cls, predictor: Predictor, fold: Fold) -> "Trial":
-        missed, evidence = predictor.examined(fold.x, fold.labels)
+        missed, evidence = examined(predictor, fold.x, fold.labels)
         hidden = ~fold.task.seen[fold.labels]
         scatter = scatter_of(missed[hidden], fold.labels[hidden])
         return cls(predictor.gate(fold.x), evidence, scatter)
@@ -111,6 +112,7 @@ class ModelSelection:
     @lazy
     def _preprocessing(self) -> Preprocessing:
         kind = self._learned.encoders.sizes.kind if self._learned else "none"
+        key = kind if self._folds else f"{kind}, without folds"  # which choose next to nothing
         fixed: dict[str, Any] = {"feature_scaling": "unit"} if self._learned else {}
         if self._classes.parts:
             fixed["attribute_scaling"] = "plain"
@@ -125,9 +127,9 @@ class ModelSelection:
             found = context.group.broadcast(lambda: search(*given, progress=context.progress))
             return StageResult({}, asdict(found))
 
-        if kind not in known:
-            known[kind] = context.checkpoint.stage("preprocessing", choose).notes
-        return Preprocessing(**known[kind])
+        if key not in known:
+            known[key] = context.checkpoint.stage("preprocessing", choose).notes
+        return Preprocessing(**known[key])
 
     def _preprocessing_of(self, config: Config) -> Preprocessing | None:
         if config.networks.space == "min-max":

@@ -24,9 +24,9 @@ from pyzsl.zeroshot._adaptation import Adaptation
 from pyzsl.zeroshot._calibration import Anchor, Calibration
 from pyzsl.zeroshot._classifiers import Encoded, Layers, Real, fit_softmax, synthesise
 from pyzsl.zeroshot._config import Inference
+from pyzsl.zeroshot._evidence import Evidence
 from pyzsl.zeroshot._model import Architecture, GenerativeModel
 from pyzsl.zeroshot._predictor import EXACT, Mode, Predictor
-from pyzsl.zeroshot._rejection import Evidence
 
 # The lists give the probabilities, so they stay this long when the gate's K is 1.
 LEAST_LISTED = 10
@@ -176,10 +176,10 @@ class TwoStagePredictor(Predictor):
         return Real(torch.cat([real.points, more]), torch.cat([real.labels, scarce]))
 
     def with_classes(self, classes: Classes) -> "TwoStagePredictor":
-        return self.rebuilt(None, None, classes=classes, trained=self._trained_among(classes))
+        return self.rebuilt(classes=classes, trained=self._trained_among(classes))
 
     def rebuilt(
-        self, samples: Real | None, kept: Tensor | None, **changes: Any
+        self, *, samples: Real | None = None, kept: Tensor | None = None, **changes: Any
     ) -> "TwoStagePredictor":
         points, labels = self.real
         if samples is not None:

@@ -103,6 +103,11 @@ class TestATable:
         )
         assert (len(runs), len(fewer.runs), len(pd.read_csv(folder / "runs.csv"))) == (5, 4, 16)
 
+    def test_the_order_of_the_options_and_of_the_test_samples_does_not_count(self, folder):
+        vary, data = {"k": [1], "generator_rate": [0.001]}, replace(DATA, test=DATA.test[::-1])
+        table = pyzsl.compare(data, seeds=4, out=folder, epochs=1, vary=vary, baselines=False)
+        assert table.summary["seeds"].to_dict() == {"GCM-CF, k=1, generator_rate=0.001": "0 1 2 3"}
+
     @pytest.mark.parametrize(
         ("data", "changes", "message"),
         [
@@ -191,6 +196,7 @@ def test_learned_features_bring_their_own_baselines():
         (["--row", "transductive=maybe"], "true or false"),
         (["--method", "open-set"], "method must be"),
         (["--method", "tf-vaegan", "--vary", "recipe=free"], "recipe applies"),
+        (["--method", "tf-vaegan", "--set", "recipe=bogus"], "recipe applies"),
         (["--set", "preset=cub"], "argument of its own"),
         (["--set", "unlabeled_weight=0", "--row", "transductive=true"], "unlabeled_weight above 0"),
         (
@@ -210,3 +216,40 @@ def test_a_users_own_table_is_never_replaced(tmp_path):
     with pytest.raises(FileExistsError, match=r"table\.tex"):
         pyzsl.compare(DATA, out=tmp_path)
     assert [own.name for own in tmp_path.iterdir()] == ["table.tex"]
+
+
+@pytest.mark.slow
+def test_the_caption_tells_what_was_given_from_what_the_runs_used():
+    table = pyzsl.compare(
+        DATA, seeds=1, epochs=1, settings={"recipe": "free", "ridge": 7}, baselines=False
+    )
+    given, chosen = table.caption.split("Set once")
+    assert ("ridge=7" in given, "ridge" in chosen, "shrinkage=1," in chosen) == (True, False, True)
+
+
+@pytest.mark.slow
+def test_a_baselines_held_out_score_is_paired_with_its_own_folds():
+    settings = {"gate": "prototypes", "recipe": "gentle"}
+    table = pyzsl.compare(replace(DATA, test=[]), seeds=3, epochs=1, settings=settings)
+    gap = table.differences.set_index(["row", "score"]).loc["Kernel-ridge prototypes", "zsl_top1"]
+    assert (gap["difference"], np.isnan(gap["low"])) == (0, True)
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_is_counted_and_the_others_go_on(tmp_path):
+    arguments = QUICK | {"vary": {"generator_rate": [1e9, 1e-3]}, "epochs": 2, "baselines": True}
+    with pytest.warns(UserWarning, match="diverged"):
+        table = pyzsl.compare(DATA, seeds=2, out=tmp_path, **arguments)
+    assert table.summary["diverged"].tolist() == [2, 0, 0, 0]
+    assert table.runs["harmonic"].isna().tolist() == [True, True, False, False]
+    assert "Diverged runs" in (tmp_path / "table.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_row_without_folds_does_not_choose_for_the_others():
+    arguments = {"seeds": 1, "epochs": 1, "settings": {"feature_encoder": "adapter"}}
+    one, other = (
+        pyzsl.compare(DATA, vary={"calibrated": order}, **arguments).runs.set_index("calibrated")
+        for order in ([False, True], [True, False])
+    )
+    pd.testing.assert_frame_equal(one.sort_index(), other.sort_index())

@@ -53,7 +53,7 @@ def test_every_form_of_photos_gives_the_answers_of_their_features(model, data, f
     column = pd.Series([*map(str, paths)], range(100, 100 + len(paths)))
     for given in folder / "photos" / "test", paths, iter(paths), images, files, column:
         np.testing.assert_allclose(model.predict_proba(given), expected, atol=1e-3)
-    for one in paths[5], str(paths[5]), images[5]:
+    for one in paths[5], str(paths[5]), images[5], paths[5].read_bytes():
         assert model.predict(one).tolist() == [paths[5].parent.name]
     assert model.predict([]).shape == (0,)
 
@@ -85,6 +85,21 @@ def test_a_broken_photo_spoils_only_its_own_answer(model, paths, tmp_path):
             call(broken)
     with pytest.raises(FileNotFoundError, match="absent"):
         model.predict(tmp_path / "absent.jpg")
+    with pytest.warns(UserWarning, match="no such file"):
+        assert model.predict([paths[0], tmp_path / "absent.jpg"])[1] is None
+    for empty in "", None:
+        with pytest.raises(ValueError, match="number 0 is"):
+            model.predict([empty, paths[0]])
+    with pytest.raises(ValueError, match="fromarray"):
+        model.predict(np.zeros((8, 8, 3), np.uint8))
+
+
+def test_a_dataset_of_another_backbone_is_refused(model, folder, tmp_path):
+    save_backbone(tmp_path, seed=1)
+    other = extract(folder, backbone=tmp_path)
+    for call in pyzsl.GCMCF.add_samples, pyzsl.GCMCF.calibrate, pyzsl.evaluate:
+        with pytest.raises(ValueError, match="gave other features"):
+            call(copy(model), other)
 
 
 def test_the_callers_modes_and_random_numbers_are_left_alone(model, data, folder, paths, tmp_path):
@@ -160,8 +175,12 @@ def test_an_export_outlives_its_backbone_a_move_and_an_update(run, folder, paths
     shutil.rmtree(tmp_path / "backbone")
     moved = (tmp_path / "shipped").rename(tmp_path / "moved")
     np.testing.assert_array_equal(pyzsl.load(moved).predict_proba(paths), expected)
-    assert run("update", moved, "--remove", UNSEEN[0])[0] == 0
-    assert UNSEEN[0] not in pyzsl.load(moved.rename(tmp_path / "again")).predict(paths)
+    borrowed = shutil.copytree(folder / "backbone", tmp_path / "borrowed")
+    assert run("update", moved, "--remove", UNSEEN[0], "--backbone", borrowed)[0] == 0
+    shutil.rmtree(borrowed)
+    assert run("update", moved, "--margin=0", "--out", tmp_path / "newer")[0] == 0
+    shutil.rmtree(moved)
+    assert UNSEEN[0] not in pyzsl.load(tmp_path / "newer").predict(paths)
     with pytest.raises(ValueError, match="backbone"):
         pyzsl.load(tmp_path / "m").predict(paths)
     found = pyzsl.load(tmp_path / "m", backbone=folder / "backbone").predict_proba(paths)

@@ -1,6 +1,7 @@
 """`pyzsl update`, and the options for rejection, margins, tables and configurations."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -96,8 +97,8 @@ def test_evaluate_writes_the_tables_and_prints_its_protocol(run):
     expected = pyzsl.evaluate(trained(), DATA, baselines=False, tables=True, margin=1)
     for name, frame in expected["tables"].items():
         pd.testing.assert_frame_equal(pd.read_csv(f"t/{name}.csv"), frame)
-    said = " ".join(out.split())
-    assert f"then set_margin; inductive; split {expected['protocol']['split']}" in said
+    said, split = " ".join(out.split()), expected["protocol"]["split"]
+    assert f"then set_margin; gate distance, margin 1; inductive; split {split}" in said
     assert (code, "Rejected: " in said) == (0, True)
 
 
@@ -137,7 +138,9 @@ def test_a_configuration_trains_the_same_model(run, folder, source):
     [
         ("[1]", [], "is no model's config_"),
         ("{", [], "c.json"),
-        ('{"seed": 0, "settings": [1]}', [], "is no model's config_"),
+        ('{"seed": 0, "settings": [1]}', [], "settings must be a dict"),
+        ('{"seed": 0, "method": []}', [], "method must be a str"),
+        ('{"seed": 0, "settings": {"recipe": "gentle"}}', ["--set=recipe=free"], "no effect"),
         ('{"seed": 0, "method": "x"}', [], "method 'x'"),
         ('{"seed": 0, "transductive": true}', [], "give --transductive"),
         ('{"seed": 0}', ["--epochs=2"], "--epochs"),
@@ -147,3 +150,46 @@ def test_a_wrong_configuration_is_named(run, folder, content, more, message):
     (folder / "c.json").write_text(content)
     code, _, error = run("train", "data.npz", "--config=c.json", *more, "--out=m")
     assert (code, message in error) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_setting_brings_what_it_implies_to_a_configuration(run, folder):
+    (folder / "c.json").write_text(
+        json.dumps({"seed": 0, "settings": trained().config_["settings"] | {"least_steps": 50}})
+    )
+    run("train", "data.npz", "--config=c.json", "--set=epochs=1", "--out=m")
+    assert len(pyzsl.load("m").history_["kl"]) == 1
+
+
+@pytest.mark.slow
+def test_an_open_set_models_configuration_names_its_method(run, folder):
+    model = pyzsl.OpenSetRecognizer(seed=2, epochs=1, false_rejection=0.2, rule="cgdl")
+    model.fit(DATA.train_features, DATA.train_labels)
+    (folder / "c.json").write_text(json.dumps(model.config_))
+    assert run("train", "data.npz", "--config=c.json", "--out=m")[0] == 0
+    assert pyzsl.load("m").config_ == model.config_
+
+
+def test_tables_replace_only_their_own_kind(run, folder):
+    arguments = "evaluate", "model", "data.npz", "--no-baselines", "--tables=."
+    (folder / "classes.csv").write_text("class,size\nheron,1")
+    code, _, error = run(*arguments)
+    assert (code, "is another table" in error, (folder / "samples.csv").exists()) == (
+        1,
+        True,
+        False,
+    )
+    assert (folder / "classes.csv").read_text().endswith("heron,1")
+    (folder / "classes.csv").unlink()
+    assert [run(*arguments)[0] for _ in range(2)] == [0, 0]
+
+
+def test_held_out_scores_do_not_pass_for_those_of_a_changed_model(run):
+    replace(DATA, test=[]).save("train.npz")
+    run("update", "model", "--margin=1000")
+    _, out, error = run("evaluate", "model", "train.npz", "--json", "--no-baselines")
+    assert "before set_margin" in error
+    assert ("margin" in json.loads(out)["protocol"], json.loads(out)["protocol"]["changed_by"]) == (
+        False,
+        [],
+    )

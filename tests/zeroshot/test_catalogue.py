@@ -8,6 +8,7 @@ import torch
 
 import pyzsl
 from pyzsl.zeroshot._adaptation import fit_prior_samples, scatter_of
+from pyzsl.zeroshot._rejection import examined
 from tests.zeroshot.world import (
     ATTRIBUTES,
     EVERY_KIND,
@@ -60,7 +61,7 @@ def test_it_keeps_up_with_training_again(kind):
 @pytest.mark.parametrize("kind", EVERY_KIND[:2])
 def test_a_redrawing_moves_by_the_samples_share_of_the_evidence(kind):
     def missed(model):
-        return model.state_.fitted.examined(torch.tensor(x).float(), torch.tensor(labels))[0].mean(
+        return examined(model.state_.fitted, torch.tensor(x).float(), torch.tensor(labels))[0].mean(
             0
         )
 
@@ -81,13 +82,53 @@ def test_the_worth_of_attributes_is_the_ratio_of_the_two_variances():
 def test_samples_may_come_in_several_calls_and_count_once(tmp_path):
     (x, labels), model = SHOTS, trained()
     model.add_samples(x[::3], labels[::3]).save(tmp_path)
-    with pytest.warns(UserWarning, match="already learnt 6 of these 18"):
+    with pytest.warns(UserWarning, match="skipped 6 of 18"):
         model = pyzsl.load(tmp_path).add_samples(x, labels)
     at_once = trained().add_samples(x, labels)
     np.testing.assert_allclose(model.predict_proba(X), at_once.predict_proba(X), atol=0.05)
     state = model.state_
-    with pytest.warns(UserWarning, match="already learnt 480 of these 480"):
+    with pytest.warns(UserWarning, match="skipped 480 of 480"):
         assert model.add_samples(*TRAIN).state_ is state
+
+
+def test_a_repeated_sample_counts_once_and_is_still_known_again():
+    data = dataset()
+    x = data.test_features[data.test_labels == SEEN]
+    with pytest.warns(UserWarning, match="skipped 4 of 5"):
+        model = trained().add_samples(x[[0] * 5], SEEN)
+    np.testing.assert_array_equal(
+        model.predict_proba(X), trained().add_samples(x[:1], SEEN).predict_proba(X)
+    )
+    with pytest.warns(UserWarning, match="1 of the samples were learnt as another class"):
+        model.add_samples(x[:2], SEEN + 1)
+    with pytest.warns(UserWarning, match="left out"):
+        assert pyzsl.evaluate(model, data, baselines=False)["left_out"] == 2
+
+
+def test_calibration_leaves_out_what_was_learnt():
+    model, fresh = trained().add_samples(*SHOTS), draw(range(LISTED), 2, seed=9)
+    expected = copy(model).calibrate(*fresh).margin_
+    with pytest.warns(UserWarning, match="learnt 498 of"):
+        assert (
+            model.calibrate(*map(np.concatenate, zip(TRAIN, SHOTS, fresh, strict=True))).margin_
+            == expected
+        )
+    with pytest.raises(ValueError, match="needs new ones"):
+        model.calibrate(*map(np.concatenate, zip(SHOTS, draw(OTHERS, 3), strict=True)))
+
+
+def test_a_model_may_outlive_every_class_that_it_was_trained_on():
+    model = trained().add_samples(*SHOTS).remove_classes(range(SEEN))
+    with pytest.warns(UserWarning, match="removed classes"):
+        assert pyzsl.evaluate(model, dataset(), baselines=False)["seen"] > 80
+
+
+def test_a_table_adds_to_a_model_whose_names_are_integers(tmp_path):
+    model = untrained("prototypes").fit(
+        TRAIN[0], 10 * TRAIN[1], pd.DataFrame(ATTRIBUTES[:LISTED], range(0, 440, 10))
+    )
+    (tmp_path / "t.csv").write_text("class,a,b,c,d,e,f\n999,1,2,3,4,5,6.5")
+    assert model.add_classes(tmp_path / "t.csv").classes_[-2:].tolist() == [430, 999]
 
 
 def test_all_calls_agree_on_a_changed_model_and_it_is_saved_whole(tmp_path):

@@ -13,7 +13,6 @@ from tests.zeroshot.world import (
     MEANS,
     NAMES,
     SEEN,
-    TRAIN,
     dataset,
     draw,
     trained,
@@ -82,13 +81,15 @@ def test_the_threshold_outlasts_saving_other_classes_and_another_gate(tmp_path):
     assert rejected(model, draw([0, 1, 30, 31], 100)[0]).mean() < 0.07
 
 
-def test_calibrate_follows_samples_that_scatter_more_but_not_those_of_training():
+def test_calibrate_follows_samples_that_scatter_more_if_there_are_enough():
     x, labels = draw(range(LISTED), 20)
     x += np.random.default_rng(5).normal(size=x.shape)
     assert rejected(trained(), x[1::2]).mean() > 0.2
     assert rejected(trained().calibrate(x[::2], labels[::2]), x[1::2]).mean() < 0.07
-    both = map(np.concatenate, zip(TRAIN, draw(range(SEEN, LISTED), 5), strict=True))
-    before, after = (m.state_.fitted.evidence.seen for m in (trained(), trained().calibrate(*both)))
+    before, after = (
+        m.state_.fitted.evidence.seen
+        for m in (trained(), trained().calibrate(x[::99], labels[::99]))
+    )
     assert before is after
 
 
