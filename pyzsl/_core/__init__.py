@@ -25,5 +25,5 @@ from pyzsl._core.provenance import Provenance, training_columns
 from pyzsl._core.random import BatchSampler, as_seed, seeded
 from pyzsl._core.sample_encoders import FeatureSpace, MinMaxSpace, Scatter, class_means
 from pyzsl._core.settings import Settings, as_settings, bounded
-from pyzsl._core.threshold import as_rate, threshold, warn_if_few
+from pyzsl._core.thresholds import as_rate, threshold, warn_if_few
 from pyzsl._core.trainer import Context, Losses, Stage, Terms, Trainer, means, one_cycle, step_count

@@ -109,7 +109,7 @@ class ZeroShotModel(Answers, Changes):
         self.configs()  # a wrong setting is found before the data are read
         if isinstance(features, Dataset) and labels is None and attributes is None:
             features, labels, attributes = training_side(features)
-        elif labels is None or attributes is None:
+        elif attributes is None:
             raise TypeError("fit takes features, labels and attributes, or a Dataset alone")
         with plain_torch(resolve(self.device)):
             problem = Problem.read(

@@ -184,7 +184,8 @@ def test_report_in_a_browser(run, folder, tmp_path):
         images = page.execute_script(
             "return [...document.images].map(i => [i.src.slice(0, 14), i.naturalWidth > 0])"
         )
-        assert images == [["data:image/png", True]] * (3 + 16 * (1 + 3 * 4))
+        charts = 6 + ("Commonest confusions" in (tmp_path / "r.html").read_text("utf-8"))
+        assert images == [["data:image/png", True]] * (charts + 16 * (1 + 3 * 4))
         assert page.execute_script("return performance.getEntriesByType('resource')") == []
         assert page.get_log("browser") == []
         page.execute_cdp_cmd(

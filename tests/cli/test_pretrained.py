@@ -38,7 +38,7 @@ def released(tmp_path, monkeypatch):
 
 def check_new_input_is_embedded_like(data, folder):
     model = pyzsl.load(folder)
-    found = read_input(model.state_, PHOTOS, None, None, "cpu")
+    found = read_input(model.state_, PHOTOS, None)
     np.testing.assert_allclose(found.features, data.features, atol=1e-5)
     classes = model.state_.fitted.classes
     robin = pd.DataFrame({"description": ["a small red bird with wings"]}, index=["thrush"])

@@ -45,9 +45,9 @@ def test_every_rule_scores_the_unknown_higher(case, rule):
     other.rule = rule
     found = other.evaluate(x, labels, baselines=False)
     assert found["auroc"] > (60 if rule in ("softmax", "max-logit") else 95)
+    assert found.pop("protocol")["rule"] == rule
     if rule != "combined":
-        assert found.pop("protocol")["rule"] == rule
-    assert found == model.evaluate(x, labels)["baselines"][rule]
+        assert found == model.evaluate(x, labels)["baselines"][rule]
 
 
 def test_a_counterfactual_looks_like_the_class_asked_for(case):

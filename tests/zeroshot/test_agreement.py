@@ -74,7 +74,7 @@ def test_a_large_call_tunes_on_samples_from_all_over_it(model, many, tunings):
     np.testing.assert_array_equal(model.predict_top(x, 2, agreement=0.9)[:, 0], labels)
 
     (points,) = tunings
-    rows = torch.cdist(points, model.state_.fitted._points(torch.from_numpy(x))).argmin(1).numpy()
+    rows = torch.cdist(points, model.state_.fitted.points(torch.from_numpy(x))).argmin(1).numpy()
     assert len(set(rows)) == WANTED
     assert np.bincount(rows // 500, minlength=6).min() > 50
 

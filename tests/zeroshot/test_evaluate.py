@@ -36,7 +36,7 @@ def test_classes_match_by_name_in_any_order():
     }
     assert evaluate(model, Dataset(**vars(data) | reverse)) == evaluate(model, data)
     renamed = Dataset(**vars(data) | {"class_names": ["other", *data.class_names[1:]]})
-    with pytest.raises(ValueError, match="the class 'other', and the model does not"):
+    with pytest.raises(ValueError, match="the model has no class 'other'"):
         evaluate(model, renamed)
 
 

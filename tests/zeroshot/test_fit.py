@@ -91,7 +91,7 @@ def test_without_unseen_classes_it_is_a_classifier_until_some_are_added(data):
     assert model.gate(data.features).is_seen.all()
     np.testing.assert_allclose(model.predict_proba(data.features).sum(1), 1, rtol=1e-5)
     assert (
-        model.calibrate(data.train_features, labels).predict(data.train_features) == labels
+        model.calibrate(data.train_features + 0.01, labels).predict(data.train_features) == labels
     ).mean() > 0.95
 
     model.add_classes(data.attributes[~data.seen])

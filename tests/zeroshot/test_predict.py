@@ -73,7 +73,7 @@ def test_calibrate_follows_the_users_samples(model, data):
 
 def test_calibrate_needs_both_sides(model, data):
     with pytest.raises(ValueError, match="both seen and unseen"):
-        model.calibrate(data.train_features, data.train_labels)
+        model.calibrate(data.train_features + 0.01, data.train_labels)
 
 
 def test_counterfactuals_change_the_class_in_the_inputs_space(model, data):
