@@ -156,7 +156,7 @@ class Comparison:
         return text.markdown(self._parts())
 
     def to_latex(self) -> str:
-        """The same as LaTeX tables, which need the package booktabs."""
+        """The same as LaTeX tables, which need the packages booktabs and graphicx."""
         return text.latex(self._parts())
 
     def write(self, folder: Path) -> None:

@@ -117,10 +117,19 @@ def markdown(parts: Parts) -> str:
     return _tabulated(_escaped(parts, _MARKDOWN), "pipe") + "\n"
 
 
+def _latex_table(caption: str, cells: pd.DataFrame) -> str:
+    """It shrinks if it is wider than the text."""
+    sides = "".join(side[0] for side in _sides(cells))
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{caption}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        cells.to_latex(index=False, column_format=sides).rstrip() + "}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
 def latex(parts: Parts) -> str:
-    return "\n".join(
-        cells.to_latex(
-            index=False, caption=caption, column_format="".join(side[0] for side in _sides(cells))
-        )
-        for caption, cells in _escaped(parts, _LATEX)
-    )
+    return "\n".join(_latex_table(*part) for part in _escaped(parts, _LATEX))
