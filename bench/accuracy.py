@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import pyzsl
-from pyzsl.report.tables import choice_sentence, evaluation_rows, scores_table, show
+from pyzsl.report.tables import SCORE_TITLES, choice_sentence, evaluation_rows, scores_table, show
 
 
 def random_split(data, seed):
@@ -36,7 +36,7 @@ def report(title, data, seeds, out=None):
         runs.append(rows)
     if len(runs) > 1:
         means = {
-            method: {name: [run[method].get(name) for run in runs] for name in scores}
+            method: {n: [run[method].get(n) for run in runs] for n in scores if n in SCORE_TITLES}
             for method, scores in runs[0].items()
         }
         show(scores_table(means, f"{title}, over {len(runs)} seeds"))
