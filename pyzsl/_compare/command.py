@@ -106,7 +106,7 @@ def compare(
         for number, (row, seed) in enumerate(missing, start=1):
             runner.run(row, seed, folder, f"{number} of {len(missing)}")
             write_runs(folder, table)
-        has_own = any("baselines" in run for run in folder.records() if run["key"] == table[0].key)
+        has_own = any("baselines" in run for run in folder.records if run["key"] == table[0].key)
         if baselines and not has_own and "baselines" not in folder.shared:
             folder.share(baselines=runner.baselines(folder))
         comparison = Comparison.of(folder, table, baselines)

@@ -60,6 +60,8 @@ class TableFolder:
         path.mkdir(parents=True, exist_ok=True)
         self.share()
         self._runs.mkdir(exist_ok=True)
+        files = sorted(self._runs.glob("[!.]*-seed-*.json"))
+        self.records = [_read(file, "key", "row", "varied", "protocol") for file in files]
 
     def share(self, **entries: Any) -> None:
         self.shared |= entries
@@ -73,8 +75,6 @@ class TableFolder:
         return self.place(key, seed).with_suffix(".json").exists()
 
     def add(self, key: str, seed: int, record: Mapping[str, Any]) -> None:
-        _write(self.place(key, seed).with_suffix(".json"), {"key": key, **record})
-
-    def records(self) -> list[Record]:
-        files = sorted(self._runs.glob("[!.]*-seed-*.json"))
-        return [_read(file, "key", "row", "varied", "protocol") for file in files]
+        file = self.place(key, seed).with_suffix(".json")
+        _write(file, {"key": key, **record})
+        self.records.append(_read(file))  # as a later call will find it

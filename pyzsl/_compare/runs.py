@@ -13,7 +13,7 @@ from pyzsl._compare.folder import Record, TableFolder
 from pyzsl._compare.rows import Row
 from pyzsl._core import Checkpoint, plain_torch
 from pyzsl._io.dataset import Dataset
-from pyzsl._io.leaks import overlap_of
+from pyzsl._io.leaks import unmet_test_rows
 from pyzsl._runtime.device import Device, resolve
 from pyzsl._runtime.warn import warn
 from pyzsl.zeroshot import Baselines, Config, Problem, SharedWork, Split, ZeroShotModel
@@ -42,13 +42,13 @@ class Runner:
         """Finds every mistake in the rows' data before any of them trains."""
         self._data = data
         self._arguments: dict[str, Any] = {"device": device, "progress": progress}
-        self._test = data.test[~overlap_of(data).met]
+        self._test = unmet_test_rows(data)
         if len(data.test) and not len(self._test):
             raise ValueError("every test sample is also a training sample, so none can be scored")
         if unlabeled is None and any(row["transductive"] for row in rows):
             unlabeled = zeroshot.unseen_test_features(data)
         is_monitored = any(row["protocol"] == "published" for row in rows)
-        monitor = zeroshot.monitored(data) if is_monitored else None
+        monitor = (data.features[self._test], data.labels[self._test]) if is_monitored else None
         with plain_torch(resolve(device)):
             self.problem = Problem.read(
                 data.train_features, data.train_labels, data, unlabeled=unlabeled, monitor=monitor

@@ -50,8 +50,8 @@ def _runs(records: Sequence[Record], rows: Sequence[Row]) -> pd.DataFrame:
 
 
 def write_runs(folder: TableFolder, rows: Sequence[Row]) -> None:
-    if records := folder.records():
-        write_frame(folder.path / "runs.csv", _runs(records, rows))
+    if folder.records:
+        write_frame(folder.path / "runs.csv", _runs(folder.records, rows))
 
 
 def _baseline_runs(shared: Record, first_row: Sequence[Record], example: Record) -> pd.DataFrame:
@@ -128,7 +128,7 @@ class Comparison:
     def of(cls, folder: TableFolder, rows: Sequence[Row], baselines: bool) -> "Comparison":
         # Every seed counts that all the rows have, so that none is left out by choice.
         by_row = {row.key: dict[int, Record]() for row in rows}
-        for record in folder.records():
+        for record in folder.records:
             by_row.get(record["key"], {})[record["protocol"]["seed"]] = record
         seeds = sorted(set.intersection(*map(set, by_row.values())))
         records = [own[seed] for own in by_row.values() for seed in seeds]

@@ -78,6 +78,11 @@ class ModelState(Generic[Fitted]):
         return cls(fitted, provenance.with_source(source, x), history, known)
 
     @property
+    def titles(self) -> Any:
+        """The classes' names or, for a kind of model that keeps none, their labels."""
+        return getattr(self.fitted, "titles", None) or self.fitted.labels.tolist()
+
+    @property
     def reader(self) -> PhotoReader:
         if self.provenance.backbone is None:
             raise ValueError(f"got paths or photos, but {NO_BACKBONE}")
@@ -240,14 +245,13 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
     @property
     def class_names_(self) -> Array:
         """[C], the name of each of `classes_`. They are those labels if the classes have none."""
-        fitted = self.state_.fitted
-        return np.array(getattr(fitted, "titles", fitted.labels), object)
+        return np.array(self.state_.titles, object)
 
     def names_of(self, labels: Any) -> Array:
         """The class names for an array of this model's labels, with None for -1 and None."""
-        fitted, labels = self.state_.fitted, np.asarray(on_host(labels), object)
-        own = fitted.labels.tolist()
-        names = {-1: None, None: None} | dict(zip(own, getattr(fitted, "titles", own), strict=True))
+        state, labels = self.state_, np.asarray(on_host(labels), object)
+        pairs = zip(state.fitted.labels.tolist(), state.titles, strict=True)
+        names = {-1: None, None: None} | dict(pairs)
         if odd := [label for label in labels.flat if label not in names]:
             raise ValueError(f"labels holds {odd[0]!r}, which is not in classes_")
         return np.array([names[label] for label in labels.flat], object).reshape(labels.shape)
@@ -313,16 +317,17 @@ class BaseModel(ClassifierMixin, BaseEstimator, Generic[Fitted]):
     def _saved_parameters(self, state: ModelState[Fitted]) -> dict[str, Any]:
         return dict(state.provenance.parameters)
 
+    def _saved(self) -> storage.Saved:
+        tensors, config = (state := self.state_).saved()
+        return tensors, config | {"parameters": self._saved_parameters(state)}
+
     def save(self, folder: Folder) -> None:
         """Writes the folder that `pyzsl.load` reads. A failure leaves an earlier model whole."""
-        tensors, config = (state := self.state_).saved()
-        storage.write(Path(folder), tensors, config | {"parameters": self._saved_parameters(state)})
+        storage.write(Path(folder), *self._saved())
 
     def export(self, folder: Folder) -> None:
         """Saves the model with copies of its pretrained networks, so that it needs no download."""
-        tensors, config = (state := self.state_).saved()
-        config |= {"parameters": self._saved_parameters(state)}
-        networks.export(Path(folder), tensors, config)
+        networks.export(Path(folder), *self._saved())
 
     @classmethod
     def load(cls, folder: Folder, *, device: Device = None, backbone: Folder | None = None) -> Self:

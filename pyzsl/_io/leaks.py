@@ -188,6 +188,11 @@ def overlap_of(data: Dataset) -> Overlap:
     return Overlap.of(known, data.test_features, test)
 
 
+def unmet_test_rows(data: Dataset) -> NDArray[np.int64]:
+    """Of the test samples that are no copies of the dataset's training samples."""
+    return data.test[~overlap_of(data).met]
+
+
 def warn_of_leaks(path: Path, data: Dataset) -> None:
     if (overlap := overlap_of(data)).met.any():
         names = np.asarray(data.sample_names or range(len(data.labels)))[data.test]

@@ -67,9 +67,7 @@ def compare(
         Literal["validated", "published"],
         typer.Option(case_sensitive=False, help="published scores each run's best test epoch."),
     ] = "validated",
-    baselines: Annotated[
-        bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes.")
-    ] = True,
+    baselines: _zeroshot.BaselinesOption = True,
     resume: Annotated[bool, typer.Option("--resume", help="As it does by itself.")] = False,
     as_json: common.JsonOption = False,
     device: common.DeviceOption = None,

@@ -266,9 +266,7 @@ def report(
     train: common.TrainOption = None,
     include_training: common.IncludeTrainingOption = False,
     explainer: common.ExplainerOption = None,
-    baselines: Annotated[
-        bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes.")
-    ] = True,
+    baselines: _zeroshot.BaselinesOption = True,
     margin: common.MarginOption = None,
     figures: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also save each chart here, as a file.")

@@ -43,8 +43,8 @@ def reader_for(state: State, path: Path) -> PhotoReader:
 
 def read_samples(state: State, path: Path, table: TableOptions, **options: Any) -> Samples:
     """With all that the model knows of them. `options` are those of `load_samples`."""
-    shape, provenance, labels = state.fitted.input_shape, state.provenance, state.fitted.labels
-    classes = [*map(str, getattr(state.fitted, "titles", labels))]
+    shape, provenance = state.fitted.input_shape, state.provenance
+    classes = [*map(str, state.titles)]
     options.setdefault("images", len(shape) > 1)
     found = load_samples(
         path,

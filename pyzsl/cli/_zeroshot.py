@@ -36,6 +36,9 @@ _GateOption = Annotated[
     Literal["distance", "prototypes", "joint", "classifier", "discriminant"] | None,
     typer.Option(case_sensitive=False, help="In place of the model's own, and with no margin."),
 ]
+BaselinesOption = Annotated[
+    bool, typer.Option(help="Also score ESZSL and kernel-ridge prototypes.")
+]
 TransductiveOption = Annotated[
     bool, typer.Option("--transductive", help="Also learn from unlabelled unseen samples.")
 ]
@@ -135,9 +138,9 @@ def train(
     resume: common.ResumeOption = False,
     device: common.DeviceOption = None,
 ) -> "ZeroShotModel | None":
-    from pyzsl._io.leaks import warn_of_leaks
+    from pyzsl._io.leaks import unmet_test_rows, warn_of_leaks
     from pyzsl._io.reading import file_context
-    from pyzsl.zeroshot import model_of, monitored
+    from pyzsl.zeroshot import model_of
 
     model = model_of(
         method, preset=preset, settings=common.settings_of(changes), seed=seed, epochs=epochs
@@ -152,9 +155,12 @@ def train(
         extra = (
             read_unlabeled(data, dataset, unlabeled, table) if transductive or unlabeled else None
         )
-        monitor = monitored(dataset) if protocol == "published" else None
-        if monitor is not None and len(set(dataset.seen[monitor[1]])) < 2:
-            raise ValueError(f"{data}: --protocol published needs seen and unseen test samples")
+        monitor = None
+        if protocol == "published":
+            rows = unmet_test_rows(dataset)
+            if len(set(dataset.seen[dataset.labels[rows]])) < 2:
+                raise ValueError(f"{data}: --protocol published needs seen and unseen test samples")
+            monitor = dataset.features[rows], dataset.labels[rows]
         with file_context(data):
             model.fit(
                 dataset.train_features,

@@ -87,13 +87,14 @@ class Reasoner:
     def reasons(self, samples: Tensor) -> list[Reason | None]:
         """None for a sample with NaN. The samples are as `source` has converted them."""
         valid, classes = ~samples.isnan().any(1), self._classes
-        x, scores = samples[valid], None
+        x, rejected = samples[valid], None
         gated: Iterable[tuple[float | None, float | None, Contrast | None]]
         if (predictor := self._predictor) is None:
             rows, gated = self.source.fitted.top(x), [(None, None, None)] * len(x)
         else:
             out, rows, probability = predictor.ranked(x, 2)
-            scores = None if self._threshold is None else unknown_scores(predictor, x, out)
+            if self._threshold is not None:
+                rejected = unknown_scores(predictor, x, out) > self._threshold
             gated = zip(
                 probability[:, 0].tolist(),
                 (out.log_odds - predictor.calibration.margin).tolist(),
@@ -118,7 +119,7 @@ class Reasoner:
                 strict=True,
             )
         )
-        if scores is not None and self._threshold is not None:
-            pairs = zip(found, scores > self._threshold, strict=True)
+        if rejected is not None:
+            pairs = zip(found, rejected, strict=True)
             found = (Reason(-1, False, own.label) if far else own for own, far in pairs)
         return [next(found) if own else None for own in valid]

@@ -57,9 +57,14 @@ def _axes(width: float = 5.2, height: float = 3.8) -> tuple[Figure, Axes]:
     return figure, axes
 
 
+def _thinned(points: int) -> Array:
+    """The places of as many of a curve's points as can be seen."""
+    return np.unique(np.linspace(0, points - 1, _CURVE_POINTS).astype(int))
+
+
 def curve_chart(outcome: Outcome, margin: float) -> Figure:
     (figure, axes), (_, seen, unseen) = _axes(), curve(outcome)
-    kept = np.unique(np.linspace(0, len(seen) - 1, _CURVE_POINTS).astype(int))
+    kept = _thinned(len(seen))
     axes.plot(100 * unseen[kept], 100 * seen[kept], color=RIGHT, clip_on=False)
     at = scores(outcome, margin)
     label = f"chosen margin {margin:.3g}: H {at['harmonic']:.1f}"
@@ -106,10 +111,9 @@ def classes_chart(classes: "pd.DataFrame") -> Figure:
     return figure
 
 
-def confusions_chart(confusions: "pd.DataFrame") -> Figure | None:
+def confusions_chart(confusions: "pd.DataFrame") -> Figure:
     """A pair goes by its rank if the font lacks one of its letters."""
-    if (pairs := confusions[:CONFUSIONS]).empty:
-        return None
+    pairs = confusions[:CONFUSIONS]
     (figure, axes), font = _axes(), get_font(findfont(FontProperties()))
     labels = []
     for rank, pair in enumerate(zip(pairs["truth"], pairs["label"], strict=True), start=1):
@@ -135,7 +139,7 @@ def calibration_chart(bins: "pd.DataFrame") -> Figure:
 
 def risk_chart(levels: "pd.DataFrame") -> Figure:
     figure, axes = _axes()
-    kept = levels.iloc[np.unique(np.linspace(0, len(levels) - 1, _CURVE_POINTS).astype(int))]
+    kept = levels.iloc[_thinned(len(levels))]
     axes.plot(kept["coverage"], kept["risk"], color=RIGHT, clip_on=False)
     axes.set(xlabel="Labels kept, the most probable first, %", ylabel="Wrong among them, %")
     axes.set(xlim=(0, 100), ylim=(0, None))

@@ -16,7 +16,7 @@ from pyzsl.zeroshot._evaluate import (
     recognise,
     without_leaks,
 )
-from pyzsl.zeroshot._fit import Problem, choose_recipe, monitored, train, unseen_test_features
+from pyzsl.zeroshot._fit import Problem, choose_recipe, train, unseen_test_features
 from pyzsl.zeroshot._model import BATCH
 from pyzsl.zeroshot._predictor import EXACT, Predictor, as_mode
 from pyzsl.zeroshot._presets import implied

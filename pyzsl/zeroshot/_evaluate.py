@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyzsl._core import BaseModel, Losses, ModelState, digest, plain_torch
+from pyzsl._core import BaseModel, Losses, ModelState, Scored, digest, plain_torch
 from pyzsl._io.leaks import Known, Overlap, known_by, rows_to_score
 from pyzsl._io.reading import some
 from pyzsl._io.samples import Samples
@@ -66,7 +66,7 @@ class Split(NamedTuple):
         return known_by(*self.scored)
 
     @property
-    def scored(self) -> tuple[Array, Array, Array | None]:
+    def scored(self) -> Scored:
         return self.x.numpy(), self.labels.numpy(), self.pictures
 
     def among(self, other: "Split") -> Array:
@@ -256,7 +256,7 @@ def evaluate(
             frames = tables_of(predictor, out, test.labels, test.names)
             result["calibration_error"] = float(frames["calibration"]["error"].sum())
             result["tables"] = frames
-    if baselines and (found := _baselines(state, train and train.listed(), test, progress)):
+    if baselines and (found := _baselines(state, train, test, progress)):
         result["baselines"] = found
     if predictor.inference.gate == "prototypes":
         result["labelled_by"] = "prototypes"

@@ -11,7 +11,7 @@ from pyzsl._checks import sizes
 from pyzsl._core import Classes, Context, ModelState, Provenance, as_samples, training_columns
 from pyzsl._io.columns import in_order
 from pyzsl._io.dataset import Dataset
-from pyzsl._io.leaks import Fingerprints, overlap_of
+from pyzsl._io.leaks import Fingerprints
 from pyzsl._io.parts import Parts
 from pyzsl._io.photos import as_photos
 from pyzsl.metrics.gzsl import Array
@@ -49,12 +49,6 @@ def unseen_test_features(data: Dataset) -> Array:
     if not len(rows):
         raise ValueError("has no test sample of an unseen class; give --unlabeled, or unlabeled=")
     return data.features[rows]
-
-
-def monitored(data: Dataset) -> tuple[Array, Array]:
-    """The features and labels of the test samples that are no copies of training samples."""
-    rows = data.test[~overlap_of(data).met]
-    return data.features[rows], data.labels[rows]
 
 
 def training_side(data: Dataset) -> tuple[Any, Any, Dataset]:

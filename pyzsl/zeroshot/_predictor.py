@@ -303,9 +303,9 @@ class Predictor:
         """Another point on the curve of seen against unseen accuracy. Probabilities stay."""
         return self.with_calibration(replace(self.calibration, margin=margin))
 
-    def at_margin(self, margin: float | None) -> Self:
+    def at_margin(self, margin: float) -> Self:
         """As `with_margin`, for a call. The next one with that margin finds it prepared."""
-        if margin is None or (margin := as_margin(margin)) == self.calibration.margin:
+        if (margin := as_margin(margin)) == self.calibration.margin:
             return self
         if (other := self._at.get(margin)) is None:
             if self.inference.by_distance:

@@ -50,7 +50,7 @@ def _confusions(samples: pd.DataFrame) -> pd.DataFrame:
     return found.assign(share=100 * found["samples"] / sizes)
 
 
-def curve_table(outcome: Outcome) -> pd.DataFrame:
+def _curve(outcome: Outcome) -> pd.DataFrame:
     """Empty without samples of both sides."""
     margins, seen, unseen = curve(outcome) if outcome.two_sided else np.empty((3, 0))
     scores = {"unseen": unseen, "seen": seen, "harmonic": harmonic_mean(seen, unseen)}
@@ -87,7 +87,7 @@ def tables_of(
         "samples": samples,
         "classes": _classes(samples),
         "confusions": _confusions(samples),
-        "curve": curve_table(outcome_of(out, truth, predictor.classes.seen)),
+        "curve": _curve(outcome_of(out, truth, predictor.classes.seen)),
         "calibration": _calibration(samples),
         "risk_coverage": _risk_coverage(samples),
     }

@@ -141,21 +141,19 @@ class TwoStagePredictor(Predictor):
         own = self.inference
         return own.k if own.gate == own.classifier == "distance" else max(own.k, LEAST_LISTED)
 
+    @property
+    def _lesson(self) -> tuple[GenerativeModel, Real, Encoded, Tensor, Inference]:
+        """What the classifiers, and a per-sample gate, learn from."""
+        encoded = partial(self.encoded, model=self.model)
+        return self.model, self._training_set, encoded, self.classes.seen, self.inference
+
     def by_epoch(self) -> Iterator["TwoStagePredictor"]:
         """Trains the classifiers afresh, and yields after each of their epochs."""
-        classes = self.classes
-        parts = (
-            self.model,
-            self._training_set,
-            partial(self.encoded, model=self.model),
-            classes.seen,
-            self.inference,
-        )
-        _classifiers.check_size(classes.seen, self.model.architecture, self.inference)
+        _classifiers.check_size(self.classes.seen, self.model.architecture, self.inference)
         if not _classifiers.wanted(self.inference):
             yield replace(self, layers={})
             return
-        for layers in _classifiers.epochs(*parts):
+        for layers in _classifiers.epochs(*self._lesson):
             yield replace(self, layers=layers)
 
     def refitted(self) -> "TwoStagePredictor":
@@ -197,13 +195,7 @@ class TwoStagePredictor(Predictor):
     @lazy
     def _sample_gate(self) -> DiscriminantGate | SoftmaxGate:
         kind = DiscriminantGate if self.inference.gate == "discriminant" else SoftmaxGate
-        return kind(
-            self.model,
-            self._training_set,
-            partial(self.encoded, model=self.model),
-            self.classes.seen,
-            self.inference,
-        )
+        return kind(*self._lesson)
 
     def _logits(self, source: str, points: Tensor) -> Tensor:
         """[N, C], from a gate, a classifier, or the unseen side's classifier alone."""
